@@ -1,0 +1,17 @@
+"""The errors that callers can catch. A message names the value, the limit and the way out."""
+
+
+class HiCacheError(Exception):
+    """The base of every error that hicache raises on purpose."""
+
+
+class InputError(HiCacheError, ValueError):
+    """A setting, a token or a call is wrong. Nothing was changed, and trying again will not help."""
+
+
+class CacheFullError(HiCacheError):
+    """Open leases hold the room that a step needs. Suspend or close one, and try again."""
+
+
+class ClosedError(HiCacheError):
+    """The cache, lease or step has already ended."""

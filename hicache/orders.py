@@ -1,0 +1,152 @@
+"""What the tree asks of the tiers, and what it is told back. All of it is plain data.
+
+Blocks are listed page by page, `ComponentLayout.blocks` to a page or snapshot. They are numbered from 1 in
+each tier: block 0 is the null block, as row 0 is the null row. `hashes` joins one prefix hash per page; a
+snapshot goes by the hash of the page that it follows.
+
+A worker takes orders in the sequence given, and owes these rules:
+
+1. An order with an `id` gets exactly one completion, and its blocks are never touched after that.
+2. No order touches a device block before the model's work that was queued ahead of it has ended.
+3. An order without an `id` runs in the model's stream: after all earlier loads, before the next forward.
+4. A write from the host waits for all earlier backups.
+5. Writes, touches and clears take effect in sequence. Lookups and reads do not wait for them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+HASH_BYTES = 32
+
+Fault: TypeAlias = Literal["missing", "corrupt", "down", "dropped", "cancelled"]
+"""Why a store order stopped short. "dropped" is a write that the store had no room or budget for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Copy from the host to the device."""
+
+    id: int
+    component: str
+    device: list[int]
+    host: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Backup:
+    """Copy from the device to the host."""
+
+    id: int
+    component: str
+    device: list[int]
+    host: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup:
+    """Find the deepest boundary in `hashes` at which every component is resident or stored.
+
+    The boundary before the first hash is known to be valid. `resident` has a byte per hash for each
+    component, 1 where memory has that page or snapshot. The completion's `pages` is the boundary, counted
+    from the first hash, and its `seen` is how far full attention alone would reach (0 if there is none).
+    """
+
+    id: int
+    identity: str
+    hashes: bytes
+    resident: dict[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """Fill the blocks from the store, up to the first page that fails. Either list may be empty."""
+
+    id: int
+    identity: str
+    component: str
+    hashes: bytes
+    device: list[int]
+    host: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """Store pages, from the one list that is not empty. Those already stored are skipped, unless told."""
+
+    id: int
+    identity: str
+    component: str
+    hashes: bytes
+    device: list[int]
+    host: list[int]
+    overwrite: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Touch:
+    """Renew pages in the store, from the last to the first. `pages` tells how many precede the first gap."""
+
+    id: int
+    identity: str
+    component: str
+    hashes: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Clear:
+    """Delete this identity's pages from the store."""
+
+    id: int
+    identity: str
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    """Complete a store order as soon as is safe: at once if it is still queued."""
+
+    order: int
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """Copy a row of recurrent state to device blocks."""
+
+    component: str
+    row: int
+    device: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Restore:
+    """Copy a snapshot on the device to a row. With no blocks, fill the row with zeros."""
+
+    component: str
+    row: int
+    device: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Clone:
+    """Copy on the device, for a fork: blocks if the component is paged, rows if it is recurrent."""
+
+    component: str
+    source: list[int]
+    target: list[int]
+
+
+Order: TypeAlias = Load | Backup | Lookup | Read | Write | Touch | Clear | Cancel | Snapshot | Restore | Clone
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """An order has ended. Its first `pages` pages succeeded, and `fault` says why no more did.
+
+    A lookup or touch that merely finds a gap has no fault. A copy between memories cannot fail.
+    """
+
+    order: int
+    pages: int = 0
+    fault: Fault | None = None
+    seen: int = 0
+    busy_s: float = 0.0
+    """Time spent on the order itself, without its wait in a queue."""

@@ -1,0 +1,154 @@
+"""What a model keeps between tokens, as plain data."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+
+from hicache.errors import InputError
+
+TensorSpec: TypeAlias = tuple[Sequence[int], torch.dtype]
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse anything but a whole number from `least` up."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise InputError(f"{name} is {value!r}; it must be a whole number, {least} or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Component:
+    """One kind of state, alike in each of its layers."""
+
+    layers: int | Sequence[int]
+    """A count, or the layers' numbers in the whole model."""
+    tensors: Mapping[str, TensorSpec] = field(default_factory=dict)
+    """Shape and dtype by name: of one token if paged, of one request if recurrent."""
+    first_head: int = 0
+    """Where this rank's heads begin in the whole model."""
+    identity: str = ""
+    """Set for state that other weights compute, such as a draft model's."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, Sequence):
+            for layer in self.layers:
+                require_count("a layer number", layer, 0)
+            if not self.layers or list(self.layers) != sorted(set(self.layers)):
+                raise InputError(f"layers is {self.layers!r}; list one or more, in rising order")
+        else:
+            require_count("layers", self.layers)
+        require_count("first_head", self.first_head, 0)
+        if not self.tensors:
+            raise InputError("tensors is empty; give each tensor as name: (shape, dtype)")
+        for name, tensor in self.tensors.items():
+            match tensor:
+                case ([*shape], torch.dtype()):
+                    for size in shape:
+                        require_count(f"a dimension of tensor {name!r}", size)
+                case _:
+                    raise InputError(f"tensor {name!r} is {tensor!r}; give (shape, torch dtype)")
+
+    @property
+    def layer_ids(self) -> Sequence[int]:
+        return range(self.layers) if isinstance(self.layers, int) else self.layers
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes in all layers: of one token if paged, of one request if recurrent."""
+        layer_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors.values())
+        return layer_bytes * len(self.layer_ids)
+
+    def descriptor(self, page_size: int) -> bytes:
+        """All that decides what this component's bytes mean. It is part of every stored key."""
+        tensors = [[name, list(shape), str(dtype)] for name, (shape, dtype) in self.tensors.items()]
+        fields = [*self._kind(), page_size, list(self.layer_ids), self.first_head, tensors, self.identity]
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+    def _kind(self) -> list[str | int]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Paged(Component):
+    """State with a row per token. `kv_heads`, `head_dim` and `dtype` are short for tensors "k" and "v"."""
+
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if not self.tensors:
+            require_count("kv_heads", self.kv_heads)
+            require_count("head_dim", self.head_dim)
+        if (self.kv_heads, self.head_dim, self.dtype) != (None, None, None):
+            tensors = dict.fromkeys("kv", ((self.kv_heads, self.head_dim), self.dtype))
+            if self.tensors and self.tensors != tensors:
+                raise InputError("give either tensors, or kv_heads, head_dim and dtype, but not both")
+            object.__setattr__(self, "tensors", tensors)
+        super().__post_init__()
+
+
+@dataclass(frozen=True, kw_only=True)
+class FullAttention(Paged):
+    """Layers that read every earlier token."""
+
+    def _kind(self) -> list[str | int]:
+        return ["full"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlidingWindow(Paged):
+    """Layers in which a token reads the last `window` tokens, itself included."""
+
+    window: int
+
+    def __post_init__(self) -> None:
+        require_count("window", self.window)
+        super().__post_init__()
+
+    def pages(self, page_size: int) -> int:
+        """How many pages before a boundary the next token reads."""
+        return max(1, -(-(self.window - 1) // page_size))
+
+    def _kind(self) -> list[str | int]:
+        return ["window", self.window]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentState(Component):
+    """Layers that fold all earlier tokens into a state of fixed size, which starts as zeros."""
+
+    def _kind(self) -> list[str | int]:
+        return ["recurrent"]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model's components by name. `identity` must change whenever the same tokens give other bytes."""
+
+    identity: str
+    components: Mapping[str, Component]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.identity, str) or not self.identity:
+            raise InputError(f"identity is {self.identity!r}; give a digest of the weights and config")
+        if not self.components:
+            raise InputError("components is empty; give at least one, such as {'kv': FullAttention(...)}")
+        for name, component in self.components.items():
+            if not isinstance(component, FullAttention | SlidingWindow | RecurrentState):
+                raise InputError(
+                    f"component {name!r} is {component!r}; use FullAttention, SlidingWindow or RecurrentState"
+                )
+
+    @property
+    def token_bytes(self) -> int:
+        """Bytes of one token in all paged components."""
+        return sum(c.nbytes for c in self.components.values() if isinstance(c, Paged))
+
+    @property
+    def state_bytes(self) -> int:
+        """Bytes of one request in all recurrent components."""
+        return sum(c.nbytes for c in self.components.values() if isinstance(c, RecurrentState))

@@ -1,0 +1,1 @@
+"""Moves bytes between the device, the host and a store. Decides nothing."""

@@ -1,0 +1,1 @@
+"""Decides what matches, is evicted and moves. Touches no bytes."""

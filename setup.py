@@ -1,0 +1,21 @@
+"""Builds the two extensions. Neither links to torch, CUDA or a system library."""
+
+from pathlib import Path
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
+from setuptools import setup
+
+
+def extension(package: str) -> Pybind11Extension:
+    folder = Path("cpp", package)
+    return Pybind11Extension(
+        f"hicache.{package}._native",
+        sorted(map(str, folder.glob("*.cpp"))),
+        depends=sorted(map(str, folder.glob("*.hpp"))),
+        cxx_std=20,
+        extra_compile_args=["-O3", "-Wall", "-Wextra"],
+    )
+
+
+ParallelCompile().install()
+setup(ext_modules=[extension("tree"), extension("tiers")], cmdclass={"build_ext": build_ext})
