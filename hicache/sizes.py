@@ -1,0 +1,199 @@
+"""Turns the sizes that users write into counts of blocks and rows, and holds them against the memory.
+
+A size is bytes (`1 << 30`, "20GiB"), tokens ("8192tok") or "auto". Counts leave out the null block and row.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import psutil
+import torch
+
+from hicache.errors import InputError
+from hicache.layout import Layout
+from hicache.spec import Paged, require_count
+
+_GIB = 1 << 30
+_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+_NUMBER = re.compile(r"\s*([0-9]{1,30}(?:\.[0-9]{1,30})?)\s*([a-z]*)\s*")
+_MOST_BLOCKS = 2**31 - 2  # Page tables are int32.
+_DEFAULT_RUNNING = 256
+_RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+_ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    device_blocks: int
+    host_blocks: int
+    max_running: int
+
+
+def parse_bytes(name: str, value: object) -> int:
+    """Read a number of bytes, such as 4096, "512MB" or "1.5GiB". `name` is the setting, for the error."""
+    return _bytes(name, value, "")
+
+
+def format_bytes(size_bytes: int) -> str:
+    power = min(5, max(0, size_bytes.bit_length() - 1) // 10)
+    return f"{size_bytes / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
+
+
+def count_blocks(
+    layout: Layout, *, device_size: int | str, host_size: int | str, max_running: int | None = None
+) -> Sizes:
+    """The counts that explicit sizes give, whatever memory this machine has."""
+    if max_running is not None:
+        require_count("max_running", max_running)
+    size_bytes, in_tokens = _size("device_size", device_size, layout)
+    row_bytes = layout.spec.state_bytes
+    if max_running is None:
+        affordable = size_bytes // 4 // row_bytes if row_bytes else _DEFAULT_RUNNING
+        max_running = max(1, min(_DEFAULT_RUNNING, affordable))
+    rows_bytes = 0 if in_tokens else (max_running + 1) * row_bytes
+    device_blocks = _blocks("device_size", device_size, size_bytes, rows_bytes, layout)
+    size_bytes, _ = _size("host_size", host_size, layout)
+    host_blocks = _blocks("host_size", host_size, size_bytes, 0, layout) if size_bytes else 0
+    return Sizes(device_blocks, host_blocks, max_running)
+
+
+def plan_sizes(
+    layout: Layout,
+    *,
+    device: torch.device,
+    device_size: int | str,
+    host_size: int | str,
+    max_running: int | None = None,
+) -> Sizes:
+    """Settle "auto" by the memory that is free now, and refuse sizes that exceed it."""
+    total, free = _host_memory()
+    ranks = _local_ranks()
+    # Other ranks may or may not have taken their share yet, so only the total can be divided for certain.
+    host_room = min(free, total // ranks)
+    on_cpu = device.type == "cpu"
+    if on_cpu:
+        device_room, device_auto = host_room, min(_GIB, free // ranks // 8)
+    else:
+        torch.cuda.empty_cache()
+        device_room, device_total = torch.cuda.mem_get_info(device)
+        # What is held back is for activations and CUDA graphs.
+        device_auto = device_room - min(device_room // 2, max(2 * _GIB, device_total // 10))
+    if _is_auto(device_size):
+        device_size = device_auto
+    sizes = count_blocks(layout, device_size=device_size, host_size=0, max_running=max_running)
+    device_bytes = sizes.device_blocks * layout.block_bytes + sizes.max_running * layout.spec.state_bytes
+    _require_room("device_size", device_size, device_bytes, device_room, ranks if on_cpu else 1)
+    if on_cpu:
+        host_room -= device_bytes
+    if _is_auto(host_size):
+        most = 2 * _GIB if on_cpu else 4 * device_bytes
+        host_size = min(most, min(host_room, free // ranks) // (4 if on_cpu else 2))
+        if host_size < _page_blocks(layout) * layout.block_bytes:
+            host_size = 0
+    sizes = count_blocks(layout, device_size=device_size, host_size=host_size, max_running=max_running)
+    _require_room("host_size", host_size, sizes.host_blocks * layout.block_bytes, host_room, ranks)
+    return sizes
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def _bytes(name: str, value: object, other_forms: str) -> int:
+    if isinstance(value, int) and not isinstance(value, bool) and value >= 0:
+        return value
+    match = _NUMBER.fullmatch(value.lower()) if isinstance(value, str) else None
+    if match and match[2] in _UNITS and (_UNITS[match[2]] > 1 or "." not in match[1]):
+        return int(Fraction(match[1]) * _UNITS[match[2]])
+    raise InputError(f"{name} is {value!r}; give bytes, such as 4096, '512MB' or '20GiB'{other_forms}")
+
+
+def _size(name: str, value: object, layout: Layout) -> tuple[int, bool]:
+    """A size in bytes, and whether it was given in tokens."""
+    if _is_auto(value):
+        raise InputError(f"{name} is 'auto', which needs a device to measure; give bytes or tokens")
+    match = _NUMBER.fullmatch(value.lower()) if isinstance(value, str) else None
+    if not match or match[2] != "tok" or "." in match[1]:
+        return _bytes(name, value, ", tokens, such as '8192tok', or 'auto'"), False
+    tokens = int(match[1])
+    if tokens and not layout.spec.token_bytes:
+        raise InputError(f"{name} is {value!r}, but this model keeps nothing per token; give bytes")
+    if 0 < tokens < layout.page_size:
+        raise InputError(f"{name} is {value!r}; give at least one page, '{layout.page_size}tok'")
+    return tokens // layout.page_size * _page_blocks(layout) * layout.block_bytes, True
+
+
+def _page_blocks(layout: Layout) -> int:
+    """Blocks in one page of the model or, if it has no pages, in one snapshot."""
+    parts = layout.components.values()
+    return sum(p.blocks for p in parts if isinstance(p.component, Paged)) or sum(p.blocks for p in parts)
+
+
+def _blocks(name: str, value: object, size_bytes: int, rows_bytes: int, layout: Layout) -> int:
+    blocks = (size_bytes - rows_bytes) // layout.block_bytes
+    if blocks < _page_blocks(layout):
+        least = _page_blocks(layout) * layout.block_bytes + rows_bytes
+        rows = f", {rows_bytes} of them for recurrent state (lower max_running)" if rows_bytes else ""
+        raise InputError(f"{name} is {value!r}, too small for one page; give at least {least} bytes{rows}")
+    if blocks > _MOST_BLOCKS:
+        most = format_bytes(_MOST_BLOCKS * layout.block_bytes)
+        raise InputError(f"{name} is {value!r}; give less than {most}, or raise page_size")
+    return blocks
+
+
+def _require_room(name: str, value: object, size_bytes: int, room_bytes: int, ranks: int) -> None:
+    if size_bytes > room_bytes:
+        whose = f" for each of this host's {ranks} ranks" if ranks > 1 else ""
+        raise InputError(
+            f"{name} is {value!r}, which takes {format_bytes(size_bytes)}, but only "
+            f"{format_bytes(room_bytes)} of memory is free{whose}; give less, or 'auto'"
+        )
+
+
+def _local_ranks() -> int:
+    """How many ranks the launcher has put on this host."""
+    counts = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
+
+
+def _host_memory() -> tuple[int, int]:
+    """Total and free bytes, within every control group that this process is in."""
+    machine = psutil.virtual_memory()
+    total, free = machine.total, machine.available
+    for limit, used in _cgroup_limits():
+        total, free = min(total, limit), min(free, max(0, limit - used))
+    return total, free
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Each limit, and its use less the file cache, which the kernel gives back."""
+    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            mount, limit_file, used_file, stat = "", "memory.max", "memory.current", ""
+        elif "memory" in controllers.split(","):
+            mount, stat = "memory", "total_"
+            limit_file, used_file = "memory.limit_in_bytes", "memory.usage_in_bytes"
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = _ROOT / "sys/fs/cgroup" / mount / level
+            if (limit := _read(folder / limit_file)).isdecimal():
+                cached = re.findall(rf"^{stat}(?:in)?active_file (\d+)", _read(folder / "memory.stat"), re.M)
+                yield int(limit), max(0, int(_read(folder / used_file) or 0) - sum(map(int, cached)))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
