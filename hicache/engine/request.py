@@ -1,0 +1,87 @@
+"""What is asked of the engine and what it answers, as plain data. A `Request` that exists is well formed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from hicache import InputError
+
+if TYPE_CHECKING:
+    from hicache import Hit  # type: ignore[attr-defined,unused-ignore]
+
+MAX_LOGPROBS = 20
+
+FinishReason: TypeAlias = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A prompt and how to continue it. The fields are described in docs/engine.md."""
+
+    prompt: Sequence[int]
+    max_tokens: int | None = 16
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    ignore_eos: bool = False
+    stop_token_ids: Sequence[int] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    salt: str = ""
+    client: str = ""
+    session: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, least, most in (
+            ("max_tokens", 0, 2**31 - 1),
+            ("top_k", 0, 2**31 - 1),
+            ("seed", -(2**63), 2**64 - 1),
+            ("logprobs", 0, MAX_LOGPROBS),
+            ("prompt_logprobs", 0, MAX_LOGPROBS),
+        ):
+            value = getattr(self, name)
+            if value is None and name != "top_k":
+                continue
+            if type(value) is not int or not least <= value <= most:
+                raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}")
+        for name, low, high in (
+            ("temperature", 0.0, 100.0),
+            ("top_p", 0.0, 1.0),
+            ("presence_penalty", -2.0, 2.0),
+            ("frequency_penalty", -2.0, 2.0),
+            ("repetition_penalty", 0.01, 100.0),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or math.isnan(value) or not low <= value <= high:
+                raise InputError(f"{name} is {value!r}; it must be a number from {low:g} to {high:g}")
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model, before penalties and temperature."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
+    """The likeliest tokens at this position, best first."""
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step added to a request or, from `generate`, all that it got."""
+
+    id: int
+    hit: "Hit | None"
+    """None only if the request failed before its prefix was looked up."""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    """One for each of `tokens`, if asked for."""
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    """One for each prompt token but the first, if asked for. They all come with the first output."""
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
