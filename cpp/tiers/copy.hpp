@@ -1,0 +1,6 @@
+// Executes copy plans (hicache/tiers/plans.py) on the CPU, without the GIL.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+void bind_copy(pybind11::module_& module);
