@@ -1,0 +1,13 @@
+// CRC-32C (Castagnoli), as in iSCSI. Passing an earlier result as `crc` continues it; a new sum starts at 0.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace hicache {
+
+// Uses the CPU's instruction where there is one.
+uint32_t crc32c(uint32_t crc, const void* data, size_t bytes);
+uint32_t crc32c_portable(uint32_t crc, const void* data, size_t bytes);
+
+}  // namespace hicache

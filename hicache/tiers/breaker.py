@@ -1,0 +1,82 @@
+"""A circuit breaker: while a store is down, calls fail at once instead of each waiting for its deadline.
+
+The store is *up* until a call times out, outlives `STALL_S`, or is the third in a row to raise. While it is
+*down*, one call at a time goes through, after a pause that doubles; the first to succeed brings it up.
+Each change of state logs one line.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+STALL_S = 10.0
+"""For calls that cannot be given up, such as a read from a hung disk. Later calls do not queue behind it."""
+_FAILURES = 3
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 4.0
+
+_log = logging.getLogger("hicache")
+
+
+class StoreDownError(Exception):
+    """The call failed, or was not tried."""
+
+
+class Breaker:
+    def __init__(self, name: str, clock: Callable[[], float]) -> None:
+        self.up = True
+        self.errors = 0
+        self._name = name
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._started: list[float] = []
+        self._failures = 0
+        self._pause_s = _FIRST_PAUSE_S
+        self._retry_at = 0.0
+
+    def call(self, function: Callable[..., T], *arguments: object) -> T:
+        with self._lock:
+            started = self._clock()
+            if self.up and self._started and started - self._started[0] > STALL_S:
+                self._go_down(f"a call has taken more than {STALL_S:g} s")
+            probing = not self.up
+            if probing and (self._started or started < self._retry_at):
+                raise StoreDownError
+            self._started.append(started)
+        try:
+            result = function(*arguments)
+        except Exception as error:
+            self._failed(error, probing)
+            raise StoreDownError from error
+        else:
+            self._succeeded(probing)
+            return result
+        finally:
+            with self._lock:
+                self._started.remove(started)
+
+    def _succeeded(self, probing: bool) -> None:
+        with self._lock:
+            self._failures = 0
+            if probing:
+                self.up = True
+                _log.warning("store %s is up again", self._name)
+
+    def _failed(self, error: Exception, probing: bool) -> None:
+        with self._lock:
+            self.errors += 1
+            self._failures += 1
+            if probing:
+                self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
+                self._retry_at = self._clock() + self._pause_s
+            elif self.up and (isinstance(error, TimeoutError) or self._failures >= _FAILURES):
+                self._go_down(repr(error))
+
+    def _go_down(self, reason: str) -> None:
+        self.up = False
+        self._pause_s = _FIRST_PAUSE_S
+        self._retry_at = self._clock() + self._pause_s
+        _log.warning("store %s is down, and its pages miss until it is back: %s", self._name, reason)

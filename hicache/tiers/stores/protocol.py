@@ -1,0 +1,79 @@
+"""What a store must do. It moves bytes under keys, and knows nothing of pages, models or checksums."""
+
+import ctypes
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Spans: TypeAlias = NDArray[np.int64]
+"""`[objects, spans, 2]`: the address and length of each piece of each object."""
+
+BATCH_KEYS = 256
+TIMEOUT_S = 1.0
+THREADS = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+@runtime_checkable
+class Store(Protocol):
+    """A map from keys to objects, which may forget any of them at any time.
+
+    The caller guarantees: a call has 1 to `BATCH_KEYS` keys, all different. A key is ASCII without spaces,
+    up to 200 characters, and its prefix ends at its last colon. The objects of one call are equally long.
+
+    The store owes: calls are safe from several threads. One that makes no progress for about `TIMEOUT_S`
+    raises, any exception means "down", and later calls recover unaided. Once a call has returned or
+    raised, its spans are never touched again.
+    """
+
+    @abstractmethod
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        """Whether each key is stored."""
+
+    @abstractmethod
+    def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
+        """Return each object's size, or None if it is missing. Fill the spans of those that fit exactly."""
+
+    @abstractmethod
+    def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
+        """Return whether there was room for each, favouring the first. A stored key may keep its object."""
+
+    @abstractmethod
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        """Renew each key in turn, so that the last one is evicted last. Return whether each is stored."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Forget these keys, stored or not."""
+
+    @abstractmethod
+    def clear(self, prefix: str) -> None:
+        """Forget all keys with this prefix, which includes its last colon."""
+
+    def register(self, address: int, size_bytes: int) -> None:
+        """Take note of memory that many spans will lie in, and that lives until `close`."""
+        return
+
+    def stats(self) -> dict[str, int]:
+        """Sizes and counters of the store's own. Never waits, never raises."""
+        return {}
+
+    def close(self) -> None:
+        """Free everything, in bounded time. Safe twice, and while other threads are in calls."""
+        return
+
+
+def views(spans: Spans) -> list[memoryview]:
+    """One object's spans, `[spans, 2]`, as writable views of bytes."""
+    return [_MEMORY[address : address + size] for address, size in spans.tolist()]
+
+
+def object_bytes(spans: Spans) -> int:
+    return int(spans[0, :, 1].sum())
+
+
+# Slicing one view of the whole address space costs a tenth of making a ctypes array for each span.
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
