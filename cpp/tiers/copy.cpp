@@ -54,7 +54,8 @@ void copy_plan(const Table& segments, const Table& index, int64_t most_threads) 
   if (pieces == 0) return;
   int64_t bytes = 0;
   for (const Segment& segment : plan.segments) bytes += segment.bytes * index.shape(0);
-  const int64_t threads = std::max<int64_t>(1, std::min({bytes / kLeastBytesPerThread, most_threads, pieces}));
+  const int64_t threads =
+      std::max<int64_t>(1, std::min({bytes / kLeastBytesPerThread, most_threads, pieces}));
 
   py::gil_scoped_release unlocked;
   std::vector<std::thread> helpers;

@@ -1,0 +1,110 @@
+"""Refuses what a worker cannot execute. Past this file, block numbers become raw addresses."""
+
+from collections.abc import Container, Sequence
+
+import torch
+
+from hicache.errors import InputError
+from hicache.layout import Layout
+from hicache.orders import (
+    HASH_BYTES,
+    Backup,
+    Cancel,
+    Clear,
+    Clone,
+    Load,
+    Lookup,
+    Order,
+    Read,
+    Restore,
+    Snapshot,
+    Touch,
+    Write,
+)
+from hicache.sizes import Sizes
+from hicache.spec import Paged
+
+
+def parse_device(value: str | torch.device) -> torch.device:
+    """The CPU, or a CUDA device that exists, with its index."""
+    try:
+        device = torch.device(value)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"device is {value!r}; use 'cpu', 'cuda' or 'cuda:N'")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise InputError(
+            f"device is {value!r}, but torch sees {count} CUDA devices; use one of them, or 'cpu'"
+        )
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def check_orders(
+    orders: Sequence[Order], layout: Layout, sizes: Sizes, open_ids: Container[int], has_store: bool
+) -> None:
+    ids = set()
+    for order in orders:
+        try:
+            _require(isinstance(order, Order), "it must be one of hicache.orders")
+            if not isinstance(order, Cancel | Snapshot | Restore | Clone):
+                _require(order.id not in open_ids and order.id not in ids, "an open order has this id")
+                _require(has_store or isinstance(order, Load | Backup), "this worker has no store")
+                ids.add(order.id)
+            if not isinstance(order, Cancel | Clear):
+                _check(order, layout, sizes)
+        except InputError as error:
+            raise InputError(f"cannot execute {repr(order)[:200]}: {error}") from None
+
+
+def _check(
+    order: Load | Backup | Lookup | Read | Write | Touch | Snapshot | Restore | Clone,
+    layout: Layout,
+    sizes: Sizes,
+) -> None:
+    pages = 0
+    if isinstance(order, Lookup | Read | Write | Touch):
+        pages, rest = divmod(len(order.hashes), HASH_BYTES)
+        _require(not rest, f"a hash has {HASH_BYTES} bytes")
+    if isinstance(order, Lookup):
+        lengths = {name: len(flags) for name, flags in order.resident.items()}
+        _require(lengths == dict.fromkeys(layout.components, pages), "each component needs a byte per hash")
+        return
+    if order.component not in layout.components:
+        raise InputError(f"the components are {list(layout.components)}")
+    part = layout.components[order.component]
+    paged = isinstance(part.component, Paged)
+    if isinstance(order, Load | Backup):
+        pages = max(1, len(order.device) // part.blocks)
+        _numbers("device blocks", order.device, pages * part.blocks, sizes.device_blocks)
+        _numbers("host blocks", order.host, pages * part.blocks, sizes.host_blocks)
+    elif isinstance(order, Read | Write):
+        _require(bool(order.device or order.host) or not pages, "it names no blocks")
+        _require(isinstance(order, Read) or not (order.device and order.host), "a write has one source")
+        if order.device:
+            _numbers("device blocks", order.device, pages * part.blocks, sizes.device_blocks)
+        if order.host:
+            _numbers("host blocks", order.host, pages * part.blocks, sizes.host_blocks)
+    elif isinstance(order, Clone):
+        each, most = (part.blocks, sizes.device_blocks) if paged else (1, sizes.max_running)
+        for numbers in (order.source, order.target):
+            _numbers("blocks" if paged else "rows", numbers, max(1, len(order.source) // each) * each, most)
+    elif isinstance(order, Snapshot | Restore):
+        _require(not paged, "only recurrent state has rows")
+        _numbers("rows", [order.row], 1, sizes.max_running)
+        if order.device or isinstance(order, Snapshot):
+            _numbers("device blocks", order.device, part.blocks, sizes.device_blocks)
+
+
+def _numbers(what: str, numbers: list[int], count: int, most: int) -> None:
+    if len(numbers) != count:
+        raise InputError(f"it names {len(numbers)} {what}, and needs {count}")
+    if min(numbers) < 1 or max(numbers) > most:
+        raise InputError(f"it names {what} from {min(numbers)} to {max(numbers)}, and there are 1 to {most}")
+
+
+def _require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise InputError(reason)

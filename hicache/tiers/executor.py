@@ -1,0 +1,70 @@
+"""Where the worker's jobs and copies run. The worker itself starts no thread and reads no clock.
+
+A stream runs copies in order, and only events order one stream against another, as in CUDA. A job is a
+generator on a lane: it yields an event to wait for it, and None before each call to the store. So an executor
+without threads can stop, resume and interleave all of the worker's work.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
+
+import torch
+
+from hicache.tiers.plans import Plan
+
+Lane: TypeAlias = Literal["load", "backup", "lookup", "read", "write"]
+
+LANE_WIDTHS: dict[Lane, int] = {"load": 1, "backup": 1, "lookup": 2, "read": 4, "write": 1}
+"""How many jobs of a lane may be under way. They begin in the order given."""
+
+
+class Event(Protocol):
+    """A point in a stream, shaped like `torch.cuda.Event`."""
+
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, end_event: Any) -> float:
+        """Milliseconds from here to a later event. Both have passed."""
+
+
+Job: TypeAlias = Generator[Event | None, None, None]
+
+
+class Stream(Protocol):
+    """Any call may return before its work is done."""
+
+    def copy(self, plan: Plan) -> None: ...
+
+    def record(self) -> Event:
+        """An event that passes once all that was queued here has ended."""
+
+    def wait(self, event: Event) -> None:
+        """Hold back all that is queued here from now on, until the event has passed."""
+
+
+class Executor(Protocol):
+    stage_bytes: int
+    """The least that is worth an event of its own, when a load is cut by layers."""
+
+    def attach(self, host: torch.Tensor, device: Sequence[torch.Tensor]) -> None:
+        """Learn all the memory that plans will name. Called once, first."""
+
+    def stream(self, name: Literal["model", "load", "backup", "read", "write"]) -> Stream:
+        """The model's stream is the one that forwards run in. Only jobs use "read" and "write"."""
+
+    def start(self, lane: Lane, job: Job) -> None:
+        """Queue a job. If an event that it waits for fails, throw the error into it."""
+
+    def wait_until(self, done: Callable[[], bool], timeout_s: float) -> bool:
+        """Let jobs run until `done`, which can only change when a job ends. Return whether it did."""
+
+    def now(self) -> float:
+        """Seconds on a monotonic clock."""
+
+    def stats(self) -> dict[str, Any]:
+        """At least `copy_path` and `pinned`."""
+
+    def close(self) -> None:
+        """Let go of the memory and the threads. No order is open."""

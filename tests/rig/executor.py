@@ -1,0 +1,181 @@
+"""Runs the real Worker with no threads: a seed decides every delay and every reordering.
+
+Nothing moves by itself. Work happens in `step`, `run` and `settle`, and while the worker waits in
+`completions(timeout_s)` or `close`. Any order of work that streams, events and lanes allow can occur.
+"""
+
+import random
+from collections import deque
+from functools import partial
+
+from hicache.tiers import _native
+from hicache.tiers.executor import LANE_WIDTHS
+
+STREAMS = ("model", "load", "backup", "read", "write")
+
+
+class SimEvent:
+    def __init__(self):
+        self.time_s = None
+
+    def query(self):
+        return self.time_s is not None
+
+    def synchronize(self):
+        raise AssertionError("the worker blocked its caller on an event")
+
+    def elapsed_time(self, end_event):
+        return (end_event.time_s - self.time_s) * 1000
+
+
+class SimStream:
+    """A queue of work and of events to wait for. A copy is done page by page, so it can be seen half done."""
+
+    def __init__(self, executor, name):
+        self._executor = executor
+        self.name = name
+        self.queue = deque()
+
+    def call(self, work):
+        """Queue any work, such as a forward."""
+        self.queue.append(work)
+        self._queued()
+
+    def copy(self, plan):
+        for page in range(len(plan.index)):
+            self.call(partial(self._executor.copy, plan.segments, plan.index[page : page + 1]))
+
+    def record(self):
+        event = SimEvent()
+        self.call(lambda: setattr(event, "time_s", self._executor.now()))
+        return event
+
+    def wait(self, event):
+        self.call(event)
+
+    def can_step(self):
+        return bool(self.queue) and (callable(self.queue[0]) or self.queue[0].query())
+
+    def step(self):
+        if callable(work := self.queue.popleft()):
+            work()
+
+    def _queued(self):
+        if self.name == "model" and not self._executor.lazy_model:
+            self._executor.synchronize()
+
+
+class _Running:
+    """A job under way. It stands at its start, at an event, or inside a call to the store."""
+
+    def __init__(self, job):
+        self.job = job
+        self.at = "start"
+
+
+class SimExecutor:
+    """`Worker(..., executor=SimExecutor(seed, store=store))`.
+
+    By default the model's stream is the caller, as on a CPU: tests read and write buffers directly, and
+    `wait_layer` runs other work until the layer has arrived. With `lazy_model` it is a queue, as on a GPU:
+    give forwards to `stream("model").call`.
+
+    `paused` holds names of streams and lanes that stand still; "read" and "write" name one of each. While
+    `store.paused`, jobs stand inside their calls to it, where a cancel cannot reach them.
+    """
+
+    stage_bytes = 1
+
+    def __init__(self, seed=0, *, store=None, lazy_model=False, step_s=1e-5):
+        self.random = random.Random(seed)
+        self.store = store
+        self.lazy_model = lazy_model
+        self.step_s = step_s
+        self.time_s = 0.0
+        self.paused = set()
+        self.closed = False
+        self._streams = {name: SimStream(self, name) for name in STREAMS}
+        self._queued = {lane: deque() for lane in LANE_WIDTHS}
+        self._running = {lane: [] for lane in LANE_WIDTHS}
+        self._speeds = {}
+
+    def step(self):
+        """Do one piece of work, chosen at random. Return whether there was any."""
+        moves = [(s.name, s.step) for s in self._streams.values() if s.can_step()]
+        for lane, running in self._running.items():
+            while self._queued[lane] and len(running) < LANE_WIDTHS[lane]:
+                running.append(_Running(self._queued[lane].popleft()))
+            moves += [(lane, partial(self._resume, lane, job)) for job in running if self._can_resume(job)]
+        moves = [(name, move) for name, move in moves if name not in self.paused]
+        if not moves:
+            return False
+        # Even odds would hardly ever let one stream fall far behind, which is when races show.
+        if self.random.random() < 0.02:
+            self._speeds.clear()
+        keys = [(name, isinstance(move, partial)) for name, move in moves]  # Lanes apart from streams.
+        weights = [self._speeds.setdefault(key, 100.0 ** self.random.randrange(3)) for key in keys]
+        self.time_s += self.step_s
+        self.random.choices(moves, weights)[0][1]()
+        return True
+
+    def run(self, steps):
+        """Do up to this many pieces of work."""
+        for _ in range(steps):
+            self.step()
+
+    def settle(self):
+        """Do all work that is not paused."""
+        while self.step():
+            pass
+
+    def synchronize(self):
+        """Work until the model's stream is empty. It cannot be paused for this."""
+        model = self._streams["model"]
+        while model.queue:
+            if model.can_step():
+                model.step()
+            else:
+                assert self.step(), f"the model waits for work that is paused: {self.paused}"
+
+    def advance(self, seconds):
+        self.time_s += seconds
+
+    def copy(self, segments, index):
+        _native.copy_plan(segments.table, index, 1)
+
+    def attach(self, host, device):
+        pass
+
+    def stream(self, name):
+        return self._streams[name]
+
+    def start(self, lane, job):
+        self._queued[lane].append(job)
+
+    def wait_until(self, done, timeout_s):
+        deadline_s = self.time_s + timeout_s
+        while not done() and self.time_s < deadline_s:
+            if not self.step():
+                assert deadline_s != float("inf"), "this wait would never end"
+                self.time_s = deadline_s
+        return done()
+
+    def now(self):
+        return self.time_s
+
+    def stats(self):
+        return {"copy_path": "simulated", "pinned": False}
+
+    def close(self):
+        self.closed = True
+
+    def _can_resume(self, running):
+        if running.at is None:
+            return not (self.store and self.store.paused)
+        return running.at == "start" or running.at.query()
+
+    def _resume(self, lane, running):
+        try:
+            running.at = next(running.job)
+        except StopIteration:
+            self._running[lane].remove(running)
