@@ -83,7 +83,7 @@ class Worker:
         _workers.add(self)
 
     def buffers(self, component: str) -> Views:
-        """`{layer: {tensor: view}}`, each `[blocks, page_size, *shape]` or, if recurrent, `[rows, *shape]`."""
+        """`{layer: {tensor: view}}`, each `[blocks, page_size, *shape]` or `[rows, *shape]`."""
         self._require_open()
         if component not in self._memory.views:
             raise InputError(f"component is {component!r}; this model has {list(self._memory.views)}")
