@@ -101,6 +101,7 @@ def _check(
 def _numbers(what: str, numbers: list[int], count: int, most: int) -> None:
     if len(numbers) != count:
         raise InputError(f"it names {len(numbers)} {what}, and needs {count}")
+    _require(not isinstance(sum(numbers), float), f"{what} are whole numbers")
     if min(numbers) < 1 or max(numbers) > most:
         raise InputError(f"it names {what} from {min(numbers)} to {max(numbers)}, and there are 1 to {most}")
 

@@ -18,6 +18,8 @@ Table: TypeAlias = NDArray[np.int64]
 TARGET, TARGET_STRIDE, TARGET_COLUMN, SOURCE, SOURCE_STRIDE, SOURCE_COLUMN, BYTES = range(7)
 """The columns of `Segments.table`. copy.cpp and copy.cu read them in this order."""
 
+_LARGEST_PITCH = 2**31 - 1
+
 
 @dataclass(frozen=True, eq=False)
 class Place:
@@ -113,21 +115,24 @@ class Plan:
     def rectangles(self, most: int) -> list[tuple[int, int, int, int, int, int]] | None:
         """The plan as 2-D copies: (target, pitch, source, pitch, width, height). None if it takes too many.
 
-        Pages join one rectangle while their blocks rise by an even step on both sides.
+        Pages join one rectangle while their blocks rise by the usual step on both sides.
         """
-        if len(self.segments.table) > most or not self.segments.table[:, SOURCE].all():
+        table = self.segments.table
+        if len(table) > most or not table[:, SOURCE].all():
             return None
-        steps = np.diff(self.index, axis=0)
-        step = (
-            np.maximum(1, np.median(steps, axis=0)).astype(np.int64) if len(steps) else 1 + 0 * self.index[0]
-        )
-        starts = np.flatnonzero(np.append(True, (steps != step).any(axis=1)))
-        if len(starts) * len(self.segments.table) > most:
+        index = self.index[np.argsort(self.index[:, 0])]
+        steps = np.diff(index, axis=0, prepend=0)
+        step = np.sort(steps, axis=0)[(len(steps) - 1) // 2]
+        if step.min() < 1 or step.max() * table[:, [TARGET_STRIDE, SOURCE_STRIDE]].max() > _LARGEST_PITCH:
+            step = np.ones_like(step)
+        starts = np.flatnonzero(np.append(True, (steps[1:] != step).any(axis=1)))
+        if len(starts) * len(table) > most:
             return None
-        heights = np.diff(np.append(starts, len(self.index))).tolist()
         pitch = step.tolist()
         return [
             (t + row[tc] * ts, pitch[tc] * ts, s + row[sc] * ss, pitch[sc] * ss, width, height)
-            for row, height in zip(self.index[starts].tolist(), heights, strict=True)
-            for t, ts, tc, s, ss, sc, width in self.segments.table.tolist()
+            for row, height in zip(
+                index[starts].tolist(), np.diff(starts, append=len(index)).tolist(), strict=True
+            )
+            for t, ts, tc, s, ss, sc, width in table.tolist()
         ]

@@ -85,9 +85,7 @@ class StoreJobs:
                     result = self._store.clear(order.identity)
                 ticket.pages, ticket.fault = result.pages, result.fault
         except Exception:
-            _log.exception("a %s failed", type(order).__name__.lower())
-            self._ledger.count_error(ticket.lane)
-            ticket.pages, ticket.fault = 0, "down"
+            self._fail(ticket)
         ticket.busy_s = self._executor.now() - began_s
         self._ledger.finish(ticket)
 
@@ -111,38 +109,35 @@ class StoreJobs:
         if computed and order.device:
             stream.wait(computed)
         slot = self._slots.pop()
-        error = None
         try:
-            try:
-                if isinstance(order, Read):
-                    yield from self._read(ticket, order, stream, slot)
-                else:
-                    yield from self._write(ticket, order, stream, slot)
-            except Exception as raised:
-                error = raised  # It must wait, since earlier batches may still be on their way.
-            if order.device:
-                yield stream.record()
+            if isinstance(order, Read):
+                yield from self._read(ticket, order, stream, slot)
+            else:
+                yield from self._write(ticket, order, stream, slot)
         finally:
             self._slots.append(slot)
-        if error:
-            raise error
 
     def _read(self, ticket: Ticket, order: Read, stream: Stream, slot: range) -> Job:
         name, scope = order.component, self._scope(order, order.component)
         blocks = self._layout.components[name].blocks
         emptied: dict[int, Event] = {}
-        for hashes, device, host in self._batches(order, slot):
-            if host[0] in emptied:
-                yield emptied[host[0]]
-            if not _goes_on(ticket):
-                return
-            yield None
-            result = self._store.read(scope, hashes, self._spans(name, host))
-            if device and (good := result.pages * blocks):
-                stream.copy(self._memory.plan(name, "device", device[:good], "host", host[:good]))
-                if not order.host:
-                    emptied[host[0]] = stream.record()
-            self._advance(ticket, name, result)
+        try:
+            for hashes, device, host in self._batches(order, slot):
+                if host[0] in emptied:
+                    yield emptied[host[0]]
+                if not _goes_on(ticket):
+                    break
+                yield None
+                result = self._store.read(scope, hashes, self._spans(name, host))
+                if device and (good := result.pages * blocks):
+                    stream.copy(self._memory.plan(name, "device", device[:good], "host", host[:good]))
+                    if not order.host:
+                        emptied[host[0]] = stream.record()
+                self._advance(ticket, name, result)
+        except Exception:
+            self._fail(ticket)  # And go on, since earlier batches may still be on their way.
+        if order.device:
+            yield stream.record()
 
     def _write(self, ticket: Ticket, order: Write, stream: Stream, slot: range) -> Job:
         name, scope = order.component, self._scope(order, order.component)
@@ -183,6 +178,11 @@ class StoreJobs:
 
     def _scope(self, order: StoreOrder, name: str) -> Scope:
         return Scope(order.identity, self._descriptors[name])
+
+    def _fail(self, ticket: Ticket) -> None:
+        _log.exception("an order on the %s lane failed", ticket.lane)
+        self._ledger.count_error(ticket.lane)
+        ticket.pages, ticket.fault = 0, "down"
 
     def _advance(self, ticket: Ticket, name: str, result: Result) -> None:
         ticket.pages += result.pages

@@ -21,6 +21,7 @@ from hicache.orders import Backup, Cancel, Clone, Completion, Load, Order, Resto
 from hicache.sizes import Sizes
 from hicache.spec import ModelSpec, Paged, require_count
 from hicache.tiers.checks import check_orders, parse_device
+from hicache.tiers.cuda import CudaExecutor
 from hicache.tiers.executor import Event, Executor, Job
 from hicache.tiers.ledger import Ledger, Ticket
 from hicache.tiers.memory import Buffers, Memory, Views, Where
@@ -61,7 +62,9 @@ class Worker:
         staging = staging_blocks(self._layout) if self.has_store else 0
         sizes = Sizes(device_blocks, host_blocks + staging, max_running)
         self._memory = Memory(self._layout, sizes, self.device, buffers)
-        self._executor = executor or _default_executor(self.device)
+        self._executor = executor or (
+            ThreadExecutor() if self.device.type == "cpu" else CudaExecutor(self.device)
+        )
         self._executor.attach(self._memory.host, self._memory.device_tensors)
         self._ledger = Ledger()
         self._store_jobs = None
@@ -73,7 +76,6 @@ class Worker:
             except BaseException:
                 self._executor.close()
                 raise
-        self._model = self._executor.stream("model")
         self._loading: deque[tuple[Event, list[Load]]] = deque()
         self._stages: list[tuple[int, Event]] = []  # Of the latest loads: each one's last layer, and its end.
         self._backed_up: Event | None = None
@@ -116,7 +118,7 @@ class Worker:
         if self._stages:
             self._require_open()
             stage = bisect_left(self._stages, layer, hi=len(self._stages) - 1, key=lambda stage: stage[0])
-            self._model.wait(self._stages[stage][1])
+            self._executor.stream("model").wait(self._stages[stage][1])
             self._forget_ended_loads()
 
     def stats(self) -> dict[str, Any]:
@@ -155,7 +157,7 @@ class Worker:
         if not orders:
             return
         uses_device = any(getattr(order, "device", None) for order in orders)
-        computed = self._model.record() if uses_device else None
+        computed = self._executor.stream("model").record() if uses_device else None
         if computed and (loads := [order for order in orders if isinstance(order, Load)]):
             self._load(loads, computed)
         if computed and (backups := [order for order in orders if isinstance(order, Backup)]):
@@ -256,8 +258,8 @@ class Worker:
         touched = set(blocks)
         for end, loads in self._loading:
             if any(not touched.isdisjoint(load.device) for load in loads):
-                self._model.wait(end)
-        self._model.copy(plan)
+                self._executor.stream("model").wait(end)
+        self._executor.stream("model").copy(plan)
 
     def _forget_ended_loads(self) -> None:
         while self._loading and self._loading[0][0].query():
@@ -271,10 +273,6 @@ def _by_component(orders: Iterable[_Copy]) -> dict[str, list[_Copy]]:
     for order in orders:
         groups.setdefault(order.component, []).append(order)
     return groups
-
-
-def _default_executor(device: torch.device) -> Executor:
-    return ThreadExecutor()
 
 
 def _disown_workers() -> None:

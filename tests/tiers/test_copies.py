@@ -1,5 +1,7 @@
 """Bytes survive every path between the tiers, in every layout and on every executor."""
 
+import sys
+
 import pytest
 import torch
 
@@ -9,23 +11,35 @@ from hicache.orders import Clone, Restore, Snapshot
 from hicache.tiers import store_jobs
 from tests.rig.executor import SimExecutor
 from tests.rig.store import FaultyStore
+from tests.tiers.fake_gpu import FakeGpu
 from tests.tiers.harness import HYBRID, LAYOUTS, PAGE_SIZE, Harness, engine_buffers, outcome
 
-EXECUTORS = {
-    "threads": dict,
-    "simulated": lambda: {"executor": SimExecutor(1)},
-}
+EXECUTORS = [
+    "native",
+    "simulated",
+    pytest.param("kernel on the host", marks=pytest.mark.kernels),
+    pytest.param("torch on the host", marks=pytest.mark.kernels),
+    pytest.param("kernel on a GPU", marks=pytest.mark.gpu),
+    pytest.param("torch on a GPU", marks=pytest.mark.gpu),
+]
 
 
 @pytest.fixture(params=EXECUTORS)
 def make(request, monkeypatch):
     monkeypatch.setattr(store_jobs, "BATCH_BYTES", 4096)
+    path, _, where = request.param.partition(" on ")
+    fake = FakeGpu(monkeypatch) if where == "the host" else None
+    if path == "torch":
+        monkeypatch.setitem(sys.modules, "cupy", None)
     made = []
 
     def make(*arguments, **options):
-        made.append(Harness(*arguments, **EXECUTORS[request.param](), **options))
+        executor = fake.executor() if fake else SimExecutor(1) if path == "simulated" else None
+        made.append(Harness(*arguments, device=make.device, executor=executor, **options))
+        assert made[-1].worker.stats()["copy_path"] == path
         return made[-1]
 
+    make.device = "cuda" if where == "a GPU" else "cpu"
     yield make
     for harness in made:
         assert harness.worker.stats()["errors"] == 0
@@ -126,7 +140,7 @@ def test_a_copy_large_enough_for_threads_and_stages(make, style, monkeypatch):
 
 
 def test_snapshots_borrow_from_an_engine_that_lays_its_groups_over_each_other(make):
-    buffers = engine_buffers(Layout(HYBRID, PAGE_SIZE), "layer_first", 128, 4)
+    buffers = engine_buffers(Layout(HYBRID, PAGE_SIZE), "layer_first", 128, 4, make.device)
     kv = buffers["kv"]
     kv[5], kv[7], buffers["local"] = kv[1], kv[3], {2: kv[1], 6: kv[3]}
     h = make(buffers=buffers)

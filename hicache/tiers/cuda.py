@@ -1,0 +1,141 @@
+"""The executor of a CUDA device: a pinned host tier, a stream for each direction, and a self-check.
+
+Threads only wait for events and call the store. If pinning or the kernel fails, a warning gives the cause and
+copies go through plain torch.
+"""
+
+import logging
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from hicache.tiers.copiers import Copier, KernelCopier, TorchCopier
+from hicache.tiers.executor import Event, Lane
+from hicache.tiers.plans import Place, Plan, Segments, tensor_runs
+from hicache.tiers.threads import ThreadExecutor
+
+_log = logging.getLogger("hicache")
+
+_PORTABLE_AND_MAPPED = 3
+
+
+class CudaExecutor(ThreadExecutor):
+    stage_bytes = 8 << 20  # Takes longer to cross PCIe than to launch.
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._pinned: torch.Tensor | None = None
+        self._fallback: str | None = None
+
+    def attach(self, host: torch.Tensor, device: Sequence[torch.Tensor]) -> None:
+        copier: Copier
+        try:
+            self._pin(host)
+            copier = KernelCopier(self._device, host)
+            _self_check(copier, self._device)
+        except Exception as error:
+            self._fallback = f"{type(error).__name__}: {error}"
+            hint = " Install hicache[cuda]." if isinstance(error, ImportError) else ""
+            _log.warning("GPU copies use plain torch, which is slower (%s).%s", self._fallback, hint)
+            copier = TorchCopier([host, *device])
+            self.stage_bytes = sys.maxsize  # Whole blocks, each one transfer.
+        self._streams = {"model": _Stream(self._device, copier, None)}
+        for name in ("load", "backup", "read", "write"):
+            # First in line for their few SMs, or they would wait behind each of the model's kernels.
+            self._streams[name] = _Stream(self._device, copier, torch.cuda.Stream(self._device, priority=-1))
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "copy_path": "torch" if self._fallback else "kernel",
+            "pinned": self._pinned is not None,
+            "fallback_cause": self._fallback,
+        }
+
+    def close(self) -> None:
+        super().close()
+        if self._pinned is not None:
+            with torch.cuda.device(self._device):
+                torch.cuda.cudart().cudaHostUnregister(self._pinned.data_ptr())
+        self._pinned = None
+        self._streams = {}
+
+    def _pin(self, host: torch.Tensor) -> None:
+        """In place, since torch's pinned allocator would round the size up to a power of two."""
+
+        def register() -> None:
+            torch.cuda.set_device(self._device)
+            status = torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.numel(), _PORTABLE_AND_MAPPED)
+            if int(status):
+                raise RuntimeError(
+                    f"the host tier cannot be pinned: CUDA error {int(status)}; lower host_size"
+                )
+
+        # CUDA keeps a failure as its thread's last error, and torch would raise it at the next launch.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(register).result()
+        self._pinned = host
+
+    def _serve(self, lane: Lane) -> None:
+        torch.cuda.set_device(self._device)  # Or this thread would make a context on the first GPU.
+        super()._serve(lane)
+
+
+class _Stream:
+    """With no stream of its own it is the model's: whichever is current at each call."""
+
+    def __init__(self, device: torch.device, copier: Copier, own: torch.cuda.Stream | None) -> None:
+        self._device = device
+        self._copier = copier
+        self._own = own
+
+    def copy(self, plan: Plan) -> None:
+        with torch.cuda.stream(self._current()):
+            self._copier.copy(plan, over_pcie=self._own is not None)
+
+    def record(self) -> Event:
+        event = torch.cuda.Event(enable_timing=True, blocking=True)  # A waiting thread sleeps, not spins.
+        event.record(self._current())
+        return event
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, torch.cuda.Event)
+        self._current().wait_event(event)
+
+    def _current(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._device) if self._own is None else self._own
+
+
+def _self_check(copier: Copier, device: torch.device) -> None:
+    """Hold the copier against plain torch: both ways, by kernel and copy engine, at every alignment."""
+    row_bytes = (1 << 19) + 16
+    before = torch.randint(256, (16, row_bytes), dtype=torch.uint8, device="cpu", generator=torch.Generator())
+    results = []
+    for candidate in (True, False):
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            host, gpu = before.pin_memory(), before.flip(0).to(device)
+            execute = copier if candidate else TorchCopier([host, gpu])
+            cases: list[tuple[torch.Tensor, torch.Tensor | None, list[list[int]]]] = [
+                (gpu[:, 16:], host[:, :-16], [[1, 4], [2, 5], [3, 6]]),
+                (host[:, 16:], gpu[:, :-16], [[1, 4], [2, 5], [3, 6]]),
+                (gpu[:, 3:9001], None, [[7], [0]]),
+            ]
+            for row, shift in enumerate((0, 8, 4, 2, 1), 8):
+                cases += [
+                    (gpu[:, shift : shift + 9001], host[:, :9001], [[row, 14], [13, row]]),
+                    (host[:, :9001], gpu[:, shift : shift + 9001], [[row, 15]]),
+                ]
+            for target, source, index in cases:
+                places = (
+                    Place(tensor_runs(target), 1),
+                    None if source is None else Place(tensor_runs(source), 1),
+                )
+                execute.copy(Plan(Segments.between(*places, 0, row_bytes), np.array(index, np.int64)), True)
+            torch.cuda.current_stream(device).synchronize()
+            results.append(torch.cat([host, gpu.cpu()]))
+    if not torch.equal(*results):
+        raise RuntimeError("the copy kernel moved other bytes than plain torch")

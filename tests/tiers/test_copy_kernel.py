@@ -1,0 +1,177 @@
+"""The copy kernel and the code around it, without a GPU: built for the host, and compiled for real GPUs."""
+
+import ctypes
+import itertools
+import mmap
+import random
+import re
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from hicache import FullAttention, ModelSpec
+from hicache.orders import Clone
+from hicache.tiers.copiers import KERNEL_NAME, kernel_source
+from hicache.tiers.plans import Plan, Segments
+from tests.tiers.fake_gpu import FakeGpu, host_kernel
+from tests.tiers.harness import Harness
+
+pytestmark = pytest.mark.kernels
+
+WIDE = ModelSpec("wide", {"kv": FullAttention(layers=8, kv_heads=8, head_dim=128, dtype=torch.half)})
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return FakeGpu(monkeypatch)
+
+
+def launch(table, index, grid=2, block=64):
+    table, index = np.array(table, np.int64), np.array(index, np.int64)
+    tiles = Segments(table, 0).tiles(4096)
+    host_kernel().launch(grid, block, tiles.ctypes.data, len(tiles), index.ctypes.data, *index.shape[::-1])
+    assert ctypes.c_longlong.in_dll(host_kernel(), "misaligned").value == 0
+
+
+def aligned(rows, row_bytes, seed):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(1, 256, (rows, row_bytes), dtype=torch.uint8, generator=generator)
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 17, 31, 528, 2047, 2048, 2065, 4097, 9001])
+def test_any_size_at_any_alignment_moves_its_bytes_and_no_others(size):
+    source, before = aligned(5, 9043, 0), aligned(5, 9056, 1)
+    for to, of in itertools.product(range(17), [0, 1, 2, 4, 6, 8, 13]):
+        target, expected = before.clone(), before.clone()
+        launch([[target.data_ptr() + to, 9056, 0, source.data_ptr() + of, 9043, 1, size]], [[3, 0], [1, 4]])
+        expected[[3, 1], to : to + size] = source[[0, 4], of : of + size]
+        assert torch.equal(target, expected), (to, of)
+        launch([[target.data_ptr() + to, 9056, 0, 0, 0, 0, size]], [[2]], grid=1, block=32)
+        expected[2, to : to + size] = 0
+        assert torch.equal(target, expected), to
+
+
+def test_aligned_bytes_move_sixteen_at_a_time():
+    source, target = aligned(2, 8192, 0), aligned(2, 8192, 1)
+    loads = (ctypes.c_longlong * 17).in_dll(host_kernel(), "loads")
+    loads[:] = [0] * 17
+    launch([[target.data_ptr(), 8192, 0, source.data_ptr(), 8192, 1, 8192]], [[1, 1]])
+    assert list(loads) == [0] * 16 + [8192 // 16]
+
+
+def test_offsets_pass_four_gibibytes():
+    pool = torch.frombuffer(mmap.mmap(-1, 9 << 29), dtype=torch.uint8).view(-1, 4096)
+    source, far = aligned(2, 4096, 0), len(pool) - 1
+    launch([[pool.data_ptr(), 4096, 0, source.data_ptr(), 4096, 1, 4096]], [[far, 1]])
+    launch([[source.data_ptr(), 4096, 0, pool.data_ptr(), 4096, 1, 4096]], [[0, far]])
+    assert torch.equal(pool[far], source[1]) and torch.equal(source[0], source[1])
+
+
+@pytest.mark.parametrize("arch", [80, 90, 100])
+def test_it_compiles_without_spills(arch):
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(kernel_source(), "copy.cu", (), ())
+    nvrtc.compileProgram(program, [f"-arch=sm_{arch}", "--std=c++17", "--ptxas-options=-v"])
+    log = nvrtc.getProgramLog(program)
+    assert KERNEL_NAME.encode() in nvrtc.getCUBIN(program)
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    assert int(re.search(r"Used (\d+) registers", log)[1]) <= 64
+
+
+def test_cupy_has_what_the_stand_in_has():
+    import cupy
+
+    runtime = cupy.cuda.runtime
+    assert cupy.RawKernel(kernel_source(), KERNEL_NAME).name == KERNEL_NAME
+    assert runtime.PointerAttributes(0, 64, 32).devicePointer == 64 and runtime.memcpyDefault == 4
+    parameters = re.findall(r"(\w+)[,)]", runtime.memcpy2DAsync.__doc__)
+    assert parameters == ["dst", "dpitch", "src", "spitch", "width", "height", "kind", "stream"]
+    assert hasattr(torch.cuda.Stream, "__cuda_stream__") and hasattr(cupy.cuda.Stream, "from_external")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rectangles_cover_what_the_plan_does(seed):
+    rng = random.Random(seed)
+    table = np.array([[1 << 40, 4096, 0, 1 << 41, 1 << rng.choice([12, 30]), 1, 100]])
+    rows, to, of = [], 1, 1
+    for _ in range(rng.randrange(1, 6)):
+        to, of, steps = to + 100, rng.randrange(100, 200), rng.choice([(1, 1), (3, 3), (1, -1), (2, 1)])
+        rows += [[to + i * steps[0], of + i * steps[1]] for i in range(rng.randrange(1, 20))]
+    rng.shuffle(rows)
+    plan = Plan(Segments(table, 100), np.array(rows))
+    rectangles = plan.rectangles(1000)
+    copied = [(t + i * tp, s + i * sp) for t, tp, s, sp, _, height in rectangles for i in range(height)]
+    assert sorted(copied) == sorted(((1 << 40) + t * 4096, (1 << 41) + s * table[0, 4]) for t, s in rows)
+    assert all(100 <= pitch < 2**31 for rectangle in rectangles for pitch in rectangle[1:4:2])
+    assert plan.rectangles(len(rectangles) - 1) is None
+
+
+def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
+    h = Harness(spec=WIDE, page_size=16, blocks=96, executor=gpu.executor())
+    assert h.worker.stats()["copy_path"] == "kernel" and h.worker.stats()["pinned"]
+    assert list(gpu.pinned.values()) == [97 * h.layout.block_bytes]
+    source, host, scattered = h.blocks("kv", 32), h.blocks("kv", 32), h.blocks("kv", 32)
+    random.Random(0).shuffle(scattered)
+    h.fill("kv", source, 0)
+    gpu.launches.clear(), gpu.rectangles.clear()
+
+    h.run(h.backup("kv", source, host))
+    [(backup_stream, *shape)] = gpu.rectangles
+    assert shape == [h.layout.block_bytes, 32] and not gpu.launches
+
+    h.run(h.load("kv", scattered, host))
+    load_stream = gpu.launches[0][0]
+    assert gpu.launches == [(load_stream, 4)] * 2 and h.holds("kv", scattered, 0)
+    assert len({load_stream.cuda_stream, backup_stream, gpu.model_stream.cuda_stream}) == 3
+    assert load_stream.waited_for
+
+    h.run(Clone("kv", source[:8], host[:8]))
+    assert gpu.launches[2] == (gpu.model_stream, 16) and h.holds("kv", host[:8], 0)
+    h.worker.close()
+    assert not gpu.pinned
+
+
+def _fail_to_compile(*_):
+    raise RuntimeError("nvrtc says no")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("no cupy", "hicache[cuda]"),
+        ("no pinning", "cannot be pinned: CUDA error 2"),
+        ("not mapped", "cannot reach pinned memory"),
+        ("compile error", "nvrtc says no"),
+        ("wrong kernel", "other bytes"),
+        ("wrong rectangles", "other bytes"),
+    ],
+)
+def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, fault, cause):
+    runtime = gpu.cupy.cuda.runtime
+    match fault:
+        case "no cupy":
+            monkeypatch.setitem(sys.modules, "cupy", None)
+        case "no pinning":
+            gpu.pin_status = 2
+        case "not mapped":
+            runtime.pointerGetAttributes = lambda at, ask=runtime.pointerGetAttributes: ask(0)
+        case "compile error":
+            gpu.cupy.RawKernel = lambda code, name: _fail_to_compile
+        case "wrong kernel":
+            gpu.cupy.RawKernel = lambda *_: lambda grid, block, a: gpu.launch(grid, block, (*a[:4], 1))
+        case "wrong rectangles":
+            runtime.memcpy2DAsync = lambda *a, copy=runtime.memcpy2DAsync: copy(*a[:4], a[4] - 1, *a[5:])
+    h = Harness(spec=WIDE, page_size=16, blocks=9, executor=gpu.executor())
+    stats = h.worker.stats()
+    assert (stats["copy_path"], stats["pinned"]) == ("torch", fault != "no pinning")
+    assert cause in caplog.text and stats["fallback_cause"] in caplog.text
+    source, host, target = (h.blocks("kv", 3) for _ in range(3))
+    h.fill("kv", source, 0)
+    h.run(h.backup("kv", source, host))
+    h.run(h.load("kv", target, host))
+    assert h.holds("kv", target, 0)
+    h.worker.close()
+    assert not gpu.pinned

@@ -1,0 +1,242 @@
+"""The rules of hicache/orders.py hold however work is delayed and reordered, and every wait is needed.
+
+The model's stream is lazy here, as on a GPU. Each scenario reuses its blocks the moment that they are free.
+"""
+
+import ast
+import inspect
+import sys
+from functools import partial
+
+import pytest
+
+from hicache.orders import Clone, Restore, Snapshot
+from hicache.tiers import store_jobs, worker
+from tests.rig.executor import SimEvent, SimExecutor, SimStream
+from tests.rig.store import FaultyStore
+from tests.tiers.harness import Harness, outcome
+
+pytestmark = pytest.mark.kernels
+
+SEEDS = range(12)
+OLD, NEW, POISON = range(3)
+
+
+class WrongBytes(AssertionError):
+    pass
+
+
+class Lazy(Harness):
+    def __init__(self, seed, style="own"):
+        self.executor = SimExecutor(seed, lazy_model=True)
+        super().__init__(style, store=FaultyStore(), executor=self.executor)
+
+    def forward(self, work, *arguments):
+        self.executor.stream("model").call(partial(work, *arguments))
+
+    def expect(self, name, numbers, seed, layer=None):
+        if not self.holds(name, numbers, seed, layer):
+            raise WrongBytes
+
+    def expect_from(self, order, seed):
+        self.run(order)
+        self.executor.settle()
+        self.expect("kv", order.device, seed)
+
+    def on_host(self, name, pages, seed):
+        blocks = self.blocks(name, pages)
+        if name == "state":
+            self.fill(name, [4], seed)
+            self.run(Snapshot(name, 4, blocks))
+        else:
+            self.fill(name, blocks, seed)
+        self.executor.settle()
+        self.run(self.backup(name, blocks, blocks))
+        self.executor.settle()
+        return blocks
+
+
+def a_backup_follows_its_forward(h):
+    device, host = h.blocks("kv", 3), h.blocks("kv", 3)
+    h.forward(h.fill, "kv", device, NEW)
+    h.run(h.backup("kv", device, host))
+    h.fill("kv", device, POISON)
+    h.executor.settle()
+    h.expect_from(h.load("kv", device, host), NEW)
+
+
+def a_load_follows_the_last_reader_and_precedes_each_layer(h):
+    host, device = h.on_host("kv", 3, NEW), h.blocks("kv", 3)
+    h.fill("kv", device, OLD)
+    h.forward(h.expect, "kv", device, OLD)
+    h.worker.submit([h.load("kv", device, host)])
+    for layer in range(8):
+        h.worker.wait_layer(layer)
+        h.forward(h.expect, "kv", device, NEW, layer)
+
+
+def a_layer_waits_for_earlier_loads_too(h):
+    hosts = {name: h.on_host(name, 2, NEW) for name in ("kv", "local")}
+    loads = [h.load(name, h.blocks(name, 2), host) for name, host in hosts.items()]
+    for load in loads:
+        h.worker.submit([load])
+    for layer in range(8):
+        h.worker.wait_layer(layer)
+        for load in loads:
+            h.forward(h.expect, load.component, load.device, NEW, layer)
+
+
+def a_completed_load_is_whole(h):
+    host, device = h.on_host("kv", 3, NEW), h.blocks("kv", 3)
+    h.run(h.load("kv", device, host))
+    h.expect("kv", device, NEW)
+
+
+def a_restore_follows_its_load(h):
+    host, device = h.on_host("state", 1, NEW), h.blocks("state", 1)
+    h.worker.submit([h.load("state", device, host), Restore("state", 1, device)])
+    h.forward(h.expect, "state", [1], NEW)
+
+
+def a_clone_follows_its_load(h):
+    host, device, copy = h.on_host("kv", 2, NEW), h.blocks("kv", 2), h.blocks("kv", 2)
+    h.worker.submit([h.load("kv", device, host)])
+    h.worker.submit([Clone("kv", device, copy)])
+    h.forward(h.expect, "kv", copy, NEW)
+
+
+def a_backup_follows_a_snapshot_of_the_same_batch(h):
+    pages, blocks = h.blocks("kv", 1), h.blocks("state", 1)
+    h.forward(h.fill, "state", [1], NEW)
+    h.run(h.backup("kv", pages, pages), Snapshot("state", 1, blocks), h.backup("state", blocks, blocks))
+    h.run(h.load("state", blocks, blocks), Restore("state", 2, blocks))
+    h.forward(h.expect, "state", [2], NEW)
+
+
+def a_write_from_the_host_follows_its_backup(h):
+    blocks = h.blocks("kv", 3)
+    h.forward(h.fill, "kv", blocks, NEW)
+    h.run(h.backup("kv", blocks, blocks), h.write("kv", host=blocks))
+    h.expect_from(h.read("kv", h.blocks("kv", 3)), NEW)
+
+
+def a_write_from_the_device_follows_its_forward(h):
+    blocks = h.blocks("kv", 3)
+    h.forward(h.fill, "kv", blocks, NEW)
+    h.run(h.write("kv", blocks))
+    h.fill("kv", blocks, POISON)
+    h.expect_from(h.read("kv", h.blocks("kv", 3)), NEW)
+
+
+def a_read_follows_the_last_reader_and_is_whole_when_it_completes(h):
+    h.run(h.write("kv", host=h.on_host("kv", 5, NEW)))
+    device = h.blocks("kv", 5)
+    h.fill("kv", device, OLD)
+    h.forward(h.expect, "kv", device, OLD)
+    assert outcome(*h.run(h.read("kv", device))) == (5, None)
+    h.expect("kv", device, NEW)
+
+
+SCENARIOS = [value for name, value in list(globals().items()) if name.startswith("a_")]
+
+
+@pytest.fixture(autouse=True)
+def one_page_to_a_batch(monkeypatch):
+    monkeypatch.setattr(store_jobs, "BATCH_BYTES", 2200)
+
+
+def play(scenario, seed):
+    h = Lazy(seed, ["own", "layer_first"][seed % 2])
+    try:
+        scenario(h)
+        h.executor.settle()
+        assert h.worker.stats()["errors"] == 0
+    finally:
+        h.worker.close(0)
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_rule_holds(scenario):
+    for seed in SEEDS:
+        play(scenario, seed)
+
+
+class Waits:
+    """Sees each wait of the worker as (file, line, stream or lane), and skips the one in `removed`."""
+
+    def __init__(self, monkeypatch):
+        self.seen, self.removed = {}, None
+        self.scenario = None
+        wait, resume = SimStream.wait, SimExecutor._resume
+
+        def wait_unless_removed(stream, event):
+            if self._keeps(sys._getframe(1), stream.name):
+                wait(stream, event)
+
+        def resume_unless_removed(executor, lane, running):
+            resume(executor, lane, running)
+            job = running.job
+            while job.gi_yieldfrom:
+                job = job.gi_yieldfrom
+            if job.gi_frame and running.at and not self._keeps(job.gi_frame, lane):
+                running.at = "start"
+
+        monkeypatch.setattr(SimStream, "wait", wait_unless_removed)
+        monkeypatch.setattr(SimExecutor, "_resume", resume_unless_removed)
+        monkeypatch.setattr(SimEvent, "elapsed_time", lambda *_: 0.0)
+
+    def _keeps(self, frame, where):
+        site = (frame.f_code.co_filename, frame.f_lineno, where)
+        self.seen.setdefault(site, {})[self.scenario] = None
+        return site != self.removed
+
+
+def waits_in_the_source():
+    for module in (worker, store_jobs):
+        for node in ast.walk(ast.parse(inspect.getsource(module))):
+            match node:
+                case ast.Yield(value=ast.Constant(value=None)):
+                    pass
+                case ast.Yield(value=ast.Tuple()):
+                    pass
+                case ast.Yield() | ast.Call(func=ast.Attribute(attr="wait")):
+                    yield module.__file__, node.lineno
+
+
+def goes_wrong(scenario, seed):
+    try:
+        play(scenario, seed)
+    except WrongBytes:
+        return True
+    return False
+
+
+def test_removing_any_one_wait_gives_wrong_bytes(monkeypatch):
+    waits = Waits(monkeypatch)
+    for waits.scenario in SCENARIOS:
+        play(waits.scenario, 0)
+    sites = {site: list(scenarios) for site, scenarios in waits.seen.items()}
+    assert {site[:2] for site in sites} == set(waits_in_the_source())
+    for waits.removed, scenarios in sites.items():
+        assert any(goes_wrong(scenario, seed) for seed in SEEDS for scenario in scenarios), waits.removed
+
+
+def test_the_model_starts_on_the_first_layer_before_the_last_has_arrived():
+    h = Lazy(0)
+    host, device = h.on_host("kv", 3, NEW), h.blocks("kv", 3)
+    h.worker.submit([h.load("kv", device, host)])
+    h.worker.wait_layer(1)
+    model, loads = h.executor.stream("model"), h.executor.stream("load")
+    while model.queue:
+        (model if model.can_step() else loads).step()
+    assert h.holds("kv", device, NEW, layer=1) and not h.holds("kv", device, NEW, layer=3)
+
+
+def test_a_slow_load_stalls_no_copy_that_does_not_need_it():
+    h = Lazy(0)
+    host, blocks = h.on_host("kv", 3, NEW), h.blocks("state", 1)
+    h.fill("state", [1], OLD)
+    h.executor.paused = {"load"}
+    h.worker.submit([h.load("kv", h.blocks("kv", 3), host)])
+    h.run(Snapshot("state", 1, blocks), Restore("state", 2, blocks), h.backup("state", blocks, blocks))
+    h.expect("state", [2], OLD)
