@@ -2,14 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
+CXX_FILES := $(NATIVE) $(wildcard hicache/*/*.cu tests/*/*.cpp)
 
-.PHONY: setup demo test test-slow lint format
+.PHONY: setup demo test test-slow test-gpu lint format
 
 setup: build/.native
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,mooncake]'
 	touch $@
 
 build/.native: $(VENV)/.installed setup.py $(NATIVE)
@@ -25,14 +26,17 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -m 'slow and not gpu'
 
+test-gpu: setup
+	$(BIN)/pytest -m gpu
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: setup
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(CXX_FILES)

@@ -1,15 +1,31 @@
 """A tiered KV cache for LLM serving."""
 
+from hicache.cache import HiCache
 from hicache.errors import CacheFullError, ClosedError, HiCacheError, InputError
 from hicache.spec import FullAttention, ModelSpec, RecurrentState, SlidingWindow
+from hicache.tiers import Worker
+from hicache.tiers.page_store import PageStore, Scope
+from hicache.tiers.stores import Store
+from hicache.tree import Hit, Index, Lease, Mailbox, PageTable, Step
 
 __all__ = [
     "CacheFullError",
     "ClosedError",
     "FullAttention",
+    "HiCache",
     "HiCacheError",
+    "Hit",
+    "Index",
     "InputError",
+    "Lease",
+    "Mailbox",
     "ModelSpec",
+    "PageStore",
+    "PageTable",
     "RecurrentState",
+    "Scope",
     "SlidingWindow",
+    "Step",
+    "Store",
+    "Worker",
 ]

@@ -8,13 +8,15 @@ A worker takes orders in the sequence given, and owes these rules:
 
 1. An order with an `id` gets exactly one completion, and its blocks are never touched after that.
 2. No order touches a device block before the model's work that was queued ahead of it has ended.
-3. An order without an `id` runs in the model's stream: after all earlier loads, before the next forward.
+3. An order without an `id` runs in the model's stream: after earlier loads into its blocks, and before
+   the next forward.
 4. A write from the host waits for all earlier backups.
 5. Writes, touches and clears take effect in sequence. Lookups and reads do not wait for them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 HASH_BYTES = 32
 
@@ -150,3 +152,24 @@ class Completion:
     seen: int = 0
     busy_s: float = 0.0
     """Time spent on the order itself, without its wait in a queue."""
+
+    def merge(self, other: "Completion") -> "Completion":
+        """What two ranks achieved together: only what both did."""
+        worse = min(self, other, key=lambda completion: (completion.pages, completion.fault is None))
+        seen, busy_s = min(self.seen, other.seen), max(self.busy_s, other.busy_s)
+        return Completion(self.order, worse.pages, worse.fault, seen, busy_s)
+
+
+class Link(Protocol):
+    """How an index reaches its tiers: a `Worker`, or anything that stands for one or more."""
+
+    @property
+    def has_store(self) -> bool: ...
+
+    def submit(self, orders: Sequence[Order]) -> None: ...
+
+    def completions(self, timeout_s: float = 0.0) -> list[Completion]:
+        """Take what has ended. With a timeout, it may first wait that long for one."""
+
+    def wait_layer(self, layer: int) -> None:
+        """Hold the model until the loads submitted so far have delivered this layer."""

@@ -1,1 +1,9 @@
 """Decides what matches, is evicted and moves. Touches no bytes."""
+
+from hicache.tree.hit import Hit
+from hicache.tree.index import Index
+from hicache.tree.lease import Lease
+from hicache.tree.mailbox import Mailbox
+from hicache.tree.step import PageTable, Step
+
+__all__ = ["Hit", "Index", "Lease", "Mailbox", "PageTable", "Step"]

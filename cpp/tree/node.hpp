@@ -1,0 +1,119 @@
+// The records that the tree is made of. Positions are in pages, unless a name says tokens.
+#pragma once
+
+#include <array>
+#include <map>
+#include <span>
+
+#include "tokens.hpp"
+
+namespace hicache {
+
+using Block = int32_t;
+using Blocks = std::vector<Block>;
+using OrderId = int64_t;
+using LeaseId = int64_t;
+constexpr LeaseId kFresh = std::numeric_limits<LeaseId>::max();  // no hit has counted it yet
+
+// What else a page's bytes depend on, by page: salt and adapter at page 0, media where they begin.
+using Marks = std::map<int, std::string>;
+
+// Only the first two have blocks and slots.
+enum Tier : uint8_t { kDevice, kHost, kStore };
+inline constexpr std::array<Tier, 2> kMemories{kDevice, kHost};
+
+struct Component {
+  enum Kind { kFull, kWindow, kRecurrent } kind;
+  int blocks;  // to a page, or to a snapshot
+  int window;  // pages
+
+  bool paged() const { return kind != kRecurrent; }
+  // The first page that a boundary needs. A snapshot counts as the page before its boundary.
+  int reach(int boundary) const { return kind == kFull ? 0 : std::max(0, boundary - (paged() ? window : 1)); }
+};
+
+struct Node;
+
+// One component of one node in one tier: all of the node's pages, or the snapshot at its end, or nothing.
+//
+//   empty -> idle       committed, or read from the store
+//   empty -> busy       being copied to: the bytes are as good as there for any later order
+//   idle <-> busy       an order reads it
+//   any <-> pinned      a lease needs it; an empty slot can be pinned ahead of its blocks
+//   idle -> empty       evicted
+//   idle -> leaving     evicted, but written back first; empty once that has ended, unless pinned again
+struct Slot {
+  enum Use { kIdle, kBusy, kLeaving, kPinned, kUses };
+
+  Node* node = nullptr;
+  Blocks blocks;
+  Slot *older = nullptr, *newer = nullptr;  // for the policy that lists it
+  int32_t pins = 0, transfers = 0;
+  uint16_t component = 0;
+  Tier tier = kDevice;
+  bool listed = false;
+  bool leaving = false;
+  bool spare = false;  // no kept boundary needs it, so it goes first and is not written back
+
+  bool empty() const { return blocks.empty(); }
+  Use use() const { return pins ? kPinned : leaving ? kLeaving : transfers ? kBusy : kIdle; }
+  bool evictable() const { return !empty() && use() == kIdle; }
+};
+
+// What is known of one component of one node, besides its slots.
+struct Status {
+  OrderId reading = 0, loading = 0;  // in flight from the store, and from the host
+  LeaseId fresh_before = 0;          // leases older than this count their hit for `origin`
+  Tier origin = kDevice;
+  bool backed_up = false;  // it went to the host once; if the host evicted it since, that stands
+  bool stored = false;     // only a hint: stores evict too
+};
+
+struct State : Status {
+  std::array<Slot, 2> in;
+
+  bool resident() const { return !in[kDevice].empty() || !in[kHost].empty(); }
+};
+
+// Whether whoever computes a node keeps windows and snapshots at its end.
+enum class Keep : uint8_t {
+  kNo,
+  kTurn,      // until a later turn supersedes them
+  kLandmark,  // for good: requests branch here, or it is an interval in a long prompt
+};
+
+// What holds for each page of a node, and so for both halves after a split.
+struct History {
+  uint64_t scope = 0;      // a digest of the marks so far
+  uint32_t epoch = 0;      // of the last clear() before it
+  int32_t uses = 0;        // leases that have passed through
+  int32_t reply_from = 0;  // where the first of them expected its next turn to part from it
+  bool computed = false;
+
+  bool operator==(const History&) const = default;
+};
+
+// A run of whole pages. It lives while it has blocks, children or holds.
+struct Node : History {
+  Node *parent = nullptr, *first_child = nullptr, *next_sibling = nullptr, *previous_sibling = nullptr;
+  std::vector<Token> tokens;
+  std::vector<State> states;  // by component
+  std::string mark;           // of its first page; no other page has one
+  std::string hashes;         // a prefix hash per page, or empty until a store order needs them
+  uint64_t id = 0, key = 0;
+  int32_t start = 0, end = 0;
+  int32_t children = 0, holds = 0;
+  Keep keep = Keep::kNo;
+
+  int pages() const { return end - start; }
+};
+
+// Pages `first` to `last->end` of one component. A split leaves `last` the lower half, so a range survives
+// it.
+struct Range {
+  Node* last;
+  int first;
+  int component;
+};
+
+}  // namespace hicache

@@ -1,0 +1,23 @@
+// Cutting and joining vectors at the cost of their tails, since heads are long and tails are short.
+#pragma once
+
+#include <cstddef>
+
+namespace hicache {
+
+template <class Sequence>
+void move_front(Sequence& from, Sequence& to, size_t count) {
+  to.assign(from.begin() + count, from.end());
+  to.swap(from);
+  to.resize(count);
+  if (to.capacity() > count + count / 4) to.shrink_to_fit();
+}
+
+template <class Sequence>
+void prepend(Sequence& from, Sequence& to) {
+  from.insert(from.end(), to.begin(), to.end());
+  to.swap(from);
+  from.clear();
+}
+
+}  // namespace hicache

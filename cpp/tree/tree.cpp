@@ -1,0 +1,273 @@
+#include "tree.hpp"
+
+#include "sequences.hpp"
+
+namespace hicache {
+namespace {
+
+constexpr size_t kGhosts = 1 << 16;
+
+uint64_t mix(uint64_t state, uint64_t value) {
+  state = (state ^ value) * 0x9e3779b97f4a7c15;
+  return state ^ (state >> 29);
+}
+
+uint64_t mix(uint64_t state, std::string_view bytes) {
+  for (unsigned char byte : bytes) state = mix(state, byte + 1);
+  return state;
+}
+
+std::string_view mark_at(const Marks& marks, int page) {
+  auto found = marks.find(page);
+  return found == marks.end() ? std::string_view() : found->second;
+}
+
+// A node never runs across a mark.
+int next_mark(const Marks& marks, int page, int limit) {
+  auto found = marks.upper_bound(page);
+  return found == marks.end() ? limit : std::min(limit, found->first);
+}
+
+bool mergeable(const Node& head, const Node& tail, const std::vector<Component>& components) {
+  if (head.children > 1 || head.holds || head.keep != Keep::kNo || !tail.mark.empty()) return false;
+  if (History(head) != History(tail) || head.hashes.empty() != tail.hashes.empty()) return false;
+  for (size_t c = 0; c < components.size(); c++) {
+    const State &a = head.states[c], &b = tail.states[c];
+    bool paged = components[c].paged();
+    if (a.reading || b.reading || (paged && (a.stored != b.stored || a.backed_up != b.backed_up)))
+      return false;
+    for (Tier tier : kMemories) {
+      const Slot &x = a.in[tier], &y = b.in[tier];
+      if (x.use() != Slot::kIdle || y.use() != Slot::kIdle) return false;
+      if (paged ? x.empty() != y.empty() || x.spare != y.spare : !x.empty()) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
+           const std::string& policy, Hasher hasher)
+    : components(std::move(components)),
+      page_tokens(page_tokens),
+      hasher_(std::move(hasher)),
+      tiers_{{{Pool(device_blocks), make_policy(policy), {}}, {Pool(host_blocks), make_policy(policy), {}}}},
+      ghosts_(kGhosts),
+      root_(hold(adopt(make_node({}, 0, 0), nullptr))) {}
+
+bool Tree::has(Component::Kind kind) const {
+  return std::ranges::any_of(components, [&](const Component& c) { return c.kind == kind; });
+}
+
+std::unique_ptr<Node> Tree::make_node(const History& history, int start, int end) {
+  auto node = std::make_unique<Node>();
+  static_cast<History&>(*node) = history;
+  node->id = ++last_id_, node->start = start, node->end = end;
+  node->states.resize(count());
+  for (int c = 0; c < count(); c++) {
+    for (Tier tier : kMemories) {
+      Slot& slot = node->states[c].in[tier];
+      slot.node = node.get(), slot.component = c, slot.tier = tier;
+    }
+  }
+  return node;
+}
+
+uint64_t Tree::digest(uint64_t seed, const Tokens& tokens, size_t at) const {
+  for (int i = 0; i < page_tokens; i++) seed = mix(seed, tokens[at + i]);
+  return seed;
+}
+
+uint64_t Tree::ghost(const Node* node) const {
+  return digest(mix(mix(node->scope, node->epoch + 1), node->start), Tokens(node->tokens), 0);
+}
+
+Node* Tree::adopt(std::unique_ptr<Node> owned, Node* parent) {
+  Node* node = owned.get();
+  node->parent = parent;
+  if (parent) {
+    node->key = digest(mix(mix(0, parent->id), node->mark), Tokens(node->tokens), 0);
+    node->previous_sibling = nullptr, node->next_sibling = parent->first_child;
+    if (parent->first_child) parent->first_child->previous_sibling = node;
+    parent->first_child = node, parent->children++;
+  }
+  nodes_.emplace(node->key, std::move(owned));
+  return node;
+}
+
+std::unique_ptr<Node> Tree::disown(Node* node) {
+  if (Node* parent = node->parent) {
+    (node->previous_sibling ? node->previous_sibling->next_sibling : parent->first_child) =
+        node->next_sibling;
+    if (node->next_sibling) node->next_sibling->previous_sibling = node->previous_sibling;
+    parent->children--;
+  }
+  auto entry = nodes_.equal_range(node->key).first;
+  while (entry->second.get() != node) ++entry;
+  return std::move(nodes_.extract(entry).mapped());
+}
+
+Node* Tree::child(const Node* parent, const Tokens& tokens, size_t at, std::string_view mark) const {
+  auto fits = [&](const Node* node) {
+    return node->parent == parent && node->mark == mark &&
+           tokens.common(at, node->tokens.data(), page_tokens) == size_t(page_tokens);
+  };
+  if (parent->children <= 1)
+    return parent->children && fits(parent->first_child) ? parent->first_child : nullptr;
+  auto [entry, end] = nodes_.equal_range(digest(mix(mix(0, parent->id), mark), tokens, at));
+  while (entry != end && !fits(entry->second.get())) ++entry;
+  return entry == end ? nullptr : entry->second.get();
+}
+
+std::pair<Node*, int> Tree::descend(Node* from, const Tokens& tokens, const Marks& marks) const {
+  const int limit = from->end + tokens.size() / page_tokens;
+  Node* node = from;
+  int page = from->end;
+  while (page == node->end && page < limit) {
+    size_t at = size_t(page - from->end) * page_tokens;
+    Node* next = child(node, tokens, at, mark_at(marks, page));
+    if (!next) break;
+    node = next;
+    size_t most = size_t(next_mark(marks, page, std::min(limit, node->end)) - page) * page_tokens;
+    page += tokens.common(at, node->tokens.data(), most) / page_tokens;
+  }
+  return {node, page};
+}
+
+Node* Tree::insert(Node* from, const Tokens& tokens, const Marks& marks) {
+  const int base = from->end, limit = base + tokens.size() / page_tokens;
+  auto [node, page] = descend(from, tokens, marks);
+  tokens.check(size_t(page - base) * page_tokens);
+  node = at(node, page);
+  while (node->end < limit) {
+    std::string_view mark = mark_at(marks, node->end);
+    auto next = make_node({.scope = mix(node->scope, mark), .epoch = node->epoch}, node->end,
+                          next_mark(marks, node->end, limit));
+    next->mark = mark;
+    tokens.append_to(next->tokens, size_t(next->start - base) * page_tokens,
+                     size_t(next->end - base) * page_tokens);
+    node = adopt(std::move(next), node);
+  }
+  return node;
+}
+
+Node* Tree::at(Node* node, int page) {
+  while (node->parent && node->start >= page) node = node->parent;
+  return node->end == page ? node : split(node, page);
+}
+
+Node* Tree::split(Node* tail, int page) {
+  Node* parent = tail->parent;
+  auto head = make_node(*tail, tail->start, page);
+  auto owned = disown(tail);
+  head->mark.swap(tail->mark);
+  move_front(tail->tokens, head->tokens, size_t(head->pages()) * page_tokens);
+  if (!tail->hashes.empty()) move_front(tail->hashes, head->hashes, head->pages() * kHashBytes);
+  tail->start = page;
+  for (int c = 0; c < count(); c++) {
+    if (!components[c].paged()) continue;
+    static_cast<Status&>(head->states[c]) = tail->states[c];
+    for (Tier tier : kMemories) split_slot(head->states[c].in[tier], tail->states[c].in[tier]);
+  }
+  return adopt(std::move(owned), adopt(std::move(head), parent))->parent;
+}
+
+void Tree::merge(Node* head, Node* tail) {
+  Node* parent = head->parent;
+  auto owned = disown(tail);
+  auto gone = disown(head);
+  tail->start = head->start;
+  tail->mark.swap(head->mark);
+  prepend(head->tokens, tail->tokens);
+  prepend(head->hashes, tail->hashes);
+  for (int c = 0; c < count(); c++) {
+    for (Tier tier : kMemories) merge_slot(head->states[c].in[tier], tail->states[c].in[tier]);
+  }
+  adopt(std::move(owned), parent);
+}
+
+void Tree::compact(Node* last, int first) {
+  if (!last->parent || last->start <= first) return;
+  std::vector<Node*> nodes = path(last, first);
+  for (size_t i = 1; i < nodes.size(); i++) {
+    if (mergeable(*nodes[i - 1], *nodes[i], components)) merge(nodes[i - 1], nodes[i]);
+  }
+}
+
+void Tree::release(Node* node) {
+  node->holds--;
+  while (node && !node->holds && !node->children && std::ranges::none_of(node->states, &State::resident)) {
+    if (node->parent && node->computed) {
+      uint64_t digest = ghost(node);
+      ghosts_[digest % ghosts_.size()] = digest;
+    }
+    node = disown(node)->parent;
+  }
+}
+
+void Tree::clear() {
+  std::vector<Node*> old{hold(root_)};
+  for (size_t i = 0; i < old.size(); i++) {
+    for (Node* node = old[i]->first_child; node; node = node->next_sibling) old.push_back(hold(node));
+  }
+  release(root_);
+  root_ = hold(adopt(make_node({.epoch = root_->epoch + 1}, 0, 0), nullptr));
+  for (Node* node : old) {
+    for (State& state : node->states) {
+      for (Slot& slot : state.in) {
+        if (slot.evictable()) drop(slot);
+      }
+    }
+    release(node);
+  }
+}
+
+std::vector<Node*> Tree::path(Node* last, int first) {
+  std::vector<Node*> nodes;
+  for (; last->end > first; last = last->parent) nodes.push_back(last);
+  std::ranges::reverse(nodes);
+  return nodes;
+}
+
+Range Tree::needed(Node* node, int component) {
+  int first = components[component].reach(node->end);
+  if (components[component].kind == Component::kWindow) at(node, first);
+  return {node, first, component};
+}
+
+Match Tree::match(Node* last, int limit) const {
+  Match best;
+  if (is_void(last)) return best;
+  std::vector<int> unbroken_from(count(), 0);
+  for (const Node* node : path(last, 0)) {
+    if (node->start >= limit) break;
+    const int end = std::min(node->end, limit);
+    bool valid = true;
+    for (int c = 0; c < count(); c++) {
+      bool resident = node->states[c].resident() && (components[c].paged() || end == node->end);
+      if (!resident && components[c].kind == Component::kFull) return best;
+      if (!resident) unbroken_from[c] = end;
+      valid &= unbroken_from[c] <= components[c].reach(end);
+    }
+    best.full_pages = end;
+    if (valid) best.pages = end;
+  }
+  return best;
+}
+
+std::string Tree::hashes(Node* last, int first) {
+  Node* hashed = last;
+  while (hashed->parent && hashed->hashes.empty()) hashed = hashed->parent;
+  for (Node* node : path(last, hashed->end)) {
+    std::string_view before = node->parent->hashes;
+    node->hashes =
+        hasher_(before.substr(before.empty() ? 0 : before.size() - kHashBytes), node->mark, node->tokens);
+  }
+  std::string joined;
+  for (Node* node : path(last, first))
+    joined.append(node->hashes, std::max(0, first - node->start) * kHashBytes);
+  return joined;
+}
+
+}  // namespace hicache

@@ -1,0 +1,46 @@
+"""Prefix hashes: a SHA-256 chain over pages, the same in every process. docs/format.md defines them."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+
+from hicache.errors import InputError
+from hicache.orders import HASH_BYTES
+
+_TOKEN_BYTES = 4
+
+
+def marks(
+    salt: str | None, adapter: str | None, media: Mapping[int, str] | None, length: int, page_size: int
+) -> dict[int, bytes]:
+    """By page, a digest of what its bytes depend on besides tokens. Most pages have none."""
+    if salt is None and adapter is None and not media:
+        return {}
+    fields: dict[int, bytes] = {}
+    for name, text in (("salt", salt), ("adapter", adapter)):
+        if text is not None:
+            fields[0] = fields.get(0, b"") + _field(name, text)
+    for position in media or ():
+        if not isinstance(position, int) or not 0 <= position < length:
+            raise InputError(f"media has position {position!r}; this prompt's run from 0 to {length - 1}")
+    for position, digest in sorted((media or {}).items()):
+        page = position // page_size
+        fields[page] = fields.get(page, b"") + _field(f"media at {position}", digest)
+    return {page: sha256(joined).digest() for page, joined in fields.items()}
+
+
+def chain(page_size: int, previous: bytes, mark: bytes, tokens: bytes) -> bytes:
+    """Hash whole pages of 32-bit tokens, of which the first has `mark`. `previous` is empty at the start."""
+    size = page_size * _TOKEN_BYTES
+    previous = sha256((previous or bytes(HASH_BYTES)) + bytes([len(mark)]) + mark + tokens[:size]).digest()
+    hashes = [previous]
+    for start in range(size, len(tokens), size):
+        previous = sha256(previous + b"\0" + tokens[start : start + size]).digest()
+        hashes.append(previous)
+    return b"".join(hashes)
+
+
+def _field(name: str, text: object) -> bytes:
+    if not isinstance(text, str):
+        raise InputError(f"{name} is {type(text).__name__}; give text, such as a digest in hex")
+    parts = name.encode(), text.encode("utf-8", "surrogatepass")
+    return b"".join(len(part).to_bytes(8, "little") + part for part in parts)
