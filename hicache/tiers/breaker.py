@@ -6,6 +6,7 @@ Each change of state logs one line.
 """
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -37,13 +38,14 @@ class Breaker:
         self._pause_s = _FIRST_PAUSE_S
         self._retry_at = 0.0
 
-    def call(self, function: Callable[..., T], *arguments: object) -> T:
+    def call(self, function: Callable[..., T], *arguments: object, may_be_long: bool = False) -> T:
         with self._lock:
-            started = self._clock()
-            if self.up and self._started and started - self._started[0] > STALL_S:
+            now = self._clock()
+            started = math.inf if may_be_long else now
+            if self.up and self._started and now - min(self._started) > STALL_S:
                 self._go_down(f"a call has taken more than {STALL_S:g} s")
             probing = not self.up
-            if probing and (self._started or started < self._retry_at):
+            if probing and (self._started or now < self._retry_at):
                 raise StoreDownError
             self._started.append(started)
         try:

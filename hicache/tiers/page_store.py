@@ -75,11 +75,13 @@ class PageStore:
         self._breaker = Breaker(redact(store) if isinstance(store, str) else type(store).__name__, clock)
         self._lock = threading.Lock()
         self._counts = Counter(dict.fromkeys(_COUNTERS, 0))
+        self._pools: list[int] = []
         self._closed = False
 
     def register(self, address: int, size_bytes: int) -> None:
         """Announce a pool that lives until `close`, so that a store can use it without copies."""
         self._store.register(address, size_bytes)
+        self._pools.append(address)
 
     def contains(self, scope: Scope, hashes: Sequence[bytes]) -> Result:
         return _found(*self._ask(self._store.contains, scope.keys(hashes)))
@@ -104,7 +106,7 @@ class PageStore:
     def clear(self, identity: str) -> Result:
         """Delete an identity's pages, in every scope."""
         try:
-            self._call(self._store.clear, _prefix(identity))
+            self._call(self._store.clear, _prefix(identity), may_be_long=True)
         except StoreDownError:
             return Result(0, "down")
         return Result(0)
@@ -118,6 +120,8 @@ class PageStore:
         self._closed = True
         if self._owned:
             self._store.close()
+        while self._pools:
+            self._store.unregister(self._pools.pop())
 
     def __enter__(self) -> Self:
         return self
@@ -125,10 +129,10 @@ class PageStore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: Callable[..., T], *arguments: object) -> T:
+    def _call(self, method: Callable[..., T], *arguments: object, may_be_long: bool = False) -> T:
         if self._closed:
             raise ClosedError("this PageStore is closed; open a new one")
-        return self._breaker.call(method, *arguments)
+        return self._breaker.call(method, *arguments, may_be_long=may_be_long)
 
     def _count(self, **amounts: int) -> None:
         with self._lock:

@@ -41,7 +41,8 @@ class Folder:
         with ExitStack() as self._files:
             self._lock = self._open("lock")
             with self.locked(timeout_s):
-                header = self._read_header()
+                if (header := self._read_header()) is None:
+                    self._write_header("new")
                 (path / "owners").mkdir(0o700, exist_ok=True)
                 alone = not self._other_owners()
                 fcntl.flock(self._open(f"owners/{self.owner}"), fcntl.LOCK_EX)
@@ -102,18 +103,18 @@ class Folder:
 
     def _read_header(self) -> str | None:
         """The state of the index, or None in a folder that is no store yet. Refuses what is not ours."""
-        taken = [name for name in ("pages", "index") if (self.path / name).exists()]
+        taken = [name for name in ("pages", "index", "owners") if (self.path / name).exists()]
         try:
             header = json.loads((self.path / _HEADER).read_bytes())
             version, state = header["format"], str(header.get("state"))
         except FileNotFoundError:
-            if taken and not (self.path / "owners").is_dir():
+            if taken:
                 raise InputError(
                     f"{self.path} is no hicache store, but holds {taken[0]!r}; use an empty folder"
                 ) from None
             return None
         except (ValueError, TypeError, KeyError):
-            raise InputError(f"{self.path / _HEADER} is damaged; delete it to empty the store") from None
+            raise InputError(f"{self.path / _HEADER} is damaged; delete the folder") from None
         if version != FORMAT:
             raise InputError(
                 f"the store in {self.path} has format {version!r}, and this hicache knows only {FORMAT}; "
@@ -140,13 +141,14 @@ class Folder:
     def _take_over(self, state: str | None, size_bytes: int | None) -> None:
         trusted = state in ("clean", _boot())
         if trusted:
-            self._write_header(_boot())
+            if state == "clean":
+                self._write_header(_boot())
             try:
                 self._open_index()
             except lmdb.Error:
                 trusted = False
         if not trusted:
-            if state:
+            if state not in (None, "new"):
                 _log.warning("the store in %s starts empty: its index may be damaged", self.path)
             self._reset(size_bytes)
             self._write_header(_boot())

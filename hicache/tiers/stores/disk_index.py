@@ -237,7 +237,11 @@ class DiskIndex:
 
     def _evict(self) -> Ranges:
         cursor = self._txn.cursor(self._recency)
-        return self._remove(cursor.value()) if cursor.first() else []
+        if not cursor.first():
+            return []
+        if not (runs := self._remove(cursor.value())):
+            raise lmdb.CorruptedError("the oldest object has no record")
+        return runs
 
     def _release(self, runs: Ranges) -> None:
         """Free extents, joined with their free neighbours so that objects stay in few pieces."""

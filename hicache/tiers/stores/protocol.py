@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import select
+import socket
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias, runtime_checkable
@@ -54,7 +56,11 @@ class Store(Protocol):
         """Forget all keys with this prefix, which includes its last colon."""
 
     def register(self, address: int, size_bytes: int) -> None:
-        """Take note of memory that many spans will lie in, and that lives until `close`."""
+        """Take note of memory that many spans will lie in, and that lives until `unregister` or `close`."""
+        return
+
+    def unregister(self, address: int) -> None:
+        """Let go of registered memory, in which no call is running. Never raises."""
         return
 
     def stats(self) -> dict[str, int]:
@@ -73,6 +79,12 @@ def views(spans: Spans) -> list[memoryview]:
 
 def object_bytes(spans: Spans) -> int:
     return int(spans[0, :, 1].sum())
+
+
+def has_hung_up(idle: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(idle, select.POLLIN)
+    return bool(poller.poll(0))
 
 
 # Slicing one view of the whole address space costs a tenth of making a ctypes array for each span.

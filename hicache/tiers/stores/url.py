@@ -12,6 +12,10 @@ from hicache.tiers.stores.protocol import Store
 _GROUP = "hicache.stores"
 _BUILT_IN = {
     "disk": "disk:DiskStore",
+    "mooncake": "mooncake:MooncakeStore",
+    "redis": "redis:RedisStore",
+    "rediss": "redis:RedisStore",
+    "unix": "redis:RedisStore",
 }
 
 
@@ -36,7 +40,8 @@ def redact(url: str) -> str:
         credentials, _, rest = rest.rpartition("@")
         # After a "?", the "@" may as well be inside a password that is given as an option.
         rest = "***" if "?" in credentials else f"***@{rest}"
-    return scheme + re.split(r"[?&;]", rest)[0]
+    # What follows a colon and is no port may be a password whose host was left out.
+    return scheme + re.sub(r":(?!\d*(/|$)|[\da-f:]*\]).*", ":***", re.split(r"[?&;]", rest)[0])
 
 
 def read_options(url: str, known: Collection[str]) -> dict[str, str]:

@@ -1,0 +1,169 @@
+"""Run by test_mooncake.py, in a network namespace of their own."""
+
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from bench.servers import Mooncake, wait_until
+from hicache import InputError
+from hicache.tiers.page_store import PageStore, Result
+from hicache.tiers.stores import mooncake, open_store
+from hicache.tiers.stores.conformance import StoreConformance
+from tests.stores.rig import SCOPE, Chain, log_lines
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with Mooncake() as servers:
+        yield servers
+
+
+@pytest.fixture
+def servers():
+    with Mooncake("64MB") as servers:
+        yield servers
+
+
+class TestConformance(StoreConformance):
+    @pytest.fixture(params=["staged", "direct"])
+    def store(self, shared, request):
+        store = open_store(shared.url)
+        if request.param == "direct":
+            # The suite's memory is in no pool, but TCP needs none.
+            store._direct_spans = lambda spans: min(spans.shape[1], 2)
+        yield store
+        store.close()
+
+
+class Spy:
+    """The real client, with a record of the memory that was registered and moved."""
+
+    def __init__(self, client):
+        self.client, self.registered, self.moved = client, [], []
+
+    def __getattr__(self, name):
+        def call(*arguments, **options):
+            if name == "register_buffer":
+                self.registered.append(arguments)
+            if name.endswith("multi_buffers"):
+                self.moved += zip(np.ravel(arguments[1]), np.ravel(arguments[2]), strict=True)
+            return getattr(self.client, name)(*arguments, **options)
+
+        return call
+
+
+def test_pages_move_in_the_pool_itself_and_only_in_registered_memory(shared):
+    """TCP takes any memory, but RDMA would not."""
+    store = open_store(shared.url)
+    store._client = spy = Spy(store._client)
+    chain, pages = Chain("pool", 20), PageStore(store)
+    pool = np.zeros_like(chain.data)
+    pages.register(pool.ctypes.data, pool.nbytes)
+    assert chain.write(pages) == chain.read(pages, into=pool) == chain.read(pages, into=pool) == chain.whole
+    assert spy.registered.count((pool.ctypes.data, pool.nbytes)) == 1
+    assert {(page.ctypes.data, page.nbytes) for page in pool} <= set(spy.moved)
+    for address, size in spy.moved:
+        assert any(start <= address and address + size <= start + length for start, length in spy.registered)
+    pages.close()
+    assert not store._pools and spy.unregister_buffer(pool.ctypes.data) < 0
+    store.close()
+
+
+def test_a_page_given_twice_fills_both_buffers(shared):
+    chain = Chain("twice", 2)
+    with PageStore(shared.url) as pages:
+        chain.write(pages)
+        chain.hashes, chain.data = chain.hashes * 2, np.tile(chain.data, (2, 1))
+        assert chain.read(pages) == Result(4)
+
+
+@pytest.mark.parametrize("page_bytes", [4999, 5001])
+def test_a_bad_object_is_replaced_although_it_is_leased(shared, page_bytes):
+    good = Chain(f"replaced {page_bytes}")
+    with PageStore(shared.url) as pages:
+        Chain(f"replaced {page_bytes}", page_bytes=page_bytes).write(pages)
+        assert good.read(pages) == Result(0, "corrupt")
+        assert good.round_trips(pages)
+
+
+def test_absent_at_start_killed_and_restarted(servers, caplog):
+    chain = Chain("restart")
+    servers.master.kill()
+    with PageStore(servers.url) as pages:
+        assert servers.url in log_lines(caplog)[0]
+        for _ in range(2):
+            assert [chain.read(pages) for _ in range(3)] == [Result(0, "down")] * 3
+            servers.master.start()
+            wait_until(lambda: chain.round_trips(pages), "hits")
+            servers.master.kill()
+
+
+@pytest.mark.parametrize("frozen", ["master", "owner"])
+def test_a_frozen_server_is_a_miss_and_writes_nothing_late(servers, frozen):
+    chain = Chain("frozen", 64, 100_000)
+    pool = np.zeros_like(chain.data)
+    with PageStore(servers.url) as pages:
+        pages.register(pool.ctypes.data, pool.nbytes)
+        assert chain.round_trips(pages)
+        getattr(servers, frozen).freeze()
+        started = time.monotonic()
+        assert chain.read(pages, into=pool) == Result(0, "down")
+        print("waited", time.monotonic() - started)
+        assert time.monotonic() - started < 5
+        pool[:] = 7
+        getattr(servers, frozen).thaw()
+        wait_until(lambda: chain.read(pages) == chain.whole, "hits", 10)
+        assert (pool == 7).all()
+
+
+def test_a_client_that_gave_up_on_a_transfer_is_closed_and_replaced(servers, monkeypatch):
+    chain, store = Chain("given up"), open_store(servers.url)
+    pages = PageStore(store)
+    assert chain.round_trips(pages)
+    monkeypatch.setattr(mooncake, "_GIVES_UP_S", 0.5)
+    servers.owner.freeze()
+    assert chain.read(pages) == Result(0, "down") and store._client is None
+    servers.owner.thaw()
+    wait_until(lambda: chain.read(pages) == chain.whole, "hits", 10)
+    store.close()
+
+
+def test_a_dead_owner_is_a_miss(servers):
+    chain = Chain("owner")
+    with PageStore(servers.url) as pages:
+        assert chain.round_trips(pages)
+        servers.owner.kill()
+        assert chain.read(pages) == Result(0, "down")
+        servers.owner.start()
+        wait_until(lambda: chain.round_trips(pages), "hits")
+
+
+def test_a_full_store_drops_writes_and_stays_up(servers):
+    first, results = Chain("first", 4, 1 << 20), []
+    with PageStore(servers.url) as pages:
+        assert first.round_trips(pages)
+        for i in range(100):
+            chain = Chain(i, 1, 1 << 20)
+            results.append(chain.write(pages).fault)
+            pages.touch(SCOPE, chain.hashes)
+        assert set(results) == {None, "dropped"} and pages.stats()["errors"] == 0
+        assert first.read(pages) == first.whole
+
+
+def test_a_program_exits_without_close(shared):
+    program = f"""
+from hicache.tiers.page_store import PageStore
+from tests.stores.rig import Chain
+pages = PageStore({shared.url!r})
+assert Chain("exit").round_trips(pages)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+def test_a_missing_library_names_the_extra(shared, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mooncake.store", None)
+    with pytest.raises(InputError, match=r"hicache\[mooncake\]"):
+        open_store(shared.url)

@@ -1,0 +1,250 @@
+import os
+import socket
+import threading
+import time
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+import trustme
+from redis.crc import key_slot
+
+from bench.servers import Redis, RedisCluster, missing_for_redis, wait_until
+from hicache import InputError
+from hicache.tiers.page_store import PageStore, Result
+from hicache.tiers.stores import open_store
+from hicache.tiers.stores.conformance import StoreConformance
+from tests.stores.rig import SCOPE, Chain, log_lines, require
+
+DOWN = Result(0, "down")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _redis_is_installed():
+    require(missing_for_redis())
+
+
+@pytest.fixture
+def server():
+    with Redis() as server:
+        yield server
+
+
+@contextmanager
+def tls_server(folder):
+    """It wants a client certificate too."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "own.pem")
+    files = ["--tls-cert-file", pem, "--tls-key-file", pem, "--tls-ca-cert-file", folder / "ca.pem"]
+    with Redis(*files, tls=True) as server:
+        server.url += f"?ssl_certfile={pem}&ssl_ca_certs={folder}/ca.pem"
+        yield server
+
+
+def add_user(server, name, *rules):
+    """Only the commands that the manual lists."""
+    commands = [f"+{name}" for name in ("get", "set", "exists", "touch", "pexpire", "del", "scan", "select")]
+    server.ask("ACL", "SETUSER", name, "on", ">p@ss/w:rd+#", *commands, *rules)
+    return server.url.replace("//", f"//{name}:p%40ss%2Fw%3Ard%2B%23@")
+
+
+class TestConformance(StoreConformance):
+    @pytest.fixture(scope="class", params=["alone", "tls", "acl", "unix", "cluster"])
+    @classmethod
+    def url(cls, request, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("redis")
+        make = {"tls": lambda: tls_server(folder), "cluster": RedisCluster}
+        with make.get(request.param, lambda: Redis("--unixsocket", folder / "s"))() as server:
+            if request.param == "acl":
+                url = add_user(server, "kv", "~conformance:*", "~hicache:*") + "/3?ttl_s=600"
+                server.ask("ACL", "SETUSER", "default", "off")
+                yield url
+            else:
+                yield f"unix://{folder}/s?db=2" if request.param == "unix" else server.url
+
+    @pytest.fixture
+    def store(self, url):
+        with closing(open_store(f"{url}{'&' if '?' in url else '?'}timeout_s=20")) as store:
+            yield store
+
+
+def test_a_wrong_login_is_named_at_start_without_the_password(server):
+    no_keys = add_user(server, "blind", "~other:*")
+    server.ask("CONFIG", "SET", "requirepass", "right")
+    for url in (
+        server.url,
+        server.url.replace("//", "//:hunter2@"),
+        server.url.replace("//", "//nobody:hunter2@"),
+        server.url + "?password=hunter2",
+        server.url + "/99?password=right",
+        no_keys,
+    ):
+        with pytest.raises(InputError, match=f"127.0.0.1:{server.port}") as caught:
+            open_store(url)
+        assert not any(secret in str(caught.value) for secret in ("hunter2", "right", "p%40ss", "p@ss"))
+        assert caught.value.__cause__ is None
+    with PageStore(server.url.replace("//", "//:right@")) as pages:
+        assert Chain("login").round_trips(pages)
+
+
+def test_a_server_that_echoes_the_password_is_not_quoted():
+    with Redis("--rename-command", "AUTH", "") as server, pytest.raises(InputError) as caught:
+        open_store(server.url.replace("//", "//:hunter2@"))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_untrusted_certificate_is_named_at_start(tmp_path):
+    with tls_server(tmp_path) as server, pytest.raises(InputError, match="CERTIFICATE_VERIFY_FAILED"):
+        open_store(server.url.partition("&")[0])
+
+
+def test_touching_renews_the_ttl(server):
+    chain = Chain("ttl")
+    with PageStore(server.url + "?ttl_s=1000") as pages:
+        chain.write(pages)
+        assert all(900 < server.ask("TTL", key) <= 1000 for key in chain.keys)
+        server.ask("EXPIRE", chain.keys[0], 100)
+        assert pages.touch(SCOPE, chain.hashes).pages == 4
+        assert server.ask("TTL", chain.keys[0]) > 900
+
+
+@pytest.mark.parametrize("damage", [("SETRANGE", 9, "flip"), ("APPEND", "x"), ("SET", ""), ("LPUSH", "x")])
+def test_a_damaged_value_is_a_miss_and_is_written_anew(server, damage):
+    chain = Chain("damage")
+    with PageStore(server.url) as pages:
+        chain.write(pages)
+        if damage[0] == "LPUSH":
+            server.ask("DEL", chain.keys[2])
+        server.ask(damage[0], chain.keys[2], *damage[1:])
+        assert chain.read(pages) == Result(2, "corrupt")
+        assert chain.round_trips(pages)
+
+
+def test_a_full_server_drops_writes_and_still_reads():
+    first = Chain("first", 4, 100_000)
+    with Redis("--maxmemory", "4mb") as server, PageStore(server.url) as pages:
+        first.write(pages)
+        assert Chain("big", 64, 100_000).write(pages).fault == "dropped"
+        assert first.read(pages) == first.whole and pages.stats()["errors"] == 0
+
+
+def test_unread_replies_do_not_evict_keys():
+    chain = Chain("window", 32, 900_000)
+    with Redis("--maxmemory-policy", "allkeys-lru") as server, PageStore(server.url) as pages:
+        chain.write(pages)
+        server.ask("CONFIG", "SET", "maxmemory", server.ask("INFO", "memory")["used_memory"] + (4 << 20))
+        assert chain.read(pages) == chain.whole
+        assert server.ask("INFO", "stats")["evicted_keys"] == 0
+
+
+def test_absent_at_start_killed_and_restarted(server, caplog):
+    chain = Chain("restart")
+    server.kill()
+    with PageStore(server.url.replace("//", "//default:hunter2@")) as pages:
+        for _ in range(2):
+            assert [chain.read(pages) for _ in range(5)] == [DOWN] * 5
+            server.start()
+            wait_until(lambda: chain.round_trips(pages), "hits", 10)
+            server.kill()
+    states = ["does not answer yet", "is down", "is up", "is down", "is up"]
+    for line, state in zip(log_lines(caplog), states, strict=True):
+        assert f"127.0.0.1:{server.port} {state}" in line and "hunter2" not in line
+
+
+def test_a_connection_that_the_server_dropped_costs_no_miss(server):
+    chain = Chain("idle")
+    with PageStore(server.url) as pages:
+        chain.write(pages)
+        assert server.ask("CLIENT", "KILL", "TYPE", "normal")
+        assert chain.read(pages) == chain.whole
+
+
+@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("call", ["read", "write"])
+def test_a_frozen_server_times_out_and_its_late_reply_reaches_nobody(tmp_path, tls, call):
+    chain, large = Chain("frozen"), np.zeros(32 << 20, np.uint8)
+    with tls_server(tmp_path) if tls else Redis() as server, closing(open_store(server.url)) as store:
+        pages = PageStore(store)
+        chain.write(pages)
+        server.freeze()
+        with pytest.raises(TimeoutError):
+            getattr(store, call)(["hicache:x"], np.array([[[large.ctypes.data, large.nbytes]]]))
+        server.thaw()
+        assert chain.read(pages) == chain.whole
+
+
+@pytest.mark.parametrize("then", ["dies", "freezes", "trickles"])
+def test_a_server_that_stops_in_the_middle_of_a_value(then):
+    def serve():
+        with listener.accept()[0] as client:
+            for reply in (b"-ERR no cluster\r\n", b":0\r\n", b"$8\r\nab"):
+                client.recv(1000)
+                client.sendall(reply)
+            for byte in b"cdefgh\r\n" if then == "trickles" else b"":
+                time.sleep(0.2)
+                client.sendall(bytes([byte]))
+            if then != "dies":
+                client.recv(1)
+
+    into = np.zeros(8, np.uint8)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        with closing(open_store(f"redis://127.0.0.1:{listener.getsockname()[1]}")) as store:
+            if then == "trickles":
+                assert store.read(["k"], np.array([[[into.ctypes.data, 8]]])) == [8]
+                assert bytes(into) == b"abcdefgh"
+            else:
+                with pytest.raises(ConnectionError if then == "dies" else TimeoutError):
+                    store.read(["k"], np.array([[[into.ctypes.data, 8]]]))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_gets_connections_of_its_own(server):
+    with PageStore(server.url) as pages:
+        assert Chain("parent").round_trips(pages)
+        before = server.ask("INFO", "stats")["total_connections_received"]
+        if (child := os.fork()) == 0:
+            try:
+                whole = Chain("child").round_trips(pages)
+                pages.close()
+                os._exit(not whole)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert Chain("child").read(pages) == Result(4)
+        assert server.ask("INFO", "stats")["total_connections_received"] == before + 2  # One is this call.
+
+
+@pytest.mark.slow
+def test_a_cluster_is_followed_through_a_migration():
+    chain = Chain("migration", 64)
+    with RedisCluster() as cluster, PageStore(cluster.url) as pages:
+        chain.write(pages)
+        assert all(node.ask("DBSIZE") for node in cluster.primaries)
+        _, source, target = cluster.primaries
+        slot = key_slot(source.ask("RANDOMKEY").encode())
+        target.ask("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
+        source.ask("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
+        for key in source.ask("CLUSTER", "GETKEYSINSLOT", slot, 99):
+            source.ask("MIGRATE", "127.0.0.1", target.port, key, 0, 5000)
+        assert chain.read(pages) == chain.whole
+        for node in (target, source):
+            node.ask("CLUSTER", "SETSLOT", slot, "NODE", target.id)
+        assert chain.read(pages) == chain.read(pages) == chain.whole
+        errors = source.ask("INFO", "errorstats")
+        assert errors["errorstat_ASK"] == errors["errorstat_MOVED"] == {"count": 1}
+        assert pages.stats()["errors"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_cluster_fails_over_from_the_node_in_the_url(fault):
+    chain = Chain("failover", 64)
+    with RedisCluster() as cluster, PageStore(cluster.url) as pages:
+        chain.write(pages)
+        wait_until(lambda: cluster.replica.ask("DBSIZE") == cluster.primaries[0].ask("DBSIZE"), "replication")
+        getattr(cluster.primaries[0], fault)()
+        assert chain.read(pages) == DOWN
+        wait_until(lambda: chain.read(pages) == chain.whole, "hits")
+        assert Chain("after", 64).round_trips(pages)
