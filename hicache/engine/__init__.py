@@ -1,5 +1,7 @@
 """A decode engine for transformers models, built on the public API alone."""
 
+from hicache.engine.engine import Engine
+from hicache.engine.model import Model, load_model
 from hicache.engine.request import Logprob, Output, Request
 
-__all__ = ["Logprob", "Output", "Request"]
+__all__ = ["Engine", "Logprob", "Model", "Output", "Request", "load_model"]

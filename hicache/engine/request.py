@@ -1,14 +1,10 @@
 """What is asked of the engine and what it answers, as plain data. A `Request` that exists is well formed."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from hicache import InputError
-
-if TYPE_CHECKING:
-    from hicache import Hit  # type: ignore[attr-defined,unused-ignore]
+from hicache import Hit, InputError
 
 MAX_LOGPROBS = 20
 
@@ -32,7 +28,7 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    salt: str = ""
+    salt: str | None = None
     client: str = ""
     session: str | None = None
 
@@ -57,8 +53,12 @@ class Request:
             ("repetition_penalty", 0.01, 100.0),
         ):
             value = getattr(self, name)
-            if not isinstance(value, int | float) or math.isnan(value) or not low <= value <= high:
+            if not isinstance(value, int | float) or not low <= value <= high:
                 raise InputError(f"{name} is {value!r}; it must be a number from {low:g} to {high:g}")
+        for name in ("salt", "client", "session"):
+            value = getattr(self, name)
+            if not isinstance(value, str) and (value is not None or name == "client"):
+                raise InputError(f"{name} is of type {type(value).__name__}; it must be text")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class Output:
     """What one step added to a request or, from `generate`, all that it got."""
 
     id: int
-    hit: "Hit | None"
+    hit: Hit | None
     """None only if the request failed before its prefix was looked up."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
