@@ -96,6 +96,7 @@ FAMILIES = {
         "chunk_size": 8,
     },
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
+    "mamba2": {"num_heads": 8, "state_size": 8, "n_groups": 1, "chunk_size": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm3": {"num_hidden_layers": 5, "sliding_window": WINDOW},
     "lara_mini": {**_DELTA, **_EXPERTS, "num_hidden_layers": 5, "sliding_window": WINDOW},
