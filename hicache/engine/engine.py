@@ -94,7 +94,7 @@ class Engine:
         """Run one batch, and return the news of each request that has any."""
         self.cache.poll()
         try:
-            plan = self._scheduler.schedule()
+            plan = self._scheduler.schedule(self.runner.pad_to)
             if plan is None:
                 self._wait()
                 return []

@@ -38,7 +38,7 @@ def probe(network: "Network", spec: ModelSpec, dtype: torch.dtype, tokens: Tenso
     with HiCache(
         spec, device=expected.device, page_size=_PAGE_SIZE, device_size=size_bytes, host_size=0, max_running=2
     ) as cache:
-        runner = Runner(network, cache)
+        runner = Runner(network, cache, tuned=False)
 
         def advance(leases: list[Lease], counts: list[int]) -> None:
             spans = [slice(lease.length, lease.length + n) for lease, n in zip(leases, counts, strict=True)]

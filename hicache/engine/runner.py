@@ -16,12 +16,16 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    def __init__(self, network: "Network", cache: HiCache) -> None:
+    def __init__(self, network: "Network", cache: HiCache, *, tuned: bool = True) -> None:
         self._network = network
         self._device = cache.device
         self._buffers = {name: cache.buffers(name) for name in network.components}
         self.attention: Attention = paged_attention
         self.paths = {"attention": "torch", "forward": "eager"}
+
+    def pad_to(self, counts: Sequence[int]) -> int:
+        """The batch size to prepare a step of these counts with, or 0 for no padding."""
+        return 0
 
     def forward(
         self, step: Step, chunks: Sequence[Sequence[int]], lengths: Sequence[int], rows: Sequence[int]

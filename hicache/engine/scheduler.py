@@ -6,6 +6,7 @@ so the oldest always makes progress.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hicache import CacheFullError, HiCache, Lease, Step
@@ -59,14 +60,15 @@ class Scheduler:
         self.preempted[job] = lease
         self.preemptions += 1
 
-    def schedule(self) -> tuple[Step, list[Chunk]] | None:
+    def schedule(self, pad_to: Callable[[list[int]], int]) -> tuple[Step, list[Chunk]] | None:
         """Reserve the next step, if any job is ready. Raises `CacheFullError` if a lone job cannot go on."""
         self._admit()
         budget = self._step_tokens
         while chunks := self._cut(budget):
             counts = [chunk.end - chunk.start for chunk in chunks]
             try:
-                return self._cache.prepare([chunk.lease for chunk in chunks], counts), chunks
+                leases = [chunk.lease for chunk in chunks]
+                return self._cache.prepare(leases, counts, pad_to=pad_to(counts)), chunks
             except CacheFullError:
                 if max(counts) > 1:
                     budget = (sum(counts) + counts.count(1)) // 2
