@@ -64,7 +64,7 @@ void Audit::count_lease(const Lease& lease) {
     if (lease.stage != Lease::kRunning || !component.paged()) continue;
     require(part.first == component.reach(lease.tip->end), "a lease holds more or less than its window");
     tree_.each({lease.tip, part.first, c}, kDevice, [&](Slot& slot) {
-      if (slot.node->start >= part.shared) return;
+      if (std::max(slot.node->start, part.first) >= part.shared) return;
       require(slot.node->start >= part.first && slot.node->end <= part.shared, "a pin ends inside a node");
       auto in_table = part.table.begin() + size_t(slot.node->start - part.first) * component.blocks;
       require(!slot.empty() && std::equal(slot.blocks.begin(), slot.blocks.end(), in_table),

@@ -219,7 +219,7 @@ class Index:
         self._traffic.require_open()
         block_bytes = self._layout.block_bytes
         nodes, leases, writing, skipped = self._tree.totals()
-        stats = asdict(self._admission.totals) | {
+        stats: dict[str, Any] = asdict(self._admission.totals) | {
             "page_size": self.page_size,
             "token_bytes": self._layout.spec.token_bytes,
             "leases": leases,

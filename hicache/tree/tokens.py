@@ -30,7 +30,7 @@ def to_array(tokens: object) -> NDArray[np.int64]:
     if isinstance(tokens, np.ndarray):
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise _not_tokens(f"an array of {tokens.dtype} and shape {tokens.shape}")
-        return np.require(tokens, np.int64, "CA")
+        return np.require(tokens, np.int64, ["C", "A"])
     if not isinstance(tokens, Sequence) or isinstance(tokens, str | bytes | bytearray):
         raise _not_tokens(type(tokens).__name__)
     return np.array([_checked(position, token) for position, token in enumerate(tokens)], np.int64)

@@ -13,7 +13,7 @@ def store():
 
 @pytest.fixture
 def make():
-    """Makes a fake model on a real cache, with simulated threads and time. Each cache is audited at the end."""
+    """Makes a fake model on a real cache, with simulated threads and time, and audits it at the end."""
     models = []
 
     def make(spec=None, *, threads=False, **options):

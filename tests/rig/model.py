@@ -73,10 +73,11 @@ class Request:
 class FakeModel:
     """`queue` takes each layer's work. Give it a simulated model stream's `call` to act as a GPU does."""
 
-    def __init__(self, cache, spec, buffers=None, queue=lambda work: work()):
+    def __init__(self, cache, spec, buffers=None, queue=lambda work: work(), waits=False):
         self.cache = cache
         self.identity = spec.identity
         self._queue = queue
+        self._waits = waits
         self._layers = {}
         for name, component in spec.components.items():
             for layer, tensors in (buffers or cache.buffers)(name).items():
@@ -102,7 +103,8 @@ class FakeModel:
         assert step.positions.tolist()[: sum(counts)] == [p for s in map(range, starts, ends) for p in s]
         digests = [_digests(r.tokens[:end], r.scope) for r, end in zip(requests, ends, strict=True)]
         for layer, tensors in sorted(self._layers.items()):
-            step.wait_layer(layer)
+            if self._waits:
+                step.wait_layer(layer)
             for name, component, view, place in tensors:
                 for i, start in enumerate(starts):
                     values = _bytes_of(digests[i], place, view.shape[-1])

@@ -1,0 +1,265 @@
+"""Drives the real cache with a fake clock, executor and store. A seed replays any failure:
+
+    python -m tests.rig.simulation --seed 17 --operations 3000      # one run
+    python -m tests.rig.simulation --seed 0 --runs 3334             # ten million operations
+
+Each forward checks every byte that it reads, and the audit follows every operation.
+"""
+
+import argparse
+import logging
+import random
+from collections import Counter
+
+import torch
+
+from hicache import CacheFullError, FullAttention, HiCache, ModelSpec, RecurrentState, SlidingWindow
+from tests.rig.executor import SimExecutor
+from tests.rig.model import FakeModel, assert_idle
+from tests.rig.store import FaultyStore
+
+OPERATIONS = 3000
+WEIGHTS = {
+    "work": 300,
+    "poll": 250,
+    "step": 120,
+    "open": 60,
+    "close": 35,
+    "prefetch": 12,
+    "fork": 10,
+    "suspend": 8,
+    "resume": 20,
+    "abort_in_step": 3,
+    "pass_time": 10,
+    "damage": 10,
+    "outage": 4,
+    "recover": 25,
+    "evict": 3,
+    "clear": 0.7,
+    "change_weights": 0.7,
+    "restart": 1,
+}
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        self.store = FaultyStore()
+        self.seen = Counter()
+        self.history = [[]]
+        self.identity = "weights"
+        row = {"x": ((rng.choice([3, 8]),), torch.uint8)}
+        kinds = [
+            lambda: FullAttention(layers=rng.randint(1, 2), tensors=row),
+            lambda: SlidingWindow(layers=rng.randint(1, 2), tensors=row, window=rng.choice([5, 17, 40])),
+            lambda: RecurrentState(layers=1, tensors={"x": ((rng.choice([40, 300]),), torch.uint8)}),
+        ]
+        mix = rng.choice([[0], [0], [1], [2], [0, 1], [0, 2], [0, 1, 2], [1, 2], [0, 0, 1, 1, 2, 2]])
+        self.components = {f"c{i}": kinds[kind]() for i, kind in enumerate(mix)}
+        self.boot()
+
+    def boot(self):
+        rng = self.random
+        self.spec = ModelSpec(self.identity, self.components)
+        layerwise = rng.random() < 0.5
+        self.sim = SimExecutor(rng.getrandbits(32), store=self.store, lazy_model=layerwise and rng.random() < 0.7)
+        request_bytes = 256 * self.spec.token_bytes + 2 * self.spec.state_bytes
+        self.cache = HiCache(
+            self.spec,
+            device_size=int(request_bytes * rng.choice([1.5, 2, 5])) + 8 * self.spec.state_bytes,
+            host_size=int(request_bytes * rng.choice([0, 0.7, 2, 8])),
+            store=self.store if rng.random() < 0.9 else None,
+            write_policy=rng.choice(["write_through", "write_through", "write_through_selective", "write_back"]),
+            prefetch_policy=rng.choice(["auto", "timeout", "wait_complete", "best_effort"]),
+            eviction_policy=rng.choice(["lru"]),
+            max_running=6,
+            max_step_tokens=2048,
+            layerwise=layerwise,
+            clock=self.sim.now,
+            executor=self.sim,
+        )
+        # A CPU model that was not told of layers may read its pages at once.
+        self.model = FakeModel(self.cache, self.spec, queue=self.sim.stream("model").call, waits=layerwise)
+        self.longest = min(256, self.cache.max_tokens)
+        self.requests, self.suspended = [], []
+
+    def run(self, operations=OPERATIONS):
+        for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=operations):
+            getattr(self, name)()
+            self.cache.audit()
+        self.finish()
+        return self.seen
+
+    def finish(self):
+        """With the store back, every request must come to its end."""
+        self.recover()
+        for request in self.requests:
+            request.lease.suspend()
+        for request in self.requests + self.suspended:
+            request.lease.resume()
+            self.model.finish(request, chunk=16)
+            request.lease.close()
+        self.sim.settle()
+        assert_idle(self.cache)
+        self.shut_down()
+
+    def shut_down(self):
+        stats = self.cache.stats()
+        self.seen.update(stats["hit_tokens"] | stats["misses"])
+        self.cache.close(self.random.choice([0, 5]))
+
+    def tokens(self, count):
+        return [self.random.randrange(3)] * count
+
+    def some_prompt(self):
+        rng = self.random
+        base = rng.choice(self.history[-12:])
+        cut = rng.choice([0, 0, 0, 3, 20, rng.randrange(200)])
+        return (base[: max(0, len(base) - cut)] + self.tokens(rng.randint(1, 70)))[: self.longest]
+
+    def ready(self):
+        return [request for request in self.requests if request.lease.ready]
+
+    def work(self):
+        self.sim.run(self.random.choice([1, 3, 10, 30]))
+
+    def poll(self):
+        self.cache.poll()
+
+    def pass_time(self):
+        self.sim.advance(self.random.choice([0.01, 0.3, 3]))
+
+    def open(self):
+        if len(self.requests) < 7:
+            rng = self.random
+            options = {"salt": rng.choice([None, None, None, "other"]), "follow": rng.random() < 0.3}
+            self.requests.append(self.model.open(self.some_prompt(), **options))
+
+    def prefetch(self):
+        self.cache.prefetch(self.some_prompt())
+
+    def close(self):
+        done = [request for request in self.ready() if not request.left]
+        if leases := done if self.random.random() < 0.7 else self.requests:
+            self.end(self.random.choice(leases))
+
+    def end(self, request):
+        self.history.append(request.tokens)
+        self.requests.remove(request)
+        request.lease.close()
+
+    def step(self):
+        rng, batch, counts, accepted, drafts = self.random, [], [], [], []
+        ready = self.ready()
+        for request in rng.sample(ready, min(len(ready), rng.randint(1, 3))):
+            if not request.left:
+                request.tokens = (request.tokens + self.tokens(rng.choice([1, 1, 9])))[: self.longest]
+            if not request.left:
+                continue
+            count = min(rng.choice([request.chunk] * 5 + [request.left]), rng.choice([5, 40, 300, 300]))
+            batch.append(request)
+            counts.append(count)
+            drafts += [request.lease] if rng.random() < 0.1 else []
+            accepted.append(rng.randint(0, count) if request.lease in drafts else count)
+        if not batch:
+            return
+        try:
+            self.model.step(batch, counts, accepted, tentative=drafts, pad_to=rng.choice([0, 6]))
+        except CacheFullError:
+            self.seen["full"] += 1
+            self.suspend()
+        for request in batch:
+            if request.lease in drafts and request in self.requests:
+                # What was rejected is replaced, so its bytes would now be wrong.
+                request.tokens = request.tokens[: request.lease.length] + self.tokens(min(1, request.left))
+
+    def abort_in_step(self):
+        """The lease closes after prepare, and others load before its forward runs."""
+        batch = [request for request in self.ready() if request.left][:2]
+        if len(batch) < 2:
+            return
+        starts, counts = [r.lease.length for r in batch], [min(20, r.chunk) for r in batch]
+        try:
+            step = self.cache.prepare([r.lease for r in batch], counts)
+        except CacheFullError:
+            return
+        self.end(batch[0])
+        self.open()
+        self.work()
+        self.poll()
+        self.model.forward(step, batch, starts, counts)
+        step.commit([[], batch[1].tokens[starts[1] : starts[1] + counts[1]]])
+
+    def fork(self):
+        if (ready := self.ready()) and len(self.requests) < 7:
+            try:
+                child = self.random.choice(ready).fork()
+            except CacheFullError:
+                return
+            child.tokens = (child.tokens[: child.lease.length] + self.tokens(20))[: self.longest]
+            self.requests.append(child)
+
+    def suspend(self):
+        if self.requests:
+            self.suspended.append(self.requests.pop(self.random.randrange(len(self.requests))))
+            self.suspended[-1].lease.suspend()
+
+    def resume(self):
+        if self.suspended:
+            self.requests.append(self.suspended.pop(0))
+            self.requests[-1].lease.resume()
+
+    def damage(self):
+        if len(keys := list(self.store.objects)[-40:]) > 1:
+            rng, store = self.random, self.store
+            key, other = rng.sample(keys, 2)
+            if store.objects[key]:
+                harms = [store.drop, store.cut, lambda k: store.swap(k, other)]
+                rng.choice([*harms, lambda k: store.flip(k, rng.randrange(10_000))])(key)
+
+    def outage(self):
+        kind = self.random.choice(["pause", "fail", "down", "full"])
+        if kind in ("down", "full"):
+            setattr(self.store, kind, True)
+        else:
+            getattr(self.store, kind)()
+
+    def recover(self):
+        self.store.resume()
+        self.store.down = self.store.full = False
+        self.store.calls.clear()
+
+    def evict(self):
+        self.cache.evict(self.random.choice([["device"], ["host"], ["device", "host"]]), timeout_s=0.1)
+
+    def clear(self):
+        self.cache.clear()
+        assert not any(self.cache.peek(tokens) for tokens in self.history[-12:])
+
+    def change_weights(self):
+        self.identity = self.model.identity = self.random.choice(["weights", "tuned"])
+        self.cache.set_identity(self.identity)
+
+    def restart(self):
+        self.shut_down()
+        self.boot()
+
+
+def simulate(seed, operations=OPERATIONS):
+    try:
+        return Simulation(seed).run(operations)
+    except Exception as error:
+        error.add_note(f"replay with: python -m tests.rig.simulation --seed {seed} --operations {operations}")
+        raise
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--operations", type=int, default=OPERATIONS)
+    arguments = parser.parse_args()
+    logging.disable(logging.ERROR)
+    seeds = range(arguments.seed, arguments.seed + arguments.runs)
+    seen = sum((simulate(seed, arguments.operations) for seed in seeds), Counter())
+    print(f"{len(seeds) * arguments.operations} operations passed: {dict(seen)}")
