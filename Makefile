@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 NATIVE := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
 CXX_FILES := $(NATIVE) $(wildcard hicache/*/*.cu tests/*/*.cpp)
 
-.PHONY: setup demo test test-slow test-gpu lint format
+.PHONY: setup demo test test-slow test-plugins test-gpu lint format
 
 setup: build/.native
 
@@ -21,10 +21,13 @@ demo: setup
 	$(BIN)/hicache-bench multiturn
 
 test: setup
-	$(BIN)/pytest -m 'not slow and not gpu'
+	$(BIN)/pytest -m 'not slow and not gpu and not plugins'
 
 test-slow: setup
-	$(BIN)/pytest -m 'slow and not gpu'
+	$(BIN)/pytest -m 'slow and not gpu and not plugins'
+
+test-plugins: setup
+	$(BIN)/pytest -m plugins
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

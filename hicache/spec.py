@@ -62,7 +62,7 @@ class Component:
         return layer_bytes * len(self.layer_ids)
 
     def descriptor(self, page_size: int) -> bytes:
-        """All that decides what this component's bytes mean. It is part of every stored key."""
+        """All that decides how this component's bytes are laid out."""
         tensors = [[name, list(shape), str(dtype)] for name, (shape, dtype) in self.tensors.items()]
         fields = [*self._kind(), page_size, list(self.layer_ids), self.first_head, tensors, self.identity]
         return json.dumps(fields, separators=(",", ":")).encode()
@@ -142,6 +142,10 @@ class ModelSpec:
                 raise InputError(
                     f"component {name!r} is {component!r}; use FullAttention, SlidingWindow or RecurrentState"
                 )
+
+    def descriptor(self, name: str, page_size: int) -> bytes:
+        """A component's part of every stored key. The name keeps apart two that have one layout."""
+        return json.dumps(name).encode() + self.components[name].descriptor(page_size)
 
     @property
     def token_bytes(self) -> int:

@@ -217,6 +217,15 @@ void bind_leases(py::class_<Core>& core) {
            [](Core& c, LeaseId a, LeaseId b) { return c.leases.common(c.leases.get(a), c.leases.get(b)); })
       .def("length", [](Core& c, LeaseId id) { return c.leases.length(c.leases.get(id)); })
       .def("next_boundary", [](Core& c, LeaseId id) { return c.leases.next_boundary(c.leases.get(id)); })
+      .def("blocks",
+           [](Core& c, LeaseId id, const std::string& name) {
+             const size_t component = std::ranges::find(c.names, name) - c.names.begin();
+             if (component == c.names.size())
+               throw InputError("component is '" + name + "'; name one of the spec's");
+             const Lease& lease = c.leases.get(id);
+             if (c.tree.components[component].paged()) return lease.parts[component].table;
+             return lease.open_page.empty() ? lease.tip->states[component].in[kDevice].blocks : Blocks();
+           })
       .def("spoiled", [](Core& c, LeaseId id) { return c.leases.get(id).spoiled; })
       .def("fork",
            [](Core& c, LeaseId id) {

@@ -48,8 +48,8 @@ class StoreJobs:
         size = staging_blocks(self._layout) // _SLOTS
         self._slots = [range(first_staging + i * size, first_staging + (i + 1) * size) for i in range(_SLOTS)]
         self._descriptors = {
-            name: component.descriptor(self._layout.page_size)
-            for name, component in self._layout.spec.components.items()
+            name: self._layout.spec.descriptor(name, self._layout.page_size)
+            for name in self._layout.components
         }
         self._store = PageStore(store, clock=executor.now)
         self._store.register(memory.host.data_ptr(), memory.host.numel())

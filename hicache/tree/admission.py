@@ -153,6 +153,9 @@ class Admission:
         self._loading = [claim for claim in self._loading if claim.stage == "loading"]
         self.traffic.send()
 
+    def blocked(self, claim: Claim) -> bool:
+        return claim in self._searches and self._searches[claim].room == ROOM_NONE
+
     def wait(self, claim: Claim) -> bool:
         """Poll until the lease is running. Return False if it cannot be seated."""
         if search := self._searches.get(claim):
@@ -160,7 +163,7 @@ class Admission:
             self._advance(claim, search)
             self.traffic.send()
         while claim.stage != "running":
-            if search and claim.stage == "waiting" and search.room == ROOM_NONE:
+            if self.blocked(claim):
                 return False
             self.poll(POLL_S)
         return True

@@ -37,6 +37,19 @@ class Lease:
         """Where to end a chunk or a draft, so that recurrent state can be kept. `None` without such state."""
         return self._admission.tree.next_boundary(self._open_id())
 
+    @property
+    def blocked(self) -> bool:
+        """Whether it waits for other leases to give up room, rather than for a transfer."""
+        return self._admission.blocked(self._claim)
+
+    def blocks(self, component: str) -> list[int]:
+        """For an engine that copies to and from the top tier itself.
+
+        If paged, the blocks of its last pages, up to those that an open step reserved. If recurrent, the
+        cached snapshot at `length`, or none: it is not pinned, so order its copy before the next call.
+        """
+        return self._admission.tree.blocks(running_id(self, self._admission), component)
+
     def wait(self) -> None:
         """Poll until the lease is ready. Raises `CacheFullError` if other leases hold the room."""
         self._open_id()

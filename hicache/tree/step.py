@@ -113,7 +113,7 @@ class Stepper:
         self, leases: Sequence[Lease], counts: Sequence[int], pad_to: int, tentative: Sequence[Lease]
     ) -> Step:
         admission, tree = self.admission, self.admission.tree
-        if not leases or len(leases) != len(counts):
+        if not (leases or pad_to) or len(leases) != len(counts):
             raise InputError(
                 f"got {len(leases)} leases and {len(counts)} counts; give a count for each lease"
             )

@@ -16,7 +16,9 @@ from tests.rig.model import FakeModel, assert_idle, full, recurrent, spec_of, wi
 from tests.rig.store import FaultyStore
 
 LAYERS = st.integers(1, 3)
-COMPONENTS = st.builds(full, LAYERS) | st.builds(window, st.integers(1, 23), LAYERS) | st.builds(recurrent, LAYERS)
+COMPONENTS = (
+    st.builds(full, LAYERS) | st.builds(window, st.integers(1, 23), LAYERS) | st.builds(recurrent, LAYERS)
+)
 TOKENS = st.builds(lambda token, count: [token] * count, st.integers(0, 2), st.integers(1, 30))
 PICK = st.integers(0, 1000)
 LONGEST = 120
@@ -75,7 +77,9 @@ class CacheMachine(RuleBasedStateMachine):
     def spy(self, submit, orders):
         for order in orders:
             if isinstance(order, Write):
-                self.published |= {(order.component, order.hashes[i : i + 32]) for i in range(0, len(order.hashes), 32)}
+                self.published |= {
+                    (order.component, order.hashes[i : i + 32]) for i in range(0, len(order.hashes), 32)
+                }
         submit(orders)
 
     def longest_valid(self, tokens, salt):
@@ -102,7 +106,12 @@ class CacheMachine(RuleBasedStateMachine):
         self.requests.remove(request)
 
     @precondition(lambda self: len(self.requests) < 4)
-    @rule(base=PICK, cut=st.sampled_from([0, 0, 1, 5, 20, 60]), new=TOKENS, salt=st.sampled_from([None, None, "a"]))
+    @rule(
+        base=PICK,
+        cut=st.sampled_from([0, 0, 1, 5, 20, 60]),
+        new=TOKENS,
+        salt=st.sampled_from([None, None, "a"]),
+    )
     def open(self, base, cut, new, salt):
         before = self.history[-1 - base % len(self.history)]
         tokens = (before[: max(0, len(before) - cut)] + new)[:LONGEST]
@@ -156,7 +165,9 @@ class CacheMachine(RuleBasedStateMachine):
         computed = request.tokens[: request.lease.length]
         self.drop(request)
         if not self.spec.state_bytes or (not self.tight and len(computed) % self.page_size == 0):
-            assert self.longest_valid(computed, request.salt) == len(computed) - len(computed) % self.page_size
+            assert (
+                self.longest_valid(computed, request.salt) == len(computed) - len(computed) % self.page_size
+            )
 
     @precondition(lambda self: self.tight)
     @rule(tiers=st.sampled_from([["device"], ["host"], ["device", "host"]]))

@@ -14,7 +14,13 @@ SPECS = {
     "recurrent": spec_of(state=recurrent()),
     "all three": spec_of(kv=full(), local=window(40, layers=5), state=recurrent(width=300)),
     "two of each": spec_of(
-        kv=full(), draft=full(1, 2), near=window(5), far=window(70), state=recurrent(), more=recurrent(1, 7)
+        kv=full(),
+        twin=full(),
+        draft=full(1, 2),
+        near=window(5),
+        far=window(70),
+        state=recurrent(),
+        more=recurrent(1, 7),
     ),
 }
 each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)

@@ -62,14 +62,18 @@ class Simulation:
         rng = self.random
         self.spec = ModelSpec(self.identity, self.components)
         layerwise = rng.random() < 0.5
-        self.sim = SimExecutor(rng.getrandbits(32), store=self.store, lazy_model=layerwise and rng.random() < 0.7)
+        self.sim = SimExecutor(
+            rng.getrandbits(32), store=self.store, lazy_model=layerwise and rng.random() < 0.7
+        )
         request_bytes = 256 * self.spec.token_bytes + 2 * self.spec.state_bytes
         self.cache = HiCache(
             self.spec,
             device_size=int(request_bytes * rng.choice([1.5, 2, 5])) + 8 * self.spec.state_bytes,
             host_size=int(request_bytes * rng.choice([0, 0.7, 2, 8])),
             store=self.store if rng.random() < 0.9 else None,
-            write_policy=rng.choice(["write_through", "write_through", "write_through_selective", "write_back"]),
+            write_policy=rng.choice(
+                ["write_through", "write_through", "write_through_selective", "write_back"]
+            ),
             prefetch_policy=rng.choice(["auto", "timeout", "wait_complete", "best_effort"]),
             eviction_policy=rng.choice(["lru"]),
             max_running=6,
