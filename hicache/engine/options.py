@@ -1,0 +1,78 @@
+"""What hicache-serve and hicache-bench share: their flags, and how they end on an error."""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields
+from typing import Annotated, Any
+
+import typer
+
+from hicache import HiCacheError, InputError
+
+
+def _flag(text: str, default: str | bool = True, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, show_default=default, metavar=metavar, rich_help_panel="Model and cache")
+
+
+@dataclass(frozen=True)
+class Options:
+    """One field per flag. None leaves the choice to the command or, after it, to the library."""
+
+    model: Annotated[str | None, _flag("A hub name or a folder.", metavar="NAME")] = None
+    device: Annotated[str, _flag("cpu, cuda, cuda:N or auto.")] = "auto"
+    dtype: Annotated[str, _flag("float32, bfloat16, float16 or auto (float32 on a CPU).")] = "auto"
+    page_size: Annotated[int, _flag("Tokens in a page.")] = 16
+    device_size: Annotated[str | None, _flag("20GiB, 8192tok or auto.", metavar="SIZE")] = None
+    host_size: Annotated[str | None, _flag("100GiB, 65536tok, auto or 0.", metavar="SIZE")] = None
+    store: Annotated[
+        str | None, _flag("none, disk:///PATH?size=SIZE, redis://... or mooncake://...", "on disk", "URL")
+    ] = None
+    write_policy: Annotated[
+        str | None, _flag("write_through, write_through_selective or write_back.", "write_through")
+    ] = None
+    prefetch_policy: Annotated[str | None, _flag("auto, best_effort, wait_complete or timeout.", "auto")] = (
+        None
+    )
+    eviction_policy: Annotated[str | None, _flag("Which pages leave a full tier first.")] = None
+
+    def cache_arguments(self) -> dict[str, Any]:
+        """The keywords for `Model.open_cache`."""
+        given = asdict(self)
+        del given["model"], given["device"], given["dtype"]
+        if self.store == "none":
+            del given["store"]
+        return {name: value for name, value in given.items() if value is not None}
+
+
+def shared_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the command's first parameter, an `Options`, as one flag per field."""
+    shared = inspect.signature(Options).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(**given: Any) -> None:
+        command(Options(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
+    expanded.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {p.name: p.annotation for p in parameters}
+    return expanded
+
+
+def new_program() -> typer.Typer:
+    # Rich tracebacks can print local variables, which hold keys and prompts.
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+
+def run_program(program: typer.Typer, arguments: list[str]) -> None:
+    """Run a command line. An error of ours is one line, with settings named as flags."""
+    try:
+        program(arguments)
+    except HiCacheError as error:
+        settings = "|".join(field.name for field in fields(Options))
+        message = re.sub(rf"^({settings})(?= is )", lambda m: "--" + m[0].replace("_", "-"), str(error))
+        print(f"error: {message}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,122 @@
+"""Between text and tokens: prompts one way, and replies, piece by piece, the other."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from hicache import InputError
+
+_BROKEN = "\ufffd"
+_CONTEXT_TOKENS = 4
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 and up.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Codec:
+    """A transformers tokenizer. Without one, prompts must be ids, and replies are ids in decimal."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._pieces: dict[int, bytes] = {}
+
+    @cached_property
+    def longest_token_chars(self) -> int:
+        return max(map(len, self._required().get_vocab()))
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """The text that asks for the assistant's next message."""
+        if not self._required().chat_template:
+            raise InputError("messages need a chat template, and this model has none; use one that has")
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                list(messages), tokenize=False, add_generation_prompt=True, **variables
+            )
+        except jinja2.TemplateError as error:
+            raise InputError(f"messages were refused by the model's chat template: {error}") from None
+        return text
+
+    def encode(self, text: str, *, rendered: bool = False) -> list[int]:
+        """A template has already put its special tokens into `rendered` text."""
+        tokens: list[int] = self._required().encode(text, add_special_tokens=not rendered, verbose=False)
+        return tokens
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        if self._tokenizer is None:
+            return "".join(f" {token}" for token in tokens)
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def piece(self, token: int) -> bytes:
+        """One token's bytes, which may be part of a character."""
+        if token not in self._pieces:
+            # Some tokenizers drop the space before a first token, so this takes the second of two.
+            once, twice = (self.decode([token] * n, special=True) for n in (1, 2))
+            piece = twice[len(once) :].encode()
+            if _BROKEN in once:
+                name = self._tokenizer.convert_ids_to_tokens(token)
+                if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+                    piece = bytes.fromhex(name[3:5])
+                elif set(name) <= _BYTE_OF.keys():
+                    piece = bytes(_BYTE_OF[letter] for letter in name)
+            self._pieces[token] = piece
+        return self._pieces[token]
+
+    def _required(self) -> Any:
+        if self._tokenizer is None:
+            raise InputError("prompt is text, but this model's folder has no tokenizer; give token ids")
+        return self._tokenizer
+
+
+class TextStream:
+    """Decodes a reply as it grows. Each piece ends on a whole character, and before any stop string."""
+
+    def __init__(self, codec: Codec, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
+        self._codec, self._stops = codec, stops
+        # How a token reads depends on those before it, so the last ones that were read stay in the window.
+        self._window = list(after[-_CONTEXT_TOKENS:])
+        if codec.decode(self._window).endswith(_BROKEN):
+            self._window = []
+        self._read = len(self._window)
+        self._held = ""
+        self.decoded_chars = 0
+        self.stopped = False
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        return self._release(last=False)
+
+    def end(self) -> str:
+        return "" if self.stopped else self._release(last=True)
+
+    def _release(self, *, last: bool) -> str:
+        decode = self._codec.decode
+        new = decode(self._window)[len(decode(self._window[: self._read])) :]
+        if new.endswith(_BROKEN) and not last:
+            # The whole characters before the broken one may already hold a stop string.
+            new = new.rstrip(_BROKEN)
+            if not any(stop in self._held + new for stop in self._stops):
+                return ""
+        if new:
+            del self._window[: self._read]
+            self._read = len(self._window)
+        self.decoded_chars += len(new)
+        text = self._held + new
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        safe = len(text) if last else self._first_doubt(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _first_doubt(self, text: str) -> int:
+        """Where the longest tail that may grow into a stop string begins."""
+        tails = range(len(text)) if self._stops else ()
+        return next((i for i in tails if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
