@@ -1,0 +1,1 @@
+"""hicache-bench: workloads, the things that they drive, and reports."""

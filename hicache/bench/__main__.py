@@ -1,0 +1,3 @@
+from hicache.bench.cli import main
+
+main()

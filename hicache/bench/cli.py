@@ -1,0 +1,21 @@
+"""The hicache-bench program."""
+
+import sys
+
+from hicache.bench.multiturn import multiturn
+from hicache.engine.options import new_program, run_program
+
+program = new_program()
+program.command()(multiturn)
+
+
+@program.callback()
+def _about() -> None:
+    """Measure hicache. With no command, this is a short run of multiturn."""
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if not arguments or (arguments[0].startswith("-") and arguments[0] != "--help"):
+        arguments.insert(0, "multiturn")
+    run_program(program, arguments)

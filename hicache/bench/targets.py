@@ -1,0 +1,166 @@
+"""What a workload can drive: the bundled engine, or any server of the OpenAI API.
+
+Each keeps at most `concurrency` requests open, and times a first token from the moment of sending. Each uses
+a fresh salt, so that nothing hits from an earlier run.
+"""
+
+import json
+import os
+import secrets
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+from hicache import HiCacheError, InputError
+from hicache.bench.rounds import Reply
+from hicache.bench.workloads import Turn, Workload
+from hicache.engine import Engine, Request
+from hicache.engine.text import Codec
+
+_CONNECT_TIMEOUT_S = 10
+_READ_TIMEOUT_S = 600
+
+
+@dataclass
+class _Open:
+    turn: Turn
+    sent: float
+    ttft_s: float = 0.0
+    tokens: list[int] = field(default_factory=list)
+
+
+class EngineTarget:
+    def __init__(self, engine: Engine, concurrency: int) -> None:
+        self._engine, self._concurrency, self._salt = engine, concurrency, secrets.token_hex(8)
+        # The first steps set up kernels and threads.
+        engine.generate([Request(prompt=[0], max_tokens=2, ignore_eos=True)])
+
+    def send(self, turns: Sequence[Turn], workload: Workload) -> Iterator[Reply]:
+        unsent = deque(turns)
+        opened: dict[int, _Open] = {}
+        while unsent or opened:
+            while unsent and len(opened) < self._concurrency:
+                state = _Open(unsent.popleft(), time.perf_counter())
+                request = Request(
+                    prompt=state.turn.prompt.tolist(),
+                    max_tokens=workload.output_len,
+                    ignore_eos=workload.ignore_eos,
+                    salt=self._salt,
+                    client=str(state.turn.client),
+                )
+                opened[self._engine.add(request)] = state
+            for output in self._engine.step():
+                if output.error or output.hit is None:
+                    raise HiCacheError(f"a request failed: {output.error}") from output.error
+                state = opened[output.id]
+                if not state.tokens:
+                    state.ttft_s = time.perf_counter() - state.sent
+                state.tokens += output.tokens
+                if output.finish_reason:
+                    del opened[output.id]
+                    yield Reply(state.turn, state.tokens, state.ttft_s, output.hit.tokens, output.hit.by_tier)
+
+
+class Server:
+    """A connection to a server, which has said what it serves."""
+
+    def __init__(self, url: str, model: str | None) -> None:
+        key = os.environ.get("HICACHE_API_KEY")
+        try:
+            parsed = httpx.URL(url if "://" in url else f"http://{url}")
+            self.name = str(parsed.copy_with(userinfo=b"", query=None))
+            self.client = httpx.Client(
+                base_url=parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1") + "/v1"),
+                headers={"Authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx.Timeout(_READ_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            )
+            response = self.client.get("models", timeout=_CONNECT_TIMEOUT_S)
+            self.check(response)
+            served = [str(entry["id"]) for entry in response.json()["data"]]
+            self.model = model if model in served else served[0]
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise InputError(f"--url cannot be reached ({error}); give http://HOST:PORT") from None
+        except (ValueError, LookupError, TypeError):
+            raise InputError(f"{self.name} lists no model at /v1/models; give an OpenAI API") from None
+
+    def check(self, response: httpx.Response) -> None:
+        if not response.is_success:
+            hint = "; put its key in HICACHE_API_KEY" if response.status_code == 401 else ""
+            text = response.read()[:400].decode(errors="replace")
+            raise HiCacheError(f"{self.name} answered {response.status_code}: {text!r}{hint}")
+
+
+class ServerTarget:
+    def __init__(self, server: Server, codec: Codec, concurrency: int) -> None:
+        self._server, self._codec, self._concurrency = server, codec, concurrency
+        # A short request warms the server up, and shows which of the common extensions it takes.
+        salt = {"cache_salt": secrets.token_hex(8)}
+        self._extensions: dict[str, Any] = {}
+        for extension in (salt, {"ignore_eos": True}, {"return_token_ids": True}):
+            try:
+                self._complete({"prompt": [0], "max_tokens": 1, **extension})
+            except HiCacheError:
+                continue
+            self._extensions |= extension
+
+    def send(self, turns: Sequence[Turn], workload: Workload) -> Iterator[Reply]:
+        body = {"max_tokens": workload.output_len, **self._extensions}
+        if not workload.ignore_eos:
+            body.pop("ignore_eos", None)
+
+        def ask(turn: Turn) -> Reply:
+            tokens, ttft_s, details = self._complete(
+                {**body, "prompt": turn.prompt.tolist(), "user": str(turn.client)}
+            )
+            by_tier = details.get("cached_by_tier") or {}
+            return Reply(turn, tokens, ttft_s, details.get("cached_tokens"), by_tier)
+
+        pool = ThreadPoolExecutor(self._concurrency)
+        try:
+            for future in as_completed([pool.submit(ask, turn) for turn in turns]):
+                yield future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _complete(self, body: dict[str, Any]) -> tuple[list[int], float, dict[str, Any]]:
+        """The reply, the time to its first token, and the details of its usage."""
+        server = self._server
+        body |= {"model": server.model, "temperature": 0, "stream": True}
+        body |= {"stream_options": {"include_usage": True}}
+        tokens: list[int] = []
+        usage: dict[str, Any] = {}
+        text, ttft_s, finished, sent = "", 0.0, False, time.perf_counter()
+        try:
+            with server.client.stream("POST", "completions", json=body) as response:
+                server.check(response)
+                for event in _events(response):
+                    if event.get("error"):
+                        raise HiCacheError(f"{server.name} failed a request: {event['error']!r}")
+                    usage = event.get("usage") or usage
+                    for choice in event.get("choices") or ():
+                        ttft_s = ttft_s or time.perf_counter() - sent
+                        text += choice.get("text") or ""
+                        tokens += choice.get("token_ids") or ()
+                        finished = finished or bool(choice.get("finish_reason"))
+        except (httpx.HTTPError, ValueError, AttributeError) as error:
+            raise HiCacheError(f"a request to {server.name} failed: {error!r}") from None
+        if not finished:
+            raise HiCacheError(f"{server.name} ended a stream before its reply had finished")
+        tokens = tokens or self._codec.encode(text, rendered=True)[: body["max_tokens"]]
+        return tokens, ttft_s, usage.get("prompt_tokens_details") or {}
+
+
+def _events(response: httpx.Response) -> Iterator[Any]:
+    # Not `iter_lines`, which also breaks at characters that JSON leaves unescaped, such as U+2028.
+    rest = b""
+    for piece in response.iter_bytes():
+        *lines, rest = (rest + piece).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                yield json.loads(line[5:])
