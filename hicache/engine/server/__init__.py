@@ -1,0 +1,5 @@
+"""hicache-serve: the engine behind the OpenAI API.
+
+A request passes `guard` (who may call), `protocol` (what it may say), `service` (tokenizing and limits) and
+`loop` (the engine's thread). Its outputs come back through `choices` (text) and `replies` (OpenAI's shapes).
+"""

@@ -1,0 +1,3 @@
+from hicache.engine.server.cli import main
+
+main()

@@ -1,0 +1,78 @@
+"""Turns the outputs of one engine request into the pieces of one choice."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from hicache import Hit
+from hicache.engine import Logprob, Output, Request
+from hicache.engine.text import Codec, TextStream
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    offset: int
+    """Where its text begins in the choice's text."""
+    logprob: Logprob | None
+
+
+@dataclass(slots=True)
+class Piece:
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def extend(self, later: "Piece") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.finish_reason = later.finish_reason
+
+
+class Choice:
+    """A token is given out with its text, so that neither ids nor log-probabilities leak a stop string."""
+
+    def __init__(self, request: Request, codec: Codec, stops: list[str], *, continues_prompt: bool) -> None:
+        self.request = request
+        self.hit: Hit | None = None
+        self.tokens: list[int] = []
+        """All that were generated, up to the one that ended the reply."""
+        self.finished = False
+        self._codec = codec
+        self._stream = TextStream(codec, stops, request.prompt if continues_prompt else ())
+        self._held: deque[Token] = deque()
+        self._echoed_chars = self._given_chars = 0
+
+    def echo(self, logprobs: list[Logprob]) -> Piece:
+        """The prompt, as the piece before all others."""
+        stream, piece = TextStream(self._codec), Piece()
+        for i, token in enumerate(self.request.prompt):
+            piece.tokens.append(
+                Token(token, stream.decoded_chars, logprobs[i - 1] if i and logprobs else None)
+            )
+            piece.text += stream.add(token)
+        piece.text += stream.end()
+        self._echoed_chars = self._given_chars = len(piece.text)
+        return piece
+
+    def add(self, output: Output) -> Piece:
+        self.hit = output.hit
+        stream, piece = self._stream, Piece(finish_reason=output.finish_reason)
+        for i, token in enumerate(output.tokens):
+            self.tokens.append(token)
+            offset = self._echoed_chars + stream.decoded_chars
+            self._held.append(Token(token, offset, output.logprobs[i] if output.logprobs else None))
+            # The token that ends a reply is no part of its text.
+            if output.finish_reason != "stop" or i < len(output.tokens) - 1:
+                piece.text += stream.add(token)
+            if stream.stopped:
+                break
+        if output.finish_reason:
+            piece.text += stream.end()
+        if stream.stopped:
+            piece.finish_reason = "stop"
+        self.finished = piece.finish_reason is not None
+        self._given_chars += len(piece.text)
+        everything = self.finished and not stream.stopped
+        while self._held and (everything or self._held[0].offset < self._given_chars):
+            piece.tokens.append(self._held.popleft())
+        return piece

@@ -1,0 +1,64 @@
+"""The hicache-serve program."""
+
+import signal
+import sys
+from typing import Annotated
+from urllib.parse import quote
+
+from platformdirs import user_cache_path
+from typer import Option
+
+from hicache import InputError
+from hicache.engine import Engine, load_model
+from hicache.engine.options import Options, new_program, run_program, shared_flags
+
+program = new_program()
+
+
+@program.command()
+@shared_flags
+def serve(
+    options: Options,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="HICACHE_API_KEY", help="Guards every route but /health.")
+    ] = None,
+    max_requests: Annotated[
+        int, Option(min=1, metavar="N", help="The most requests that run or wait. More get a 429.")
+    ] = 1024,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, metavar="SECONDS", help="How long open requests may go on after SIGTERM.")
+    ] = 20,
+) -> None:
+    """Serve a model over the OpenAI API, with a device tier, a host tier and a store behind it."""
+    # The web framework is slow to import, and --help needs none of it.
+    from hicache.engine.server.app import create_app
+    from hicache.engine.server.process import Server, bind, log_tiers, start_logging
+    from hicache.engine.server.service import Service
+
+    if options.model is None:
+        raise InputError("--model is missing; give a hub name or a folder")
+    if api_key is not None and not (
+        api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""
+    ):
+        raise InputError("--api-key must be printable ASCII, not empty, with no space at either end")
+    start_logging()
+    # uvicorn raises the signal again once it has stopped. Leaving by an exception lets the cache flush.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    arguments = options.cache_arguments()
+    if options.store is None:
+        arguments["store"] = f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"
+    with bind(host, port, guarded=api_key is not None) as listener:
+        model = load_model(options.model, device=options.device, dtype=options.dtype)
+        with model.open_cache(**arguments) as cache, Engine(model, cache) as engine:
+            log_tiers(cache.stats(), arguments.get("store"))
+            service = Service(options.model, model, cache, engine, max_requests)
+            app = create_app(service, api_key=api_key, host=host)
+            # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.
+            sys.setswitchinterval(0.0005)
+            Server(app, service, shutdown_timeout).run([listener])
+
+
+def main() -> None:
+    run_program(program, sys.argv[1:])

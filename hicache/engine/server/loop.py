@@ -1,0 +1,155 @@
+"""The engine's thread, and the only way to reach it.
+
+That thread alone touches the engine and the cache. Others post work, which runs between two steps. It never
+waits for a client: outputs go into unbounded queues, which `max_tokens` bounds.
+"""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import Any, TypeAlias, TypeVar
+
+from hicache import HiCache
+from hicache.engine import Engine, Output, Request
+from hicache.engine.server.errors import ApiError
+
+CALL_TIMEOUT_S = 30.0
+_IDLE_POLL_S = 0.02
+
+log = logging.getLogger("hicache.serve")
+Result = TypeVar("Result")
+News: TypeAlias = tuple[int, Output] | ApiError
+
+
+class Job:
+    """The engine requests of one HTTP request."""
+
+    def __init__(self) -> None:
+        self.news: asyncio.Queue[News] = asyncio.Queue()
+        self.ids: list[int] = []
+
+    async def next(self) -> tuple[int, Output]:
+        """The next output, and the index of its request."""
+        news = await self.news.get()
+        if isinstance(news, ApiError):
+            raise ApiError(news.status, str(news))
+        return news
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine, cache: HiCache) -> None:
+        self._engine, self._cache = engine, cache
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="hicache-engine", daemon=True)
+        self._owners: dict[int, tuple[Job, int]] = {}  # The engine's thread owns this,
+        self._jobs: set[Job] = set()  # and the event loop these two.
+        self._ended = asyncio.Event()
+        self.failure: str | None = None
+        """Why no more requests are served."""
+
+    def start(self) -> None:
+        self._events = asyncio.get_running_loop()
+        self._thread.start()
+
+    def end(self, reason: str) -> None:
+        """Stop stepping, and tell every open request why."""
+        self.failure = self.failure or reason
+        self._ended.set()
+        for job in self._jobs:
+            job.news.put_nowait(ApiError(503, self.failure))
+
+    def join(self, timeout_s: float) -> bool:
+        """Stop for good, and return whether the thread has let go of the engine and the cache."""
+        self.failure = self.failure or "the server has stopped"
+        if self._thread.is_alive():
+            self._thread.join(timeout_s)
+        return not self._thread.is_alive()
+
+    def check(self) -> None:
+        if self.failure:
+            raise ApiError(503, self.failure)
+
+    async def call(self, work: Callable[[], Result]) -> Result:
+        """Run `work` between two steps."""
+        self.check()
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._inbox.put(run)
+        result, ended = asyncio.wrap_future(future), asyncio.ensure_future(self._ended.wait())
+        try:
+            either: list[asyncio.Future[Any]] = [result, ended]
+            await asyncio.wait(either, timeout=CALL_TIMEOUT_S, return_when=asyncio.FIRST_COMPLETED)
+            if result.done():
+                return result.result()
+        finally:
+            result.cancel()
+            ended.cancel()
+        raise ApiError(503, self.failure or f"the engine did not answer in {CALL_TIMEOUT_S:g} s; try again")
+
+    @contextmanager
+    def submit(self, requests: Sequence[Request]) -> Iterator[Job]:
+        """Run checked requests. Leaving the block, in any way, frees all that they hold."""
+        self.check()
+        job = Job()
+        self._jobs.add(job)
+        self._inbox.put(lambda: self._add(job, requests))
+        try:
+            yield job
+        finally:
+            self._jobs.discard(job)
+            self.abort(job, *range(len(requests)))
+
+    def abort(self, job: Job, *indices: int) -> None:
+        def run() -> None:
+            for id_ in (job.ids[i] for i in indices if i < len(job.ids)):
+                if self._owners.pop(id_, None):
+                    self._engine.abort(id_)
+
+        self._inbox.put(run)
+
+    def _add(self, job: Job, requests: Sequence[Request]) -> None:
+        for index, request in enumerate(requests):
+            job.ids.append(self._engine.add(request))
+            self._owners[job.ids[-1]] = job, index
+
+    def _run(self) -> None:
+        try:
+            while not self.failure:
+                with suppress(queue.Empty):
+                    if not self._engine.busy:
+                        self._cache.poll()
+                        self._inbox.get(timeout=_IDLE_POLL_S)()
+                    # Only what is there now, so that a flood of work cannot keep the engine from stepping.
+                    for _ in range(self._inbox.qsize()):
+                        self._inbox.get_nowait()()
+                if self._engine.busy:
+                    self._step()
+        except BaseException as error:
+            log.exception("The engine died")
+            with suppress(RuntimeError):
+                reason = f"the engine died ({type(error).__name__}); see the server's log, and restart it"
+                self._events.call_soon_threadsafe(self.end, reason)
+
+    def _step(self) -> None:
+        news = []
+        for output in self._engine.step():
+            job, index = self._owners.pop(output.id) if output.finish_reason else self._owners[output.id]
+            news.append((job, (index, output)))
+        if news and not self.failure:
+            self._events.call_soon_threadsafe(_deliver, news)
+
+
+def _deliver(news: list[tuple[Job, tuple[int, Output]]]) -> None:
+    for job, item in news:
+        job.news.put_nowait(item)

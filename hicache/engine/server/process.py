@@ -1,0 +1,100 @@
+"""The life of the server's process: its socket, its log, and a shutdown that takes bounded time."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+
+from hicache import InputError
+from hicache.engine.server.service import Service
+from hicache.sizes import format_bytes
+from hicache.tiers.stores.url import redact
+
+_LAST_WORDS_S = 2
+_LAST_STEP_S = 30.0
+
+log = logging.getLogger("hicache.serve")
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("hicache").setLevel(logging.INFO)
+
+
+def log_tiers(stats: dict[str, Any], store_url: str | None) -> None:
+    for tier in ("device", "host"):
+        log.info(
+            "%s tier: %s",
+            tier.capitalize(),
+            _size(stats[tier]["capacity_bytes"], stats[tier]["capacity_tokens"]),
+        )
+    if store_url is None:
+        log.info("Store: none")
+    elif size_bytes := stats["store"].get("capacity_bytes"):
+        tokens = size_bytes // stats["token_bytes"] if stats["token_bytes"] else 0
+        log.info("Store: %s, at %s", _size(size_bytes, tokens), redact(store_url))
+    else:
+        log.info("Store: %s, which sets its own size", redact(store_url))
+
+
+def _size(size_bytes: int, tokens: int) -> str:
+    return f"{format_bytes(size_bytes)} ({size_bytes} bytes), {tokens} tokens"
+
+
+def bind(host: str, port: int, *, guarded: bool) -> socket.socket:
+    """Take the port before the model loads. Nothing is accepted until it has."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot listen on {host}:{port} ({error}); give another --host or --port") from None
+    if not guarded and not ipaddress.ip_address(address[0]).is_loopback:
+        log.warning("Anyone who can reach %s can use this server and clear its cache; set --api-key", host)
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, service: Service, shutdown_timeout_s: float) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            # A path can hold a client's secrets, and a forwarded address is whatever a client says.
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=int(shutdown_timeout_s) + _LAST_WORDS_S,
+        )
+        super().__init__(config)
+        self._service, self._shutdown_timeout_s = service, shutdown_timeout_s
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        """Serve until a signal. Afterwards, the engine and the cache are the caller's again."""
+        try:
+            super().run(sockets)
+        finally:
+            if not self._service.loop.join(_LAST_STEP_S):
+                log.error("The engine is stuck in a step; leaving without closing the cache")
+                os._exit(1)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._service.loop.start()
+        await super().startup(sockets)
+        for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
+            log.info(
+                "Serving %s on http://%s:%d", self._service.name, f"[{host}]" if ":" in host else host, port
+            )
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Stopping, with %d requests open", self._service.open_requests)
+        end, reason = self._service.loop.end, "the server is shutting down"
+        asyncio.get_running_loop().call_later(self._shutdown_timeout_s, end, reason)
+        await super().shutdown(sockets)

@@ -1,0 +1,177 @@
+"""Serves one completion: admits it, tokenizes it off both the event loop and the engine's thread, runs it."""
+
+import asyncio
+import re
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+from hicache import HiCache, InputError
+from hicache.engine import Engine, Model, Request
+from hicache.engine.server.choices import Choice, Piece
+from hicache.engine.server.errors import ApiError
+from hicache.engine.server.loop import EngineLoop
+from hicache.engine.server.metrics import Metrics
+from hicache.engine.server.protocol import MAX_CHOICES, Addressed, Chat, Completion, Prefetch, Prompt
+from hicache.engine.server.replies import ChatReply, CompletionReply
+from hicache.engine.server.usage import Sessions, usage
+from hicache.engine.text import Codec
+
+_DEFAULT_MAX_TOKENS = 16
+
+Result = TypeVar("Result")
+
+
+class Service:
+    def __init__(self, name: str, model: Model, cache: HiCache, engine: Engine, max_requests: int) -> None:
+        self.name, self.cache, self.engine = name, cache, engine
+        self.loop = EngineLoop(engine, cache)
+        self.metrics = Metrics()
+        self.sessions = Sessions()
+        self.max_length = engine.max_length
+        self.open_requests = 0
+        self._max_requests = max_requests
+        self._codec = Codec(model.tokenizer)
+        # Two threads, so that one long text does not hold up the short ones.
+        self._tokenizing = ThreadPoolExecutor(2, "hicache-tokenizer")
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.name, PurePath(self.name).name):
+            message = f"model is {name[:128]!r}, but this server has only {self.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    async def prefetch(self, body: Prefetch) -> None:
+        with self._admit(body, 1):
+            requests = await self._tokenize(lambda: [self._checked(body, p) for p in self._prompts(body)])
+            for request in requests:
+                await self.loop.call(partial(self.cache.prefetch, request.prompt, salt=request.salt))
+
+    async def complete(self, body: Completion | Chat, address: str) -> AsyncGenerator[dict[str, Any], None]:
+        """Yield the whole reply or, for a stream, its events. Closing this aborts the request."""
+        arrived = time.perf_counter()
+        chat = isinstance(body, Chat)
+        echo = isinstance(body, Completion) and body.echo
+        with self._admit(body, body.n * (1 if isinstance(body, Chat) else len(body.prompt))):
+            requests = await self._tokenize(lambda: self._requests(body, address))
+            choices = [Choice(r, self._codec, body.stop, continues_prompt=not chat) for r in requests]
+            scored = requests[0].logprobs is not None
+            reply = (ChatReply if chat else CompletionReply)(
+                self.name, self._codec, logprobs=scored, token_ids=body.return_token_ids
+            )
+            pieces, left = [Piece() for _ in choices], len(choices)
+            with self.loop.submit(requests) as job:
+                while left:
+                    index, output = await job.next()
+                    choice, piece = choices[index], pieces[index]
+                    if choice.finished:
+                        continue
+                    if output.error:
+                        raise ApiError(500, f"this request failed: {output.error}")
+                    first = choice.hit is None
+                    if first:
+                        self.metrics.first_token.observe(time.perf_counter() - arrived)
+                        if echo:
+                            piece.extend(await self._tokenize(partial(choice.echo, output.prompt_logprobs)))
+                    piece.extend(choice.add(output))
+                    if choice.finished:
+                        left -= 1
+                        self.loop.abort(job, index)
+                    if body.stream and (first or piece.text or choice.finished):
+                        pieces[index] = Piece()
+                        yield reply.event(index, piece)
+            counts = usage(choices, body.n, self._divergence(body, address, choices[0]), self.cache.page_size)
+            self.metrics.duration.observe(time.perf_counter() - arrived)
+            if not body.stream:
+                yield reply.whole(pieces, counts)
+            elif body.stream_options.include_usage:
+                yield reply.usage_event(counts)
+
+    @contextmanager
+    def _admit(self, body: Addressed, count: int) -> Iterator[None]:
+        self.loop.check()
+        self.check_model(body.model)
+        if count > (most := min(MAX_CHOICES, self._max_requests)):
+            raise ApiError(400, f"n times the number of prompts is {count}; it must be at most {most}", "n")
+        if self.open_requests + count > self._max_requests:
+            message = f"the queue is full, at {self._max_requests} requests (--max-requests); try again later"
+            raise ApiError(429, message, code="queue_full")
+        self.open_requests += count
+        try:
+            yield
+        finally:
+            self.open_requests -= count
+
+    async def _tokenize(self, work: Callable[[], Result]) -> Result:
+        try:
+            return await asyncio.wrap_future(self._tokenizing.submit(work))
+        except InputError as error:
+            # The engine's messages begin with the field's name.
+            raise ApiError(400, str(error), re.split(r"\W", str(error))[0]) from None
+
+    def _requests(self, body: Completion | Chat, address: str) -> list[Request]:
+        if isinstance(body, Chat):
+            logprobs, prompt_logprobs = body.top_logprobs if body.logprobs else None, None
+        else:
+            logprobs, prompt_logprobs = body.logprobs, body.logprobs if body.echo else None
+        sampling = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+        requests = []
+        for prompt in self._prompts(body):
+            max_tokens = body.max_tokens
+            if max_tokens is None and isinstance(body, Completion):
+                max_tokens = min(_DEFAULT_MAX_TOKENS, max(1, self.max_length - len(prompt)))
+            first = self._checked(
+                body,
+                prompt,
+                **body.model_dump(include={*sampling, "seed", "ignore_eos"}),
+                max_tokens=max_tokens,
+                top_k=max(0, body.top_k),
+                logprobs=logprobs,
+                prompt_logprobs=prompt_logprobs,
+                client=body.user or body.cache_salt or address,
+                session=body.session_id,
+            )
+            seeds = [None if body.seed is None else (body.seed + i) % 2**64 for i in range(1, body.n)]
+            requests += [first, *(replace(first, seed=seed) for seed in seeds)]
+        return requests
+
+    def _checked(self, body: Addressed, prompt: list[int], **fields: Any) -> Request:
+        request = Request(prompt=prompt, salt=body.cache_salt or None, **{"max_tokens": 0, **fields})
+        # With no `max_tokens`, a reply needs room for one.
+        reply = 1 if request.max_tokens is None else request.max_tokens
+        if len(prompt) + reply > self.max_length:
+            raise self._too_long(body, f"{len(prompt):,} tokens", reply, fits=len(prompt) < self.max_length)
+        self.engine.check(request)
+        return request
+
+    def _prompts(self, body: Completion | Chat | Prefetch) -> Iterator[list[int]]:
+        prompts: list[Prompt]
+        messages = None if isinstance(body, Completion) else body.messages
+        if messages:
+            prompts = [self._codec.render([message.for_template() for message in messages])]
+        else:
+            prompts = body.prompt  # type: ignore[union-attr]
+        for prompt in prompts:
+            if not isinstance(prompt, str):
+                yield prompt
+            elif len(prompt) > self.max_length * self._codec.longest_token_chars:
+                raise self._too_long(body, f"{len(prompt):,} characters", 0, fits=False)
+            else:
+                yield self._codec.encode(prompt, rendered=bool(messages))
+
+    def _too_long(self, body: Addressed, size: str, reply: int, *, fits: bool) -> ApiError:
+        prompt = "messages" if getattr(body, "messages", None) else "prompt"
+        cap = "max_completion_tokens" if getattr(body, "max_completion_tokens", None) else "max_tokens"
+        what = f"{cap} is {reply:,} and {prompt} has {size}" if fits else f"{prompt} has {size}"
+        message = f"{what}, but the context holds {self.max_length:,} tokens of prompt and reply; give fewer"
+        return ApiError(400, message, cap if fits else prompt, "context_length_exceeded")
+
+    def _divergence(self, body: Completion | Chat, address: str, choice: Choice) -> int | None:
+        if not body.session_id:
+            return None
+        key = (address, body.user, body.cache_salt, body.session_id)
+        return self.sessions.advance(key, choice.request.prompt, choice.tokens)
