@@ -8,7 +8,12 @@
 #include <span>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 namespace py = pybind11;
 
@@ -24,36 +29,97 @@ struct Segment {
 // Starting a thread costs about as much as copying a tenth of this.
 constexpr int64_t kLeastBytesPerThread = 4 << 20;
 
+// A plan this large would only flush the cache. memcpy cannot know that, as it sees one segment at a time.
+constexpr int64_t kLeastStreamedBytes = 16 << 20;
+constexpr int64_t kLeastStreamedSegmentBytes = 2048;
+
+// The prefetcher is slow to start on each segment, so short ones take turns, a few at a time.
+constexpr int64_t kShortSegmentBytes = 16 << 10;
+constexpr int64_t kTurnBytes = 512;
+constexpr size_t kWays = 4;
+
+struct Move {
+  char* target;
+  const char* source;
+  int64_t bytes;
+
+  void skip(int64_t done) { target += done, source += done, bytes -= done; }
+  void copy(int64_t part) {
+    std::memcpy(target, source, part);
+    skip(part);
+  }
+};
+
+#ifdef __x86_64__
+bool can_stream() { return __builtin_cpu_supports("avx2"); }
+
+// Writes whole lines past the cache, which spares reading them first.
+[[gnu::target("avx2")]] void stream(std::span<Move> moves) {
+  for (Move& move : moves) move.copy(std::min<int64_t>(move.bytes, -uintptr_t(move.target) % 64));
+  for (bool more = true; std::exchange(more, false);) {
+    for (Move& move : moves) {
+      if (move.bytes < kTurnBytes) continue;
+      const auto* from = reinterpret_cast<const __m256i*>(move.source);
+      auto* to = reinterpret_cast<__m256i*>(move.target);
+      for (int i = 0; i < kTurnBytes / 32; ++i) _mm256_stream_si256(to + i, _mm256_loadu_si256(from + i));
+      move.skip(kTurnBytes);
+      more = true;
+    }
+  }
+  for (Move& move : moves) move.copy(move.bytes);
+}
+
+void end_streaming() { _mm_sfence(); }
+#else
+bool can_stream() { return false; }
+void stream(std::span<Move>) {}
+void end_streaming() {}
+#endif
+
 struct Plan {
   std::span<const Segment> segments;
   const int64_t* index;
-  int64_t columns;
+  int64_t pages, columns;
+  bool streamed = false;
 
-  // A piece is one segment of one item.
+  // A piece is one segment of one page. A streamed plan goes tensor by tensor, which is kinder to the TLB.
   void copy(int64_t first_piece, int64_t end_piece) const {
     const int64_t count = std::ssize(segments);
-    const int64_t* row = index + first_piece / count * columns;
-    for (int64_t piece = first_piece, at = first_piece % count; piece < end_piece; ++piece) {
-      const Segment& s = segments[at];
-      auto* target = reinterpret_cast<char*>(s.target + row[s.target_column] * s.target_stride);
-      auto* source = reinterpret_cast<const char*>(s.source + row[s.source_column] * s.source_stride);
-      source ? std::memcpy(target, source, s.bytes) : std::memset(target, 0, s.bytes);
-      if (++at == count) at = 0, row += columns;
+    Move waiting[kWays];
+    size_t ways = 0;
+    for (int64_t piece = first_piece; piece < end_piece; ++piece) {
+      const Segment& s = segments[streamed ? piece / pages : piece % count];
+      const int64_t* blocks = index + (streamed ? piece % pages : piece / count) * columns;
+      auto* target = reinterpret_cast<char*>(s.target + blocks[s.target_column] * s.target_stride);
+      auto* source = reinterpret_cast<const char*>(s.source + blocks[s.source_column] * s.source_stride);
+      if (!source) {
+        std::memset(target, 0, s.bytes);
+      } else if (!streamed) {
+        std::memcpy(target, source, s.bytes);
+      } else {
+        waiting[ways++] = {target, source, s.bytes};
+        if (ways == kWays || s.bytes > kShortSegmentBytes) stream({waiting, std::exchange(ways, 0)});
+      }
     }
+    if (ways) stream({waiting, ways});
+    end_streaming();
   }
 };
 
 void copy_plan(const Table& segments, const Table& index, int64_t most_threads) {
   if (segments.ndim() != 2 || segments.shape(1) * sizeof(int64_t) != sizeof(Segment) || index.ndim() != 2) {
-    throw py::value_error("segments must be [segments, 7], and index [items, columns]");
+    throw py::value_error("segments must be [segments, 7], and index [pages, columns]");
   }
-  const Plan plan{{reinterpret_cast<const Segment*>(segments.data()), size_t(segments.shape(0))},
-                  index.data(),
-                  index.shape(1)};
+  Plan plan{{reinterpret_cast<const Segment*>(segments.data()), size_t(segments.shape(0))},
+            index.data(),
+            index.shape(0),
+            index.shape(1)};
   const int64_t pieces = index.shape(0) * segments.shape(0);
   if (pieces == 0) return;
   int64_t bytes = 0;
   for (const Segment& segment : plan.segments) bytes += segment.bytes * index.shape(0);
+  plan.streamed =
+      bytes >= kLeastStreamedBytes && bytes / pieces >= kLeastStreamedSegmentBytes && can_stream();
   const int64_t threads =
       std::max<int64_t>(1, std::min({bytes / kLeastBytesPerThread, most_threads, pieces}));
 

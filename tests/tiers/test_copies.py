@@ -2,13 +2,14 @@
 
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from hicache import FullAttention, ModelSpec, RecurrentState
 from hicache.layout import Layout
 from hicache.orders import Clone, Restore, Snapshot
-from hicache.tiers import store_jobs
+from hicache.tiers import _native, store_jobs
 from tests.rig.executor import SimExecutor
 from tests.rig.store import FaultyStore
 from tests.tiers.fake_gpu import FakeGpu
@@ -125,8 +126,8 @@ def test_a_model_with_state_alone_has_blocks_for_its_snapshots(make, style):
 def test_a_copy_large_enough_for_threads_and_stages(make, style, monkeypatch):
     monkeypatch.setattr("hicache.tiers.threads._COPY_THREADS", 3)
     monkeypatch.setattr("hicache.tiers.threads.ThreadExecutor.stage_bytes", 12 << 20)
-    spec = ModelSpec("m", {"kv": FullAttention(layers=7, kv_heads=8, head_dim=128, dtype=torch.half)})
-    h = make(style, spec, blocks=64, page_size=64)
+    spec = ModelSpec("m", {"kv": FullAttention(layers=7, kv_heads=7, head_dim=129, dtype=torch.half)})
+    h = make(style, spec, blocks=64, page_size=63)
     source, target, host = (h.blocks("kv", 17) for _ in range(3))
     h.fill("kv", source, 0)
     h.run(h.backup("kv", source, host))
@@ -136,7 +137,7 @@ def test_a_copy_large_enough_for_threads_and_stages(make, style, monkeypatch):
         assert h.holds("kv", target, 0, layer)
     assert h.finish(order)[0].busy_s > 0
     stats = h.worker.stats()["load"]
-    assert stats["bytes"] == 17 * 64 * spec.token_bytes and stats["bytes_per_s"] > 0
+    assert stats["bytes"] == 17 * 63 * spec.token_bytes and stats["bytes_per_s"] > 0
 
 
 def test_snapshots_borrow_from_an_engine_that_lays_its_groups_over_each_other(make):
@@ -148,3 +149,19 @@ def test_snapshots_borrow_from_an_engine_that_lays_its_groups_over_each_other(ma
     h.fill("state", [1], 0)
     h.run(Snapshot("state", 1, blocks), Restore("state", 2, blocks))
     assert h.holds("state", [2], 0) and kv[1]["k"][blocks].any()
+
+
+@pytest.mark.parametrize("sizes", [[6001, 5003, 40], [70_001, 3]])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_native_copy_that_bypasses_the_cache_moves_odd_segments(sizes, threads):
+    rng = np.random.default_rng(0)
+    row_bytes = sum(sizes) + 9 * len(sizes)
+    source, target = rng.integers(256, size=(2, (20 << 20) // row_bytes, row_bytes), dtype=np.uint8)
+    index = np.stack([rng.permutation(len(source))[1:] for _ in range(2)], axis=1)
+    expected, table, at = target.copy(), [], 0
+    for size in sizes:
+        table.append([target.ctypes.data + at, row_bytes, 0, source.ctypes.data + at + 5, row_bytes, 1, size])
+        expected[index[:, 0], at : at + size] = source[index[:, 1], at + 5 : at + 5 + size]
+        at += size + 9
+    _native.copy_plan(np.array(table), index, threads)
+    assert np.array_equal(target, expected)
