@@ -3,7 +3,7 @@
 import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -142,7 +142,7 @@ def _on_server(url: str, options: Options, plan: _Plan, concurrency: int) -> dic
     if options.page_size < 1:
         raise InputError(f"--page-size is {options.page_size}; give the server's, 1 or more")
     server = Server(url, options.model)
-    with server.client:
+    with closing(server.client):
         name = options.model or server.model
         try:
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)

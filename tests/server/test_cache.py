@@ -1,0 +1,102 @@
+"""The tiers, the control routes, the reasons for misses and the metrics, as a client sees them."""
+
+import json
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from hicache.engine.server import app, usage
+from tests.engine.models import random_tokens
+from tests.rig.store import FaultyStore
+from tests.server.rig import NO_HIT, details, serving, until
+
+PROMPT = random_tokens(100)
+
+
+def metrics(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").raise_for_status().text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_each_tier_serves_the_same_reply_and_is_counted(server):
+    before = metrics(server)
+    first = server.complete(PROMPT)
+    assert (details(first).cached_by_tier, details(first).miss_reason) == (NO_HIT, "never_seen")
+    for evicted, tier in (([], "device"), (["device"], "host"), (["host", "device"], "store")):
+        if evicted:
+            assert server.post("/cache/evict", tiers=evicted)["flushed"]
+        reply = server.complete(PROMPT)
+        assert reply.choices[0].token_ids == first.choices[0].token_ids
+        assert (details(reply).cached_tokens, details(reply).cached_by_tier) == (96, NO_HIT | {tier: 96})
+        assert details(reply).miss_reason is None
+    change = {key: value - before[key] for key, value in metrics(server).items()}
+    for tier in NO_HIT:
+        assert change["hicache_hit_tokens_total", tier] == 96
+        assert change["hicache_hit_bytes_total", tier] == 96 * 512
+    assert change["hicache_misses_total", "never_seen"] == 1
+    assert change["hicache_transfer_bytes_total", "read"] == 96 * 512
+    assert change["hicache_requests_total", "ok"] == change["hicache_first_token_seconds_count",] == 4
+
+
+def test_clear_empties_every_tier(server):
+    server.complete(PROMPT)
+    server.post("/cache/evict", tiers=["device"])
+    assert server.post("/cache/clear")["flushed"]
+    assert details(server.complete(PROMPT)).cached_by_tier == NO_HIT
+
+
+def test_a_hint_reads_a_prompt_before_it_comes(server):
+    messages = [{"role": "user", "content": "x" * 100}]
+    server.chat(messages, {"cache_salt": "a"})
+    server.post("/cache/evict")
+    before = server.stats()["read"]["bytes"]
+    server.post("/cache/prefetch", messages=messages, cache_salt="a")
+    until(lambda: server.stats()["read"]["bytes"] == before + 112 * 512)
+    assert details(server.chat(messages, {"cache_salt": "a"})).cached_by_tier == NO_HIT | {"store": 112}
+    assert server.stats()["read"]["bytes"] == before + 112 * 512
+
+
+def test_only_its_own_session_is_told_where_a_prompt_diverged(server):
+    def miss(at, token, **extra):
+        found = details(server.complete([*PROMPT[:at], token, *PROMPT[at + 1 :]], extra))
+        return found.cached_tokens, found.miss_reason, found.diverged_at
+
+    server.complete(PROMPT, {"session_id": "mine"})
+    assert miss(70, 0) == (64, "never_seen", None)
+    assert miss(71, 0, session_id="other") == (64, "never_seen", None)
+    assert miss(72, 0, session_id="mine", user="other") == (64, "never_seen", None)
+    assert miss(73, 0, session_id="mine") == (64, "diverged", 73)
+
+
+def test_sessions_are_forgotten_oldest_first(monkeypatch):
+    monkeypatch.setattr(usage, "MAX_SESSION_TOKENS", 8)
+    sessions = usage.Sessions()
+    for key in "abc":
+        sessions.advance(key, [1, 2, 3], [4])
+    assert [sessions.advance(key, [1, 2, 3, 5], []) for key in "cba"] == [3, 3, None]
+
+
+def test_clients_text_reaches_no_metric_or_statistic(server):
+    labels = set(metrics(server))
+    server.complete("private", {"cache_salt": "private", "session_id": "private"}, user="private")
+    server.http.get("/private")
+    assert set(metrics(server)) == labels
+    assert "private" not in json.dumps(server.stats())
+
+
+def test_requests_and_control_routes_answer_while_the_store_is_frozen(model, monkeypatch):
+    monkeypatch.setattr(app, "FLUSH_TIMEOUT_S", 0.1)
+    store = FaultyStore()
+    with serving(model, store=store, prefetch_policy="timeout") as server:
+        expected = server.complete(PROMPT).choices[0].token_ids
+        server.post("/cache/evict")
+        store.pause()
+        try:
+            reply = server.complete(PROMPT)
+            assert reply.choices[0].token_ids == expected
+            assert details(reply).miss_reason in ("store_slow", "store_down")
+            server.post("/cache/prefetch", prompt=PROMPT[::-1])
+            assert server.post("/cache/evict")["evicted"] == ["device", "host"]
+            assert server.post("/cache/clear")["cleared"]
+            assert metrics(server)["hicache_engine_up",] == 1
+        finally:
+            store.resume()
