@@ -32,7 +32,9 @@ def require_known(options: Mapping[str, object], known: Collection[str], where: 
         raise InputError(f"{where} has the unknown option {unknown[0]!r}; use {', '.join(known)}")
 
 
-def weights_identity(model: str, *, revision: str | None, given: object, where: str) -> str:
+def weights_identity(
+    model: str, *, revision: str | None, given: object, where: str, download_dir: str | None = None
+) -> str:
     """`given`, or else a digest of the files that this process loaded as `model`: a path or a hub name.
 
     `where` names the setting that takes an "identity", for when no files vouch for the weights.
@@ -50,7 +52,7 @@ def weights_identity(model: str, *, revision: str | None, given: object, where: 
             raise InputError(f"{late[0]} changed after the engine started; start it again, or {way_out}")
     else:
         # The engine may have downloaded them just now, and a snapshot's files never change.
-        path = _snapshot(model, revision) or path
+        path = _snapshot(model, revision, download_dir) or path
         files = stamps(path)
     if not files:
         raise InputError(f"found no weight files for the model {model!r}; {way_out}")
@@ -60,10 +62,10 @@ def weights_identity(model: str, *, revision: str | None, given: object, where: 
     return identity
 
 
-def _snapshot(name: str, revision: str | None) -> Path | None:
+def _snapshot(name: str, revision: str | None, download_dir: str | None) -> Path | None:
     import huggingface_hub
 
     with contextlib.suppress(ValueError):
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json", download_dir, revision)
         return Path(config).parent if isinstance(config, str) else None
     return None

@@ -1,5 +1,6 @@
 """Real engines and Redis in a network namespace that has only loopback, reached from outside it."""
 
+import functools
 import http.client
 import json
 import os
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -149,3 +151,16 @@ def installed_with_hicache(peer):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     report = json.loads(subprocess.check_output([peer.python(), *pip], env=environment))
     return {item["metadata"]["name"].lower() for item in report["install"]}
+
+
+@functools.cache
+def _install_dependencies(python):
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    pip = [python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--disable-pip-version-check"]
+    subprocess.run([*pip, *dependencies], check=True)
+
+
+def python_with_hicache(peer):
+    """A peer's interpreter, with what hicache depends on. hicache itself is this checkout, on its path."""
+    _install_dependencies(peer.python())
+    return peer.python()
