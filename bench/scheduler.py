@@ -85,7 +85,7 @@ def step_time(model, scale):
     requests = iter(workload(16 * running, 32))
     size = 32 * PREFIX_TOKENS + running * 400
     with model.open_cache(device_size=f"{size}tok", host_size=f"{2 * size}tok", max_running=running) as cache:
-        engine, forward_s, times = Engine(model, cache, max_batch=running), [0.0], []
+        engine, forward_s, steps = Engine(model, cache, max_batch=running), [0.0], []
         forward = engine.runner.forward
 
         def timed(*arguments):
@@ -95,18 +95,17 @@ def step_time(model, scale):
             return logits
 
         engine.runner.forward = timed
-        while len(times) < 600 * scale:
+        for _ in range(int(500 * scale)):
             while engine.stats()["waiting"] < running:
-                engine.add(
-                    Request(prompt=next(requests).prompt, max_tokens=rng.randint(64, 256), ignore_eos=True)
-                )
-            start = time.perf_counter()
-            outputs = engine.step()
-            if len(outputs) == running:
-                times.append(1e3 * (time.perf_counter() - start - forward_s[0]))
+                prompt = next(requests).prompt
+                engine.add(Request(prompt=prompt, max_tokens=rng.randint(64, 256), ignore_eos=True))
+            start, forward_s[0] = time.perf_counter(), 0.0
+            batch = len(engine.step())
+            steps.append((batch, 1e3 * (time.perf_counter() - start - forward_s[0])))
         engine.close()
+    batches, times = zip(*steps[len(steps) // 5 :], strict=True)
     return {
-        "running": running,
+        "mean_batch": statistics.mean(batches),
         "median_ms": statistics.median(times),
         "mean_ms": statistics.mean(times),
         "p99_ms": statistics.quantiles(times, n=100)[-1],
@@ -115,13 +114,15 @@ def step_time(model, scale):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
+    parts = {part.__name__: part for part in (hit_rate, light_wait, step_time)}
+    parser.add_argument("--only", choices=parts)
     parser.add_argument("--scale", type=float, default=1.0, help="of the numbers of requests")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args(argv)
     model, result = small_model(), {}
-    for part in (hit_rate, light_wait, step_time):
-        result[part.__name__] = figures = part(model, args.scale)
-        print(part.__name__, *(f"{key} {value:.4g}" for key, value in figures.items()), sep="  ", flush=True)
+    for name in [args.only] if args.only else parts:
+        result[name] = figures = parts[name](model, args.scale)
+        print(name, *(f"{key} {value:.4g}" for key, value in figures.items()), sep="  ", flush=True)
     if args.json:
         args.json.write_text(json.dumps(result, indent=2))
 
