@@ -48,7 +48,9 @@ class Peer:
     def environment(self) -> dict[str, str]:
         """Variables for a process of the peer. It can import hicache and bench/, and reports no usage."""
         path = os.pathsep.join([str(ROOT), str(ROOT / "bench")])
-        return {**os.environ, "PYTHONPATH": path, "DO_NOT_TRACK": "1", **self.variables}
+        # A peer is installed uncompiled, so its first run must be allowed to keep the bytecode.
+        common = {"PYTHONPATH": path, "DO_NOT_TRACK": "1", "PYTHONDONTWRITEBYTECODE": ""}
+        return {**os.environ, **common, **self.variables}
 
     def run(self, *arguments: str | Path) -> str:
         """Run the peer's Python to its end, and return what it printed."""
