@@ -1,0 +1,94 @@
+"""hicache-bench replay: a trace's hit rate at one size, beside LRU, Belady and the ceiling."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Context
+
+from hicache import FullAttention
+from hicache.bench import plots, report
+from hicache.bench.bounds import belady_tokens
+from hicache.bench.scenario import BlockSize, JsonPath, PlotPath, Scenario, TracePath, format_size
+from hicache.bench.simulation import DEFAULT_POLICY, Tiers
+from hicache.engine.options import Options, shared_flags
+
+_DEVICE_SHARE = 20
+
+
+@shared_flags
+def replay(
+    options: Options,
+    context: Context,
+    trace: TracePath,
+    block_size: BlockSize = None,
+    json_file: JsonPath = None,
+    plot: PlotPath = None,
+) -> None:
+    """Run a trace through the real index and eviction policy, with no model and no page bytes.
+
+    Sizes are in tokens or, with --model, in bytes. So is --store, since no store is opened. By default the
+    device holds a twentieth of the trace's distinct pages, with no host tier and no store.
+    """
+    report.check_writable("--json", json_file)
+    plots.check_path(plot)
+    scenario = Scenario.load(context, trace, block_size, options)
+    loaded = scenario.trace
+    tiers = scenario.tiers(
+        max(loaded.longest_tokens, loaded.distinct_pages * loaded.page_size // _DEVICE_SHARE)
+    )
+    policy = options.eviction_policy or DEFAULT_POLICY
+    runs = []
+    for name in dict.fromkeys([policy, "lru"]):
+        outcome = scenario.run(tiers, eviction_policy=name)
+        runs.append(
+            {
+                "name": name,
+                "hit_rate": scenario.rate(sum(outcome.hit_tokens.values())),
+                "hit_tokens": outcome.hit_tokens,
+            }
+        )
+    scenario.warn_of_cuts(outcome)
+    result = scenario.summary(tiers) | {
+        "hit_rate": runs[0]["hit_rate"],
+        "hit_tokens": runs[0]["hit_tokens"],
+        "lru": runs[-1]["hit_rate"],
+        "belady": _belady(scenario, tiers),
+        "cut_requests": outcome.cut_requests,
+        "runs": runs,
+    }
+    _print(result)
+    report.write_json(json_file, result)
+    plots.draw_replay(plot, result, _describe_tiers(result))
+
+
+def _belady(scenario: Scenario, tiers: Tiers) -> float | None:
+    """With all tiers as one memory, and with windows and snapshots free. No policy can do better."""
+    parts = scenario.layout.components.values()
+    if page_blocks := sum(part.blocks for part in parts if isinstance(part.component, FullAttention)):
+        return scenario.rate(belady_tokens(scenario.trace, sum(vars(tiers).values()) // page_blocks))
+    return None
+
+
+def _describe_tiers(result: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{tier} {format_size(size)}" for tier, size in result["sizes"].items() if any(size.values())
+    )
+
+
+def _print(result: dict[str, Any]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table.add_column("policy")
+    for heading in ("hit rate", *(f"from {tier}" for tier in report.TIERS)):
+        table.add_column(heading, justify="right")
+    for run in result["runs"]:
+        table.add_row(
+            run["name"], f"{run['hit_rate']:.2%}", *(f"{run['hit_tokens'][t]:,}" for t in report.TIERS)
+        )
+    for label, key in (("Belady", "belady"), ("ceiling", "ceiling")):
+        if result[key] is not None:
+            table.add_row(label, f"{result[key]:.2%}", style="dim")
+    console = Console(highlight=False)
+    console.width = max(console.width, 120)  # A narrow terminal may wrap the table, but must not cut digits.
+    console.print(f"Tiers: {_describe_tiers(result)}\n", table)

@@ -1,0 +1,137 @@
+"""What replay and plan share: from flags to a trace, a model's shapes and the sizes of the tiers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import parse_qs
+
+import torch
+from typer import Argument, Context, Option
+
+from hicache import FullAttention, InputError, ModelSpec
+from hicache.bench import report
+from hicache.bench.bounds import ceiling_tokens
+from hicache.bench.multiturn import DEFAULT_MODEL
+from hicache.bench.simulation import Outcome, Tiers, simulate
+from hicache.bench.traces import Trace, read_trace
+from hicache.engine.options import Options
+from hicache.engine.shapes import describe_model, load_tokenizer
+from hicache.engine.text import Codec
+from hicache.layout import Layout
+from hicache.sizes import count_blocks, format_bytes
+from hicache.spec import Paged
+
+TracePath = Annotated[Path, Argument(metavar="TRACE", help="A trace in Mooncake's format, or conversations.")]
+BlockSize = Annotated[
+    int | None, Option(metavar="N", help="Tokens to a hash id, and so to a page.", show_default="512")
+]
+JsonPath = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the results.")]
+PlotPath = Annotated[Path | None, Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")]
+
+_NO_MODEL = ModelSpec("no model", {"kv": FullAttention(layers=1, tensors={"kv": ((16,), torch.uint8)})})
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str
+    trace: Trace
+    layout: Layout
+    options: Options
+
+    @classmethod
+    def load(cls, context: Context, path: Path, block_size: int | None, options: Options) -> "Scenario":
+        for flag in ("device_size", "host_size", "store"):
+            size = _size_of(flag, getattr(options, flag))
+            if not options.model and size != "0" and not size.lower().endswith("tok"):
+                raise InputError(
+                    f"{flag} is {getattr(options, flag)!r}, and there is no --model to take shapes from; "
+                    "name one, or give tokens, such as '1000000tok'"
+                )
+        source = context.get_parameter_source("page_size")
+        page_size = options.page_size if source and source.name != "DEFAULT" else None
+        trace = read_trace(
+            path, lambda: Codec(load_tokenizer(options.model or DEFAULT_MODEL)), block_size, page_size
+        )
+        if not trace.distinct_pages:
+            raise InputError(
+                f"no request in {path} fills a page of {trace.page_size} tokens, so nothing could hit; "
+                "check --block-size"
+            )
+        spec = describe_model(options.model, options.dtype) if options.model else _NO_MODEL
+        scenario = cls(path.name, trace, Layout(spec, trace.page_size), options)
+        report.say(
+            f"{len(trace.arrivals):,} requests over {trace.duration_s / 60:,.0f} minutes, with "
+            f"{trace.input_tokens:,} input tokens and {trace.distinct_pages:,} distinct pages"
+        )
+        if options.model:
+            state = f" and {format_bytes(spec.state_bytes)} a snapshot" if spec.state_bytes else ""
+            report.say(f"{options.model} keeps {format_bytes(spec.token_bytes)} a token{state}")
+        return scenario
+
+    @property
+    def page_blocks(self) -> int:
+        """Blocks in one page of all paged components."""
+        return sum(p.blocks for p in self.layout.components.values() if isinstance(p.component, Paged))
+
+    def tiers(self, default_device_tokens: int) -> Tiers:
+        """The sizes that the flags give. Without one, there is no host tier and no store."""
+        options, layout = self.options, self.layout
+        device_size = options.device_size or f"{default_device_tokens + layout.page_size}tok"
+        sizes = count_blocks(layout, device_size=device_size, host_size=options.host_size or 0)
+        try:
+            store = count_blocks(layout, device_size=device_size, host_size=_size_of("store", options.store))
+        except InputError as error:
+            raise InputError(str(error).replace("host_size", "store", 1)) from None
+        return Tiers(sizes.device_blocks, sizes.host_blocks, store.host_blocks)
+
+    def run(self, tiers: Tiers, **overrides: Any) -> Outcome:
+        names = ("write_policy", "prefetch_policy", "eviction_policy")
+        policies = {name: value for name in names if (value := getattr(self.options, name)) is not None}
+        return simulate(self.trace, self.layout.spec, tiers, **policies | overrides)
+
+    def size(self, blocks: int) -> dict[str, int | None]:
+        """A tier's size, in the units that the model gives it."""
+        return {
+            "tokens": blocks // self.page_blocks * self.layout.page_size if self.page_blocks else None,
+            "bytes": blocks * self.layout.block_bytes if self.options.model else None,
+        }
+
+    def summary(self, tiers: Tiers) -> dict[str, Any]:
+        trace = self.trace
+        return {
+            "trace": self.name,
+            "model": self.options.model,
+            "requests": len(trace.arrivals),
+            "duration_s": trace.duration_s,
+            "prompt_tokens": trace.input_tokens,
+            "page_size": trace.page_size,
+            "working_set_tokens": trace.distinct_pages * trace.page_size,
+            "sizes": {name.removesuffix("_blocks"): self.size(count) for name, count in vars(tiers).items()},
+            "ceiling": self.rate(ceiling_tokens(trace)),
+        }
+
+    def rate(self, hit_tokens: int) -> float:
+        return hit_tokens / max(1, self.trace.input_tokens)
+
+    def warn_of_cuts(self, outcome: Outcome) -> None:
+        if outcome.cut_requests:
+            report.say(
+                f"{outcome.cut_requests:,} requests exceed the device tier, and keep only their first pages"
+            )
+
+
+def format_size(size: dict[str, Any]) -> str:
+    return f"{size['tokens']:,} tokens" if size["bytes"] is None else format_bytes(size["bytes"])
+
+
+def _size_of(flag: str, value: str | None) -> str:
+    """No store is opened, so of its URL only the size counts."""
+    if value is None or (flag == "store" and value == "none"):
+        return "0"
+    if flag != "store" or "://" not in value:
+        return value.strip()
+    if sizes := parse_qs(value.partition("?")[2]).get("size"):
+        return sizes[-1]
+    raise InputError(
+        "store is a URL without a size, and a replay opens no store; give a size, such as '1TiB'"
+    )
