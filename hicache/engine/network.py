@@ -59,10 +59,18 @@ class Network:
         ] = {}  # Component, layer with the keys, window.
         self._has_experts = any(type(m).__name__.endswith("Experts") for m in module.modules())
 
+        for part in module.modules():
+            if isinstance(part, transformers.PreTrainedModel):
+                # It searches the tokens for padding, which waits for the device.
+                part.warn_if_padding_and_no_attention_mask = lambda *_: None  # type: ignore[method-assign]
+        # On the meta device there are shapes but no values, so nothing can be checked or routed by value.
+        self._has_values = module.device.type != "meta"
+        if self._has_experts and not self._has_values:
+            module.set_experts_implementation("batched_mm")
         module.set_attn_implementation("hicache_trace")
         trace, states = self._watch(2)
         far, _ = self._watch(self.context_length - 1)
-        for layer, (keys, *_) in trace.layers.items():
+        for layer, (keys, *_) in trace.layers.items() if self._has_values else ():
             if not torch.allclose(keys[:, :, :2], far.layers[layer][0][:, :, :2], rtol=1e-2, atol=1e-3):
                 raise InputError("its rotary settings switch with the length, so cached keys would go stale")
         self._describe_attention(trace)
@@ -71,10 +79,6 @@ class Network:
             raise InputError("its attention does not go through transformers' attention interface")
         module.set_attn_implementation("hicache")
         module.get_decoder().register_forward_hook(_keep_hidden)
-        for part in module.modules():
-            if isinstance(part, transformers.PreTrainedModel):
-                # It searches the tokens for padding, which waits for the device.
-                part.warn_if_padding_and_no_attention_mask = lambda *_: None  # type: ignore[method-assign]
 
     @torch.inference_mode()
     def __call__(self, tokens: Tensor, batch: Batch, keep: Tensor | None = None) -> Tensor:
@@ -154,7 +158,8 @@ class Network:
         return trace, next((output[name] for name in _CACHE_NAMES if name in output), None)
 
     def _describe_attention(self, trace: _Trace) -> None:
-        window_of = functools.cache(lambda rule: _window(rule, self.context_length, self._module.device))
+        device = self._module.device if self._has_values else torch.device("cpu")
+        window_of = functools.cache(lambda rule: _window(rule, self.context_length, device))
         kinds: dict[Any, list[int]] = {}
         for layer, (key, value, rule) in sorted(trace.layers.items()):
             # Some layers read an earlier layer's keys and keep none of their own.
@@ -193,7 +198,7 @@ class Network:
             if layer not in mixers:
                 raise InputError(f"layer {layer} keeps recurrent state in a module of an unknown kind")
             shapes = tuple((name, (tuple(state.shape[1:]), state.dtype)) for name, state in states.items())
-            if shapes not in kinds:
+            if shapes not in kinds and self._has_values:
                 _require_continuation(_Mixer(mixers[layer], cache, ""), states, self._module)
             kinds.setdefault(shapes, []).append(layer)
         for shapes, layers in kinds.items():
