@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jinja2
@@ -78,11 +78,13 @@ class Codec:
 class TextStream:
     """Decodes a reply as it grows. Each piece ends on a whole character, and before any stop string."""
 
-    def __init__(self, codec: Codec, stops: Sequence[str] = (), after: Sequence[int] = ()) -> None:
-        self._codec, self._stops = codec, stops
+    def __init__(
+        self, codec: Codec, stops: Sequence[str] = (), after: Sequence[int] = (), *, special: bool = False
+    ) -> None:
+        self._decode, self._stops = partial(codec.decode, special=special), stops
         # How a token reads depends on those before it, so the last ones that were read stay in the window.
         self._window = list(after[-_CONTEXT_TOKENS:])
-        if codec.decode(self._window).endswith(_BROKEN):
+        if self._decode(self._window).endswith(_BROKEN):
             self._window = []
         self._read = len(self._window)
         self._held = ""
@@ -97,8 +99,7 @@ class TextStream:
         return "" if self.stopped else self._release(last=True)
 
     def _release(self, *, last: bool) -> str:
-        decode = self._codec.decode
-        new = decode(self._window)[len(decode(self._window[: self._read])) :]
+        new = self._decode(self._window)[len(self._decode(self._window[: self._read])) :]
         if new.endswith(_BROKEN) and not last:
             # The whole characters before the broken one may already hold a stop string.
             new = new.rstrip(_BROKEN)

@@ -98,7 +98,8 @@ def test_echo_scores_a_cached_prompt_as_the_stock_model_does(server, model):
     assert scores.tokens[:3] == ["bytes:\\xc3", "bytes:\\x87", "a"]
     assert scores.text_offset[:3] == [0, 0, 1]
     assert scores.text_offset[len(ids)] == len(text)
-    assert server.complete(text, echo=True, max_tokens=0).choices[0].text == text
+    for prompt in (f"<s>{text}", [1, *ids]):
+        assert server.complete(prompt, echo=True, max_tokens=0).choices[0].text == f"<s>{text}"
 
 
 def test_chat_gives_logprobs_and_the_bytes_of_each_token(server, model):

@@ -42,17 +42,22 @@ class Choice:
         self._held: deque[Token] = deque()
         self._echoed_chars = self._given_chars = 0
 
-    def echo(self, logprobs: list[Logprob]) -> Piece:
-        """The prompt, as the piece before all others."""
-        stream, piece = TextStream(self._codec), Piece()
-        for i, token in enumerate(self.request.prompt):
-            piece.tokens.append(
-                Token(token, stream.decoded_chars, logprobs[i - 1] if i and logprobs else None)
-            )
-            piece.text += stream.add(token)
-        piece.text += stream.end()
-        self._echoed_chars = self._given_chars = len(piece.text)
-        return piece
+    def echo(self, given: str | list[int], logprobs: list[Logprob]) -> Piece:
+        """The prompt as it was given, as the piece before all others."""
+        stream, offsets, decoded = TextStream(self._codec, special=True), [], ""
+        for token in self.request.prompt:
+            offsets.append(stream.decoded_chars)
+            decoded += stream.add(token)
+        decoded += stream.end()
+        text = given if isinstance(given, str) else decoded
+        # The tokenizer may have put tokens of its own before the text.
+        shift = max(0, decoded.rfind(text))
+        self._echoed_chars = self._given_chars = len(text)
+        tokens = [
+            Token(token, min(max(0, offset - shift), len(text)), logprobs[i - 1] if i and logprobs else None)
+            for i, (token, offset) in enumerate(zip(self.request.prompt, offsets, strict=True))
+        ]
+        return Piece(text, tokens)
 
     def add(self, output: Output) -> Piece:
         self.hit = output.hit

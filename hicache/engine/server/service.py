@@ -35,7 +35,7 @@ class Service:
         self.sessions = Sessions()
         self.max_length = engine.max_length
         self.open_requests = 0
-        self._max_requests = max_requests
+        self._max_requests, self._context_length = max_requests, model.context_length
         self._codec = Codec(model.tokenizer)
         # Two threads, so that one long text does not hold up the short ones.
         self._tokenizing = ThreadPoolExecutor(2, "hicache-tokenizer")
@@ -55,7 +55,6 @@ class Service:
         """Yield the whole reply or, for a stream, its events. Closing this aborts the request."""
         arrived = time.perf_counter()
         chat = isinstance(body, Chat)
-        echo = isinstance(body, Completion) and body.echo
         with self._admit(body, body.n * (1 if isinstance(body, Chat) else len(body.prompt))):
             requests = await self._tokenize(lambda: self._requests(body, address))
             choices = [Choice(r, self._codec, body.stop, continues_prompt=not chat) for r in requests]
@@ -75,8 +74,9 @@ class Service:
                     first = choice.hit is None
                     if first:
                         self.metrics.first_token.observe(time.perf_counter() - arrived)
-                        if echo:
-                            piece.extend(await self._tokenize(partial(choice.echo, output.prompt_logprobs)))
+                        if isinstance(body, Completion) and body.echo:
+                            echo = partial(choice.echo, body.prompt[index // body.n], output.prompt_logprobs)
+                            piece.extend(await self._tokenize(echo))
                     piece.extend(choice.add(output))
                     if choice.finished:
                         left -= 1
@@ -167,7 +167,8 @@ class Service:
         prompt = "messages" if getattr(body, "messages", None) else "prompt"
         cap = "max_completion_tokens" if getattr(body, "max_completion_tokens", None) else "max_tokens"
         what = f"{cap} is {reply:,} and {prompt} has {size}" if fits else f"{prompt} has {size}"
-        message = f"{what}, but the context holds {self.max_length:,} tokens of prompt and reply; give fewer"
+        limit = "the context" if self.max_length == self._context_length else "the server's --device-size"
+        message = f"{what}, but {limit} holds {self.max_length:,} tokens of prompt and reply; give fewer"
         return ApiError(400, message, cap if fits else prompt, "context_length_exceeded")
 
     def _divergence(self, body: Completion | Chat, address: str, choice: Choice) -> int | None:
