@@ -8,11 +8,14 @@ import json
 import random
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 
+from hicache import Step
 from hicache.engine import Engine, Model, Request
 
 VOCAB_SIZE = 512
@@ -80,35 +83,41 @@ def light_wait(model, scale):
 
 
 def step_time(model, scale):
-    """A step less its forward: scheduler, cache, sampler and outputs, under steady turnover."""
+    """Scheduler plus cache under steady turnover, and all but the forward: sampling and outputs too."""
     running, rng = int(256 * scale), random.Random(0)
     requests = iter(workload(16 * running, 32))
     size = 32 * PREFIX_TOKENS + running * 400
     with model.open_cache(device_size=f"{size}tok", host_size=f"{2 * size}tok", max_running=running) as cache:
-        engine, forward_s, steps = Engine(model, cache, max_batch=running), [0.0], []
-        forward = engine.runner.forward
+        engine, spent_ms, steps = Engine(model, cache, max_batch=running), Counter(), []
 
-        def timed(*arguments):
-            start = time.perf_counter()
-            logits = forward(*arguments)
-            forward_s[0] = time.perf_counter() - start
-            return logits
+        def timed(function, account):
+            def call(*arguments):
+                start = time.perf_counter()
+                result = function(*arguments)
+                spent_ms[account] += 1e3 * (time.perf_counter() - start)
+                return result
 
-        engine.runner.forward = timed
-        for _ in range(int(500 * scale)):
-            while engine.stats()["waiting"] < running:
-                prompt = next(requests).prompt
-                engine.add(Request(prompt=prompt, max_tokens=rng.randint(64, 256), ignore_eos=True))
-            start, forward_s[0] = time.perf_counter(), 0.0
-            batch = len(engine.step())
-            steps.append((batch, 1e3 * (time.perf_counter() - start - forward_s[0])))
+            return call
+
+        engine.runner.forward = timed(engine.runner.forward, "forward")
+        engine.step, cache.poll = timed(engine.step, "step"), timed(cache.poll, "own")
+        for name in ("add", "schedule", "remove"):
+            setattr(engine._scheduler, name, timed(getattr(engine._scheduler, name), "own"))
+        with mock.patch.object(Step, "commit", timed(Step.commit, "own")):
+            for _ in range(int(400 * scale)):
+                spent_ms.clear()
+                while engine.stats()["waiting"] < running:
+                    prompt = next(requests).prompt
+                    engine.add(Request(prompt=prompt, max_tokens=rng.randint(64, 256), ignore_eos=True))
+                steps.append((len(engine.step()), spent_ms["own"], spent_ms["step"] - spent_ms["forward"]))
         engine.close()
-    batches, times = zip(*steps[len(steps) // 5 :], strict=True)
+    batches, own, outside = zip(*steps[len(steps) // 4 :], strict=True)
     return {
         "mean_batch": statistics.mean(batches),
-        "median_ms": statistics.median(times),
-        "mean_ms": statistics.mean(times),
-        "p99_ms": statistics.quantiles(times, n=100)[-1],
+        "median_ms": statistics.median(own),
+        "mean_ms": statistics.mean(own),
+        "p99_ms": statistics.quantiles(own, n=100)[-1],
+        "all_but_forward_median_ms": statistics.median(outside),
     }
 
 
@@ -119,6 +128,7 @@ def main(argv=None):
     parser.add_argument("--scale", type=float, default=1.0, help="of the numbers of requests")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args(argv)
+    torch.set_num_threads(1)  # As beside a GPU: no idle thread of torch's spins against the scheduler.
     model, result = small_model(), {}
     for name in [args.only] if args.only else parts:
         result[name] = figures = parts[name](model, args.scale)

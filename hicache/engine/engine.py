@@ -107,7 +107,7 @@ class Engine:
             return [self._fail(next(iter(self._scheduler.running)), error)]
         self._stuck = False
         step, chunks = plan
-        tokens = [job.tokens[start:end] for job, _, start, end in chunks]
+        tokens = [chunk.job.tokens[chunk.start : chunk.end] for chunk in chunks]
         try:
             outputs = self._compute(step, chunks, tokens)
         except torch.AcceleratorError:
@@ -118,6 +118,8 @@ class Engine:
         step.commit(
             [[] if output and output.error else new for output, new in zip(outputs, tokens, strict=True)]
         )
+        for chunk in chunks:
+            chunk.job.computed = chunk.end
         self._counts["steps"] += 1
         self._counts["computed_tokens"] += sum(map(len, tokens))
         return [self._deliver(output) for output in outputs if output]
@@ -189,14 +191,15 @@ class Engine:
     @torch.inference_mode()
     def _compute(self, step: Step, chunks: list[Chunk], tokens: list[list[int]]) -> list[Output | None]:
         """Each chunk's news, if any. Nothing that it changes keeps the step from being repeated."""
-        rows = [end - start if job.scoring else 1 for job, _, start, end in chunks]
+        rows = [chunk.end - chunk.start if chunk.job.scoring else 1 for chunk in chunks]
         logits = self.runner.forward(step, tokens, [chunk.end for chunk in chunks], rows)
         ends = list(itertools.accumulate(rows))
         last = logits if len(logits) == len(chunks) else logits[[end - 1 for end in ends]]
         finite = last.amax(-1).isfinite().tolist()
         outputs: list[Output | None] = [None] * len(chunks)
         replies: dict[int, Output] = {}
-        for i, (job, lease, start, end) in enumerate(chunks):
+        for i, chunk in enumerate(chunks):
+            job, lease, start, end = chunk.job, chunk.lease, chunk.start, chunk.end
             job.suspect = False
             if not finite[i]:
                 error = FloatingPointError(f"the model's output is not finite in tokens {start} to {end - 1}")
@@ -227,7 +230,6 @@ class Engine:
             output.prompt_logprobs, job.prompt_logprobs, job.scoring = job.prompt_logprobs, [], False
         output.finish_reason = job.append(output.tokens[0]) if output.tokens else "length"
         self._counts["generated_tokens"] += len(output.tokens)
-        self._scheduler.charge_reply(job, len(output.tokens))
         if output.finish_reason:
             self.abort(job.id)
         return output

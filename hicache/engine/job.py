@@ -22,6 +22,10 @@ class Job:
         self.max_length = max_length
         self.stops = stops
         self.lease: Lease | None = None
+        self.computed = 0
+        """The length of its lease."""
+        self.reserve = 0
+        """Tokens of room that are kept for its reply."""
         self.prompt_logprobs: list[Logprob] = []
         self.scoring = request.prompt_logprobs is not None
         """Whether the prompt's log-probabilities are still owed."""

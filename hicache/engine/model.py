@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from hicache import HiCache, InputError, ModelSpec
-from hicache.engine import checkpoint
+from hicache.engine.checkpoint import find_folder
 from hicache.engine.packing import pack_linear_layers
 from hicache.engine.probe import probe, stock_logits
+from hicache.identity import digest, stamps
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -41,8 +42,8 @@ class Model:
             reference = stock_logits(module.eval().requires_grad_(False))
             pack_linear_layers(module)
             self.network = Network(module)
-            digest = hashlib.sha256(f"{identity}/{self.dtype}".encode()).hexdigest()
-            self.spec = ModelSpec(digest, self.network.components)
+            identity = hashlib.sha256(f"{identity}/{self.dtype}".encode()).hexdigest()
+            self.spec = ModelSpec(identity, self.network.components)
             probe(self.network, self.spec, self.dtype, *reference)
         self.context_length = self.network.context_length
         if self.context_length < getattr(config, "max_position_embeddings", 0):
@@ -66,12 +67,12 @@ def load_model(
         dtype = torch.float32 if target.type == "cpu" else "auto"
     elif dtype not in (*_DTYPES, *_DTYPES.values()):
         raise InputError(f"dtype is {dtype!r}; use auto, {', '.join(_DTYPES)}")
-    folder = checkpoint.find_folder(name)
+    folder = find_folder(name)
     import transformers
 
     with _refusing(f"model {name!r} cannot be loaded"):
-        stamps = checkpoint.stamps(folder)
-        identity = checkpoint.digest(stamps)
+        files = stamps(folder)
+        identity = digest(files)
         loader: Any = transformers.AutoModelForCausalLM
         module, report = loader.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
@@ -81,7 +82,7 @@ def load_model(
         # Weights may be mapped from their file, and would change with it, under the old identity.
         for tensor in (*module.parameters(), *module.buffers()):
             tensor.data = tensor.data.to(target, copy=True)
-        if checkpoint.stamps(folder) != stamps:
+        if stamps(folder) != files:
             raise InputError("its files changed while they were read; try again")
         tokenizer = None
         if any(folder.glob("tokenizer*")):

@@ -68,8 +68,9 @@ class WaitingLine:
         self._level = self._clients[job.request.client].served
         self._leave(job)
 
-    def charge(self, job: Job, tokens: int) -> None:
-        self._clients[job.request.client].served += tokens
+    def charge(self, jobs: list[Job], tokens: int) -> None:
+        for job in jobs:
+            self._clients[job.request.client].served += tokens
 
     def forget(self, job: Job) -> None:
         """The job has ended, whether it was still waiting or not."""

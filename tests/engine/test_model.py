@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hicache import InputError
-from hicache.engine import Model, Request, checkpoint, load_model, network, runner
+from hicache import identity as files
+from hicache.engine import Model, Request, load_model, network, runner
 from tests.engine.models import FAMILIES, random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import exact, only, pair, running
 
@@ -71,20 +72,18 @@ def test_a_loaded_model_does_not_change_with_its_file(folder):
 
 def test_a_large_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(checkpoint, "_SETTLED_S", -1)
-    hashed, real = [], checkpoint.hashlib.file_digest
-    monkeypatch.setattr(
-        checkpoint.hashlib, "file_digest", lambda f, name: hashed.append(f.name) or real(f, name)
-    )
+    monkeypatch.setattr(files, "_SETTLED_S", -1)
+    hashed, real = [], files.hashlib.file_digest
+    monkeypatch.setattr(files.hashlib, "file_digest", lambda f, name: hashed.append(f.name) or real(f, name))
     (tmp_path / "config.json").write_text("{}")
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(bytes(16 << 20))
-    digests = [checkpoint.digest(checkpoint.stamps(tmp_path)) for _ in range(2)]
+    digests = [files.digest(files.stamps(tmp_path)) for _ in range(2)]
     assert hashed.count(str(weights)) == 1
     next((tmp_path / "cache/hicache/digests").iterdir()).write_text('[[1, 2], "cut sho')
-    assert checkpoint.digest(checkpoint.stamps(tmp_path)) == digests[0] == digests[1]
+    assert files.digest(files.stamps(tmp_path)) == digests[0] == digests[1]
     flip_last_weight(weights)
-    assert checkpoint.digest(checkpoint.stamps(tmp_path)) != digests[0]
+    assert files.digest(files.stamps(tmp_path)) != digests[0]
 
 
 def without_a_weight(folder):
