@@ -3,12 +3,12 @@
 #include <pybind11/numpy.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <span>
 #include <system_error>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #ifdef __x86_64__
@@ -54,25 +54,36 @@ struct Move {
 bool can_stream() { return __builtin_cpu_supports("avx2"); }
 
 // Writes whole lines past the cache, which spares reading them first.
-[[gnu::target("avx2")]] void stream(std::span<Move> moves) {
-  for (Move& move : moves) move.copy(std::min<int64_t>(move.bytes, -uintptr_t(move.target) % 64));
-  for (bool more = true; std::exchange(more, false);) {
-    for (Move& move : moves) {
-      if (move.bytes < kTurnBytes) continue;
-      const auto* from = reinterpret_cast<const __m256i*>(move.source);
-      auto* to = reinterpret_cast<__m256i*>(move.target);
-      for (int i = 0; i < kTurnBytes / 32; ++i) _mm256_stream_si256(to + i, _mm256_loadu_si256(from + i));
-      move.skip(kTurnBytes);
-      more = true;
+template <size_t ways>
+[[gnu::target("avx2")]] void stream(std::array<Move, ways> moves) {
+  constexpr int64_t turn = ways == 1 ? 64 : kTurnBytes;
+  int64_t common = INT64_MAX;
+  for (Move& move : moves) {
+    move.copy(std::min<int64_t>(move.bytes, -uintptr_t(move.target) % 64));
+    common = std::min(common, move.bytes / turn * turn);
+  }
+  for (int64_t at = 0; at < common; at += turn) {
+    for (const Move move : moves) {
+      const auto* from = reinterpret_cast<const __m256i*>(move.source + at);
+      auto* to = reinterpret_cast<__m256i*>(move.target + at);
+      for (int i = 0; i < turn / 32; i += 2) {
+        const __m256i low = _mm256_loadu_si256(from + i), high = _mm256_loadu_si256(from + i + 1);
+        _mm256_stream_si256(to + i, low);
+        _mm256_stream_si256(to + i + 1, high);
+      }
     }
   }
-  for (Move& move : moves) move.copy(move.bytes);
+  for (Move& move : moves) {
+    move.skip(common);
+    move.copy(move.bytes);
+  }
 }
 
 void end_streaming() { _mm_sfence(); }
 #else
 bool can_stream() { return false; }
-void stream(std::span<Move>) {}
+template <size_t ways>
+void stream(std::array<Move, ways>) {}
 void end_streaming() {}
 #endif
 
@@ -85,7 +96,7 @@ struct Plan {
   // A piece is one segment of one page. A streamed plan goes tensor by tensor, which is kinder to the TLB.
   void copy(int64_t first_piece, int64_t end_piece) const {
     const int64_t count = std::ssize(segments);
-    Move waiting[kWays];
+    std::array<Move, kWays> waiting{};
     size_t ways = 0;
     for (int64_t piece = first_piece; piece < end_piece; ++piece) {
       const Segment& s = segments[streamed ? piece / pages : piece % count];
@@ -96,12 +107,14 @@ struct Plan {
         std::memset(target, 0, s.bytes);
       } else if (!streamed) {
         std::memcpy(target, source, s.bytes);
+      } else if (s.bytes > kShortSegmentBytes) {
+        stream<1>({{{target, source, s.bytes}}});
       } else {
         waiting[ways++] = {target, source, s.bytes};
-        if (ways == kWays || s.bytes > kShortSegmentBytes) stream({waiting, std::exchange(ways, 0)});
+        if (ways == kWays) stream(waiting), ways = 0;
       }
     }
-    if (ways) stream({waiting, ways});
+    while (ways--) stream<1>({waiting[ways]});
     end_streaming();
   }
 };
