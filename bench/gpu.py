@@ -1,0 +1,328 @@
+"""The GPU path against its targets, on random weights. Needs no network. See docs/gpu.md.
+
+It measures copies alone and beside a running decode, the first token after a long hit, a multi-turn run, and
+the bandwidth of decode. `--tiny` runs the same steps on any device, and its figures mean nothing.
+"""
+
+import gc
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+import transformers
+import typer
+from copies import SHAPES, Copies, Plain, measure, seconds
+from hicache.bench.rounds import play
+from hicache.bench.targets import EngineTarget
+from hicache.bench.workloads import RandomClients
+from rich.console import Console
+from rich.table import Table
+
+from hicache import HiCacheError, InputError
+from hicache.engine import Engine, Model, Request
+from hicache.orders import Load
+from hicache.tiers.checks import parse_device
+
+DENSE, HYBRID = "llama", "qwen3_5_text"
+PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Scale:
+    models: dict[str, dict[str, Any]]
+    copy_bytes: int
+    repeats: int
+    hit_tokens: int
+    new_tokens: int
+    clients: int
+    rounds: int
+    input_len: int
+    batch: int
+    context: int
+    decode_steps: int
+
+
+def _shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, head_dim: int) -> dict[str, int]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": 65536,
+    }
+
+
+FULL = Scale(
+    # Llama 3 8B, and a model with three gated delta layers to each attention layer.
+    models={
+        DENSE: _shape(32, 4096, 14336, 32, 8, 128) | {"vocab_size": 128256},
+        HYBRID: _shape(32, 4096, 12288, 16, 4, 256) | {"vocab_size": 128256},
+    },
+    copy_bytes=2 << 30,
+    repeats=5,
+    hit_tokens=32768,
+    new_tokens=512,
+    clients=32,
+    rounds=16,
+    input_len=1024,
+    batch=32,
+    context=2048,
+    decode_steps=20,
+)
+_TINY_SHAPE = _shape(4, 64, 96, 4, 2, 16) | {"vocab_size": 320}
+_TINY_STATE = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+TINY = Scale(
+    models={DENSE: _TINY_SHAPE, HYBRID: _TINY_SHAPE | _TINY_STATE},
+    copy_bytes=4 << 20,
+    repeats=1,
+    hit_tokens=512,
+    new_tokens=32,
+    clients=8,
+    rounds=4,
+    input_len=32,
+    batch=2,
+    context=32,
+    decode_steps=3,
+)
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A ratio, and the bounds that it should lie within."""
+
+    name: str
+    value: float
+    details: dict[str, Any]
+    least: float | None = None
+    most: float | None = None
+
+    @property
+    def met(self) -> bool:
+        return (self.least is None or self.value >= self.least) and (
+            self.most is None or self.value <= self.most
+        )
+
+
+def random_model(family: str, scale: Scale, device: torch.device) -> tuple[Model, int]:
+    """A model, and the bytes of weights that each decode step reads: all but the input embedding."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **scale.models[family], tie_word_embeddings=False)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    with device:
+        module = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    weight_bytes = sum(weight.nbytes for weight in module.parameters())
+    weight_bytes -= module.get_input_embeddings().weight.nbytes
+    return Model(module, f"random {family}"), weight_bytes
+
+
+def copies_alone(scale: Scale, device: torch.device) -> Iterator[Figure]:
+    rows = list(measure(scale.copy_bytes, scale.repeats, device))
+    for page_size in (16, 64):
+        own = [row for row in rows if row["page_size"] == page_size]
+        slowest = min(row["load"]["ratio"] for row in own)
+        yield Figure(f"slowest load / plain copy, page {page_size}", slowest, {"rows": own}, least=0.9)
+
+
+def decode(model: Model, weight_bytes: int, scale: Scale) -> Iterator[Figure]:
+    """Steps take turns: some alone, then some while another worker loads pages without a pause."""
+    rng = np.random.default_rng(0)
+    reply = 4 * scale.batch + (2 + 2 * scale.repeats) * scale.decode_steps  # Early requests get a head start.
+    size = f"{2 * scale.batch * (scale.context + reply + PAGE_SIZE)}tok"
+    copies = Copies(SHAPES["Llama 3 8B"], PAGE_SIZE, "page-first", scale.copy_bytes, model.device)
+    with (
+        closing(copies),
+        model.open_cache(device_size=size, host_size=0, max_running=scale.batch) as cache,
+        Engine(model, cache, reuse=False) as engine,
+    ):
+        for prompt in rng.integers(model.vocab_size, size=(scale.batch, scale.context)):
+            engine.add(Request(prompt=prompt, max_tokens=reply, ignore_eos=True))
+        while len(engine.step()) < scale.batch:
+            if not engine.busy:
+                raise HiCacheError("the requests ended before they could all decode together")
+
+        def step_s() -> float:
+            began = time.perf_counter()
+            outputs = engine.step()  # Sampling waits for the model's stream, and for no other.
+            if sum(len(output.tokens) for output in outputs) != scale.batch:
+                raise HiCacheError("a step did not decode the whole batch")
+            return time.perf_counter() - began
+
+        for _ in range(scale.decode_steps):
+            step_s()
+        alone, beside, load_s, plain_s = [], [], [], []
+        plain = Plain(copies.nbytes, model.device)
+        for _ in range(scale.repeats):
+            alone += [step_s() for _ in range(scale.decode_steps)]
+            plain_s.append(seconds(lambda: plain.run(Load), model.device))
+            copies.start(Load)
+            for _ in range(scale.decode_steps):
+                beside.append(step_s())
+                for done in copies.worker.completions():
+                    load_s.append(done.busy_s)
+                    copies.start(Load)
+            [last] = copies.worker.completions(60)
+        load_s = load_s or [last.busy_s]  # That one ended alone, so it counts only if there is no other.
+        stats = engine.stats()
+    step, name = statistics.median(alone), model.name
+    details = {"step_s": step, "batch": scale.batch, "context": scale.context, "engine": stats}
+    rate = statistics.median(plain_s) / statistics.median(load_s)
+    yield Figure(f"{name}: load beside decode / plain copy", rate, {"load_s": load_s}, least=0.9)
+    yield Figure(
+        f"{name}: decode step beside a load / alone", statistics.median(beside) / step, {}, most=1.05
+    )
+    read_bytes = weight_bytes + scale.batch * (
+        scale.context * model.spec.token_bytes + model.spec.state_bytes
+    )
+    peak = peak_bytes_per_s(model.device)
+    details |= {"read_bytes": read_bytes, "peak_bytes_per_s": peak}
+    yield Figure(f"{name}: decode's reads / memory bandwidth", read_bytes / step / peak, details, least=0.7)
+
+
+def peak_bytes_per_s(device: torch.device) -> float:
+    """A GPU's rated bandwidth: two transfers a clock, over the whole bus. A CPU's is measured."""
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        return 2 * properties.memory_clock_rate * 1000 * properties.memory_bus_width / 8
+    plain = Plain(64 << 20, device)
+    return 2 * (64 << 20) / seconds(lambda: plain.run(Load), device)
+
+
+def first_token(model: Model, scale: Scale) -> Iterator[Figure]:
+    rng = np.random.default_rng(0)
+    prefix = rng.integers(model.vocab_size, size=scale.hit_tokens)
+    size_bytes = 3 * scale.hit_tokens * model.spec.token_bytes + 64 * model.spec.state_bytes
+    with (
+        model.open_cache(device_size=size_bytes, host_size=size_bytes, max_running=2) as cache,
+        Engine(model, cache) as engine,
+    ):
+
+        def prompt() -> np.ndarray:
+            return np.append(prefix, rng.integers(model.vocab_size, size=scale.new_tokens))
+
+        def ttft_s(tier: str | None) -> float:
+            request = Request(prompt=prompt(), max_tokens=1)
+            cache.flush(60)
+            began = time.perf_counter()
+            [output] = engine.generate([request])
+            elapsed_s = time.perf_counter() - began
+            if output.error or (tier and output.hit.by_tier[tier] != scale.hit_tokens):
+                raise HiCacheError(f"the prefix was not served from the {tier}: {output.hit}, {output.error}")
+            return elapsed_s
+
+        def copy_s() -> float:
+            cache.evict(["device"])
+            before_s = cache.stats()["load"]["busy_s"]
+            with cache.lease(prompt()) as lease:
+                lease.wait()
+                cache.flush(60)
+            return cache.stats()["load"]["busy_s"] - before_s
+
+        for tier in (None, None, "device"):  # The second request shows where to keep recurrent state.
+            ttft_s(tier)
+        turns = []
+        for _ in range(scale.repeats):
+            device_s, alone_s = ttft_s("device"), copy_s()
+            cache.evict(["device"])
+            turns.append((ttft_s("host"), device_s, alone_s))
+        path = cache.stats()["copy_path"]
+    host_s, device_s, alone_s = map(statistics.median, zip(*turns, strict=True))
+    details = {"host_s": host_s, "device_s": device_s, "copy_s": alone_s, "copy_path": path}
+    name = f"{model.name}: first token from the host / max(copy, device hit)"
+    yield Figure(name, host_s / max(device_s, alone_s), details, most=1.15)
+
+
+def multiturn(model: Model, scale: Scale) -> Iterator[Figure]:
+    counts = {"clients": scale.clients, "rounds": scale.rounds, "input_len": scale.input_len}
+    workload = RandomClients(range(model.vocab_size), **counts, output_len=1, seed=0)
+    tokens = workload.working_set(PAGE_SIZE)
+    runs = {}
+    # The run with a host tier goes first, so that a lack of memory shows at once.
+    for name, host_tokens in (("host", tokens + tokens // 32), ("device", 0)):
+        sizes = {"device_size": f"{tokens // 4}tok", "host_size": f"{host_tokens}tok"}
+        with model.open_cache(**sizes, eviction_policy="lru") as cache, Engine(model, cache) as engine:
+            run = play(name, workload, EngineTarget(engine, scale.clients), PAGE_SIZE, lambda: None)
+        runs[name] = run.summary(None) | {"ttft_mean_s": statistics.mean(run.ttfts_s)}
+        del cache, engine
+        free_memory()
+    host, device = runs["host"], runs["device"]
+    speedup = host["input_tokens_per_s"] / device["input_tokens_per_s"]
+    yield Figure("multi-turn throughput, with host / device alone", speedup, runs, least=6)
+    wait = host["ttft_mean_s"] / device["ttft_mean_s"]
+    yield Figure("multi-turn mean first token, with host / device alone", wait, {}, most=0.2)
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def run_all(scale: Scale, device: torch.device, console: Console) -> tuple[list[Figure], list[str]]:
+    """The figures, and why any is missing: one part that does not fit this machine spoils no other."""
+    figures, problems = [], []
+
+    def take(name: str, part: Iterator[Figure]) -> None:
+        console.print(f"Measuring {name}")
+        try:
+            figures.extend(part)
+        except (HiCacheError, torch.OutOfMemoryError) as error:
+            problems.append(f"{name}: {error}")
+        free_memory()
+
+    def parts_of(family: str) -> Iterator[Figure]:
+        model, weight_bytes = random_model(family, scale, device)
+        take(f"{family} decode", decode(model, weight_bytes, scale))
+        take(f"{family} first token", first_token(model, scale))
+        if family == DENSE:
+            yield from multiturn(model, scale)
+
+    take("copies", copies_alone(scale, device))
+    for family in scale.models:
+        take(family, parts_of(family))
+    return figures, problems
+
+
+def main(
+    device: str = "cuda",
+    tiny: Annotated[bool, typer.Option("--tiny", help="Check the benchmark itself.")] = False,
+    json_file: Annotated[Path | None, typer.Option("--json")] = None,
+) -> None:
+    """Hold the GPU path against its targets. Exits with 1 if a part could not be measured."""
+    try:
+        target = parse_device(device)
+    except InputError as error:
+        raise typer.BadParameter(f"{error} with --tiny") from None
+    if target.type == "cuda":
+        torch.cuda.set_device(target)
+    elif not tiny:
+        raise typer.BadParameter("the full size needs a GPU; add --tiny")
+    console = Console(markup=False, highlight=False)
+    figures, problems = run_all(TINY if tiny else FULL, target, console)
+    hardware = torch.cuda.get_device_name(target) if target.type == "cuda" else "CPU"
+    table = Table("ratio", "value", "target", "", title=hardware + (", tiny: no measurement" if tiny else ""))
+    for figure in figures:
+        bound = f"≥ {figure.least}" if figure.least else f"≤ {figure.most}"
+        table.add_row(figure.name, f"{figure.value:.2f}", bound, "met" if figure.met else "missed")
+    console.print(table, *(f"Not measured: {problem}\n" for problem in problems))
+    if json_file:
+        rows = [asdict(figure) | {"met": figure.met} for figure in figures]
+        result = {"hardware": hardware, "tiny": tiny, "figures": rows, "problems": problems}
+        json_file.write_text(json.dumps(result, indent=2))
+    raise typer.Exit(1 if problems else 0)
+
+
+if __name__ == "__main__":
+    typer.run(main)
