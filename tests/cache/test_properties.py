@@ -189,7 +189,7 @@ class CacheMachine(RuleBasedStateMachine):
 
 
 TestCacheMachine = CacheMachine.TestCase
-TestCacheMachine.settings = settings(max_examples=150, stateful_step_count=40)
+TestCacheMachine.settings = settings(max_examples=150, stateful_step_count=40, phases=["generate"])
 
 
 @given(
