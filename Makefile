@@ -18,7 +18,7 @@ build/.native: $(VENV)/.installed setup.py $(NATIVE)
 	mkdir -p build && touch $@
 
 demo: setup
-	$(BIN)/hicache-bench multiturn
+	$(BIN)/hicache-bench multiturn --clients 10 --rounds 6 --input-len 48 --output-len 2 --concurrency 1
 
 test: setup
 	$(BIN)/pytest -m 'not slow and not gpu and not plugins'

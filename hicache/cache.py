@@ -35,7 +35,7 @@ class HiCache(Index):
         store: str | Store | None = None,
         write_policy: str = "write_through",
         prefetch_policy: str = "auto",
-        eviction_policy: str = "lru",
+        eviction_policy: str = "learned",
         max_running: int | None = None,
         max_step_tokens: int = 65536,
         layerwise: bool = False,

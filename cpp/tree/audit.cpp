@@ -11,7 +11,7 @@ void require(bool holds, const char* fault) {
 
 }  // namespace
 
-Audit::Audit(Tree& tree, const Mover& mover, const Leases& leases) : tree_(tree) {
+Audit::Audit(Tree& tree, const Mover& mover, const Leases& leases, const Hints& hints) : tree_(tree) {
   for (Tier tier : kMemories) {
     claimed_[tier].resize(tree.pool(tier).issued_);
     claim(tier, tree.pool(tier).returned_);
@@ -25,6 +25,11 @@ Audit::Audit(Tree& tree, const Mover& mover, const Leases& leases) : tree_(tree)
   }
   require(std::ssize(rows) == leases.rows_, "a row has leaked");
   for (const auto& [id, transfer] : mover.transfers_) count_transfer(transfer);
+  for (const auto& [id, hint] : hints.hints_) {
+    if (hint.rank == kPin) holds_[hint.node]++;
+    require(!hint.node || std::ranges::count(hint.node->hints, &hint) == 1, "a hint has lost its node");
+    for (const Node* node = hint.node; node && node->parent; node = node->parent) hinted_[node]++;
+  }
   for (const auto& [key, node] : tree.nodes_) {
     check_node(*node);
     for (const State& state : node->states) {
@@ -38,7 +43,7 @@ Audit::Audit(Tree& tree, const Mover& mover, const Leases& leases) : tree_(tree)
     require(std::ranges::count(claimed_[tier], false) == 0, "a block has leaked");
     require(in_slots_[tier] == pool.in_slots && abandoned_[tier] == pool.abandoned,
             "a tier's counts are off");
-    require(!tree.victim(tier) == !pool.in_slots[Slot::kIdle], "the policy has lost a slot");
+    require(in_queues_[tier] == pool.in_queues, "a queue's count is off");
   }
 }
 
@@ -88,6 +93,7 @@ void Audit::count_transfer(const Mover::Transfer& transfer) {
 }
 
 void Audit::check_node(const Node& node) {
+  require(node.sessions + node.pinned_by == hinted_[&node], "a node's hints are off");
   require(node.holds == holds_[&node], "a node's holds are off");
   require(node.holds || node.children || std::ranges::any_of(node.states, &State::resident),
           "a node has leaked");
@@ -114,6 +120,7 @@ void Audit::check_slot(const Slot& slot) {
   require(slot.empty() || std::ssize(slot.blocks) == tree_.blocks_of(slot.node, slot.component),
           "a slot is part full");
   claim(slot.tier, slot.blocks);
+  in_queues_[slot.tier][slot.rank] += slot.listed * slot.blocks.size();
   in_slots_[slot.tier][slot.use()] += slot.blocks.size();
 }
 

@@ -79,7 +79,8 @@ void Leases::commit(Lease& lease, const Tokens& tokens) {
   open.erase(open.begin(), open.end() - open.size() % tree_.page_tokens);
 
   for (Node* node = lease.tip; node->end > before; node = node->parent) {
-    if (!node->uses) node->uses = 1, node->reply_from = lease.turn;
+    // Opening counted the use of the prompt.
+    if (!node->uses || node->end > lease.goal->end) count_use(lease, *node);
     node->computed = true;
   }
   bool snapshot = false;
@@ -124,11 +125,12 @@ std::pair<Room, Lease*> Leases::fork(Lease& parent) {
   keep_last(parent);
   keep_windows(parent, parent.tip);
   Lease& lease = make(parent.goal, parent.tip, parent.marks);
+  static_cast<Request&>(lease) = parent;
   lease.stage = Lease::kRunning;
   lease.open_page = parent.open_page, lease.loads = parent.loads;
   lease.turn = parent.turn, lease.anchor = parent.anchor, lease.hit = lease.tip->end;
   lease.row = free_rows_.back(), free_rows_.pop_back();
-  for (Node* node = lease.tip; node->parent; node = node->parent) node->uses++;
+  for (Node* node = lease.tip; node->parent; node = node->parent) count_use(lease, *node);
   for (int c = 0; c < tree_.count(); c++) {
     const Component& component = tree_.components[c];
     Order clone{.kind = Order::kClone, .component = c, .device = {parent.row}, .host = {lease.row}};
@@ -153,7 +155,8 @@ std::pair<Room, Lease*> Leases::fork(Lease& parent) {
 void Leases::renew_path(Node* last, int anchor) {
   std::vector<int> needed_from(tree_.count(), last->end);
   for (Node* node = last; node->parent; node = node->parent) {
-    const bool kept = node->end >= anchor || node->keep == Keep::kLandmark || node->children > 1;
+    const bool kept =
+        node->end >= anchor || node->keep == Keep::kLandmark || node->children > 1 || !node->hints.empty();
     if (!kept) node->keep = Keep::kNo;
     for (bool full : {false, true}) {
       for (int c = 0; c < tree_.count(); c++) {
@@ -169,6 +172,7 @@ void Leases::vacate(Lease& lease, bool suspending) {
   unseat(lease);
   if (lease.stage != Lease::kRunning) return;
   keep_last(lease);
+  const int64_t replied = std::max<int64_t>(0, length(lease) - lease.prompt_tokens);
   Pool& pool = tree_.pool(kDevice);
   for (int c = 0; c < tree_.count(); c++) {
     Part& part = lease.parts[c];
@@ -182,6 +186,11 @@ void Leases::vacate(Lease& lease, bool suspending) {
   lease.open_page.clear(), lease.loads.clear();
 
   tree_.compact(lease.tip, lease.hit);
+  if (!suspending && lease.tip->parent && !tree_.is_void(lease.tip)) {
+    tree_.policy().observe(
+        {lease.tip, lease.arrived_s, lease.output_tokens < 0 ? replied : lease.output_tokens});
+    hints_.follow(lease.session, lease.tip);
+  }
   renew_path(lease.tip, lease.anchor);
   for (int c = 0; c < tree_.count(); c++) {
     // This catches up on writes that were skipped, or that waited for a second use.

@@ -13,8 +13,8 @@ Node* after(Node* last, int page) {
 
 }  // namespace
 
-Leases::Leases(Tree& tree, Mover& mover, int rows, int interval)
-    : tree_(tree), mover_(mover), rows_(rows), interval_(interval) {
+Leases::Leases(Tree& tree, Mover& mover, Hints& hints, int rows, int interval)
+    : tree_(tree), mover_(mover), hints_(hints), rows_(rows), interval_(interval) {
   for (int row = rows; row > 0; row--) free_rows_.push_back(row);
 }
 
@@ -29,19 +29,28 @@ Lease& Leases::make(Node* goal, Node* tip, Marks marks) {
   return lease;
 }
 
-Lease& Leases::open(const Tokens& prompt, Marks marks, int limit, bool prefetch) {
+void Leases::count_use(const Lease& lease, Node& node) {
+  if (!node.uses++)
+    node.reply_from = lease.turn, node.priority = lease.priority, node.only_session = lease.session;
+  if (node.only_session != lease.session) node.only_session = 0;
+  node.priority = std::max(node.priority, lease.priority);
+}
+
+Lease& Leases::open(const Tokens& prompt, Marks marks, int limit, std::optional<Request> request) {
   Node* goal = tree_.insert(tree_.root(), prompt, marks);
   Lease& lease = make(goal, tree_.root(), std::move(marks));
   lease.limit = std::min(limit, goal->end);
   lease.turn = std::max<int64_t>(0, std::ssize(prompt) - kTemplateTokens) / tree_.page_tokens;
-  if (prefetch) {
+  if (!request) {
     renew_path(goal, 0);
     return lease;
   }
+  static_cast<Request&>(lease) = *request;
+  lease.prompt_tokens = prompt.size(), lease.arrived_s = tree_.now_s;
   Node* seen = tree_.root();
   for (Node* node = goal; node->parent; node = node->parent) {
-    if (!node->uses) node->reply_from = lease.turn;
-    if (node->uses++ && !seen->parent) seen = node;
+    if (node->uses && !seen->parent) seen = node;
+    count_use(lease, *node);
   }
   lease.seen = seen->end;
   plan(lease, seen);
@@ -71,14 +80,9 @@ bool Leases::retire_dead_branch(const Lease& lease, Node* fork) {
   if (fork->children != 2) return false;
   Node* node = fork->first_child;
   if (node == after(lease.goal, fork->end)) node = node->next_sibling;
-  if (node->reply_from > fork->end) return false;
-  while (node->uses == 1 && node->children == 1) node = node->first_child;
-  if (node->uses != 1 || node->children) return false;
-  for (; node != fork; node = node->parent) {
-    for (State& state : node->states) {
-      for (Slot& slot : state.in) tree_.renew(slot, true);
-    }
-  }
+  // Another session's reply is its own to rewrite.
+  if (node->uses != 1 || node->reply_from > fork->end || node->only_session != lease.session) return false;
+  tree_.retire(node);
   return true;
 }
 

@@ -7,6 +7,7 @@
 // all that its boundary needs on the device, even what is still on its way there.
 #pragma once
 
+#include "hints.hpp"
 #include "mover.hpp"
 
 namespace hicache {
@@ -20,7 +21,16 @@ struct Part {
   Blocks checkpoint;  // recurrent: the state before a tentative step
 };
 
-struct Lease {
+// What the eviction policy and the hints need to know of a lease.
+struct Request {
+  HintId session = 0;
+  int priority = 0;
+  int64_t output_tokens = -1;  // if the caller says so, rather than commit them
+  int64_t prompt_tokens = 0;
+  double arrived_s = 0;
+};
+
+struct Lease : Request {
   enum Stage { kWaiting, kSeated, kRunning } stage = kWaiting;
   LeaseId id = 0;
   Node* goal = nullptr;  // the prompt's last full page. Held, as is the tip
@@ -51,7 +61,7 @@ struct Hit {
 
 class Leases {
  public:
-  Leases(Tree& tree, Mover& mover, int rows, int interval);
+  Leases(Tree& tree, Mover& mover, Hints& hints, int rows, int interval);
 
   Lease& get(LeaseId id);
   size_t size() const { return leases_.size(); }
@@ -60,7 +70,8 @@ class Leases {
   }
 
   // Enters the prompt in the tree, and marks the boundaries to keep along it.
-  Lease& open(const Tokens& prompt, Marks marks, int limit, bool prefetch);
+  // With no request, it only names a prompt to prefetch.
+  Lease& open(const Tokens& prompt, Marks marks, int limit, std::optional<Request> request);
   // Starts bringing all that a boundary needs to the device. Returns the reads to wait for, after which it
   // must be called again. Without room now, it leaves the lease waiting.
   std::pair<Room, std::vector<OrderId>> seat(Lease& lease, int boundary);
@@ -86,6 +97,7 @@ class Leases {
 
   Lease& make(Node* goal, Node* tip, Marks marks);
   void move(Node*& held, Node* to) { tree_.release(std::exchange(held, tree_.hold(to))); }
+  static void count_use(const Lease& lease, Node& node);
   void plan(Lease& lease, Node* seen);
   bool retire_dead_branch(const Lease& lease, Node* fork);
   std::vector<Range> pin_boundary(Node* node, Tier tier);
@@ -104,6 +116,7 @@ class Leases {
 
   Tree& tree_;
   Mover& mover_;
+  Hints& hints_;
   const int rows_, interval_;
   std::vector<int> free_rows_;
   std::unordered_map<LeaseId, Lease> leases_;

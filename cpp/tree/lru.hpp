@@ -6,10 +6,12 @@
 
 namespace hicache {
 
-class Lru final : public Policy {
+class Lru final : public Queue {
  public:
   Lru() { ends_.older = ends_.newer = &ends_; }
   Lru(const Lru&) = delete;
+
+  bool empty() const { return ends_.newer == &ends_; }
 
   void add(Slot& slot) override { add_head(slot, *ends_.older); }
 

@@ -104,7 +104,8 @@ struct Core {
         tree(components_of(components), page_size, device_blocks, host_blocks, eviction_policy,
              hasher_of(chain)),
         mover(tree, write_policy, has_store, order_blocks),
-        leases(tree, mover, py::len(tables.attr("rows")), interval),
+        hints(tree),
+        leases(tree, mover, hints, py::len(tables.attr("rows")), interval),
         steps(tree, mover, leases, tables_of(tables, names), max_length, layerwise) {}
 
   py::object convert(const Order& order, const py::str& identity) const {
@@ -154,6 +155,7 @@ struct Core {
   py::object arrays;  // keeps the tables' memory alive
   Tree tree;
   Mover mover;
+  Hints hints;
   Leases leases;
   Steps steps;
 };
@@ -179,10 +181,16 @@ void bind_enums(py::module_& m) {
 
 void bind_leases(py::class_<Core>& core) {
   core.def("open",
-           [](Core& c, py::handle prompt, Marks marks, int limit, bool prefetch) {
-             const Lease& lease =
-                 c.leases.open(BorrowedTokens(prompt).get(), std::move(marks), limit, prefetch);
-             return std::tuple(lease.id, lease.limit);
+           [](Core& c, py::handle prompt, Marks marks, int limit, HintId session, int priority,
+              int64_t output_tokens) {
+             return c.leases
+                 .open(BorrowedTokens(prompt).get(), std::move(marks), limit,
+                       Request{session, priority, output_tokens})
+                 .id;
+           })
+      .def("open_prefetch",
+           [](Core& c, py::handle prompt, Marks marks, int limit) {
+             return c.leases.open(BorrowedTokens(prompt).get(), std::move(marks), limit, std::nullopt).id;
            })
       .def("peek",
            [](Core& c, py::handle prompt, const Marks& marks) {
@@ -259,6 +267,16 @@ void bind_steps(py::class_<Core>& core) {
       .def_property_readonly("widths", [](Core& c) { return c.steps.widths; });
 }
 
+void bind_hints(py::class_<Core>& core) {
+  core.def("set_time", [](Core& c, double now_s) { c.tree.now_s = now_s; })
+      .def("open_session", [](Core& c, HintId id) { c.hints.open_session(id); })
+      .def("pin",
+           [](Core& c, HintId id, py::handle prompt, const Marks& marks) {
+             c.hints.pin(id, c.tree.insert(c.tree.root(), BorrowedTokens(prompt).get(), marks));
+           })
+      .def("drop_hint", [](Core& c, HintId id, bool done) { c.hints.drop(id, done); });
+}
+
 void bind_tiers(py::class_<Core>& core) {
   core.def("take_orders",
            [](Core& c, const py::str& identity) {
@@ -282,7 +300,7 @@ void bind_tiers(py::class_<Core>& core) {
            })
       .def("audit", [](Core& c) {
         try {
-          Audit(c.tree, c.mover, c.leases);
+          Audit(c.tree, c.mover, c.leases, c.hints);
         } catch (const std::logic_error& fault) {
           py::set_error(PyExc_AssertionError, fault.what());
           throw py::error_already_set();
@@ -314,5 +332,6 @@ PYBIND11_MODULE(_native, m) {
       "layerwise"_a, "tables"_a, "chain"_a);
   bind_leases(core);
   bind_steps(core);
+  bind_hints(core);
   bind_tiers(core);
 }

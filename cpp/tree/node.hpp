@@ -3,6 +3,7 @@
 
 #include <array>
 #include <map>
+#include <memory>
 #include <span>
 
 #include "tokens.hpp"
@@ -13,6 +14,7 @@ using Block = int32_t;
 using Blocks = std::vector<Block>;
 using OrderId = int64_t;
 using LeaseId = int64_t;
+using HintId = int64_t;
 constexpr LeaseId kFresh = std::numeric_limits<LeaseId>::max();  // no hit has counted it yet
 
 // What else a page's bytes depend on, by page: salt and adapter at page 0, media where they begin.
@@ -33,6 +35,15 @@ struct Component {
 };
 
 struct Node;
+struct Run;
+
+// Each tier has a queue per rank, and evicts from the lowest.
+enum Rank : uint8_t { kSpare, kPlain, kSession, kPin, kRanks };
+
+struct Hint {
+  Node* node = nullptr;  // if that is deleted, the hint passes to its parent
+  Rank rank = kSession;
+};
 
 // One component of one node in one tier: all of the node's pages, or the snapshot at its end, or nothing.
 //
@@ -47,15 +58,19 @@ struct Slot {
 
   Node* node = nullptr;
   Blocks blocks;
-  Slot *older = nullptr, *newer = nullptr;  // for the policy that lists it
+  Slot *older = nullptr, *newer = nullptr;  // these four belong to the queue that lists it
+  int64_t stamp = 0;
+  int32_t place = -1;
   int32_t pins = 0, transfers = 0;
   uint16_t component = 0;
   Tier tier = kDevice;
+  Rank rank = kPlain;  // of that queue
   bool listed = false;
   bool leaving = false;
   bool spare = false;  // no kept boundary needs it, so it goes first and is not written back
 
   bool empty() const { return blocks.empty(); }
+  bool stays() const { return !empty() && !leaving; }
   Use use() const { return pins ? kPinned : leaving ? kLeaving : transfers ? kBusy : kIdle; }
   bool evictable() const { return !empty() && use() == kIdle; }
 };
@@ -84,10 +99,14 @@ enum class Keep : uint8_t {
 
 // What holds for each page of a node, and so for both halves after a split.
 struct History {
-  uint64_t scope = 0;      // a digest of the marks so far
-  uint32_t epoch = 0;      // of the last clear() before it
-  int32_t uses = 0;        // leases that have passed through
-  int32_t reply_from = 0;  // where the first of them expected its next turn to part from it
+  uint64_t scope = 0;                   // a digest of the marks so far
+  uint32_t epoch = 0;                   // of the last clear() before it
+  int32_t uses = 0;                     // leases that have passed through
+  int32_t reply_from = 0;               // where the first of them expected its next turn to part from it
+  int32_t priority = 0;                 // the highest of those leases'
+  int32_t sessions = 0, pinned_by = 0;  // hints at or below it
+  HintId only_session = 0;              // if all of those leases were of one
+  std::shared_ptr<Run> run{};           // for the learned policy
   bool computed = false;
 
   bool operator==(const History&) const = default;
@@ -98,8 +117,9 @@ struct Node : History {
   Node *parent = nullptr, *first_child = nullptr, *next_sibling = nullptr, *previous_sibling = nullptr;
   std::vector<Token> tokens;
   std::vector<State> states;  // by component
-  std::string mark;           // of its first page; no other page has one
-  std::string hashes;         // a prefix hash per page, or empty until a store order needs them
+  std::vector<Hint*> hints;
+  std::string mark;    // of its first page; no other page has one
+  std::string hashes;  // a prefix hash per page, or empty until a store order needs them
   uint64_t id = 0, key = 0;
   int32_t start = 0, end = 0;
   int32_t children = 0, holds = 0;

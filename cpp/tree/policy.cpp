@@ -1,12 +1,25 @@
 #include "policy.hpp"
 
+#include "learned.hpp"
 #include "lru.hpp"
+#include "priority.hpp"
 
 namespace hicache {
+namespace {
 
-std::unique_ptr<Policy> make_policy(const std::string& name) {
-  if (name == "lru") return std::make_unique<Lru>();
-  throw InputError("eviction_policy is '" + name + "'; use lru");
+// A policy whose queues share nothing.
+template <class Kind>
+struct Plain final : Policy {
+  std::unique_ptr<Queue> make_queue() override { return std::make_unique<Kind>(); }
+};
+
+}  // namespace
+
+std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, int64_t capacity) {
+  if (name == "learned") return std::make_unique<Learned>(tree, capacity);
+  if (name == "lru") return std::make_unique<Plain<Lru>>();
+  if (name == "priority") return std::make_unique<Plain<ByPriority>>();
+  throw InputError("eviction_policy is '" + name + "'; use one of learned, lru, priority");
 }
 
 }  // namespace hicache

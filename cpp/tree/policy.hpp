@@ -1,4 +1,4 @@
-// The seam for eviction policies. There is one policy per tier.
+// The seam for eviction policies.
 #pragma once
 
 #include <memory>
@@ -7,20 +7,39 @@
 
 namespace hicache {
 
-// The tree lists each slot that has blocks and no pins. A path is listed again, from its tail to its head,
-// whenever a lease ends. Any choice of victim is safe; tails make the best ones, since a page is useless
-// without those before it.
-class Policy {
+class Tree;
+
+// Orders slots of one tier for eviction. The tree lists each slot that has blocks and no pins, and lists a
+// path again, from its tail to its head, whenever a lease ends. Any choice of victim is safe; tails make the
+// best ones, since a page is useless without those before it.
+class Queue {
  public:
-  virtual ~Policy() = default;
+  virtual ~Queue() = default;
   virtual void add(Slot& slot) = 0;
   virtual void remove(Slot& slot) = 0;
   // `head` was cut from the front of `tail`, which is listed. List it as well.
   virtual void add_head(Slot& head, Slot& tail) = 0;
-  // A listed slot that is evictable(), or null if there is none. It stays listed.
+  // A listed slot has lost one that followed it, so it may be a tail now.
+  virtual void expose(Slot&) {}
+  // A listed slot that is evictable(), or null only if there is none. It stays listed.
   virtual Slot* victim() = 0;
 };
 
-std::unique_ptr<Policy> make_policy(const std::string& name);
+// A request that has ended, with `last` its last full page.
+struct Visit {
+  Node* last;
+  double arrived_s;
+  int64_t output_tokens;
+};
+
+class Policy {
+ public:
+  virtual ~Policy() = default;
+  virtual std::unique_ptr<Queue> make_queue() = 0;
+  virtual void observe(const Visit&) {}
+};
+
+// `capacity` is the larger tier's, in blocks.
+std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, int64_t capacity);
 
 }  // namespace hicache

@@ -29,6 +29,7 @@ class Pool {
   void give_all(Blocks& blocks) { give(blocks), blocks = Blocks(); }
 
   std::array<int64_t, Slot::kUses> in_slots{};
+  std::array<int64_t, kRanks> in_queues{};
   int64_t abandoned = 0;  // held by reads that nobody waits for any more
   int64_t evicted = 0;
 

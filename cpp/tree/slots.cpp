@@ -1,22 +1,31 @@
-// Every change to a slot goes through update(), which keeps the pool's counts and the policy's list true.
+// Every change to a slot goes through update(), which keeps the pool's counts and the queues true.
 #include "sequences.hpp"
 #include "tree.hpp"
 
 namespace hicache {
 
-Policy& Tree::list_for(const Slot& slot) {
-  return slot.spare ? tiers_[slot.tier].spares : *tiers_[slot.tier].policy;
+namespace {
+
+Rank rank_of(const Slot& slot) {
+  return slot.spare ? kSpare : slot.node->pinned_by ? kPin : slot.node->sessions ? kSession : kPlain;
 }
 
+}  // namespace
+
 void Tree::unlist(Slot& slot) {
-  if (slot.listed) list_for(slot).remove(slot);
+  if (slot.listed) queue_of(slot).remove(slot);
   slot.listed = false;
 }
 
 template <class Change>
 void Tree::update(Slot& slot, Change change) {
   Pool& blocks = pool(slot.tier);
-  blocks.in_slots[slot.use()] -= slot.blocks.size();
+  auto account = [&](int64_t sign) {
+    blocks.in_slots[slot.use()] += sign * std::ssize(slot.blocks);
+    blocks.in_queues[slot.rank] += sign * slot.listed * std::ssize(slot.blocks);
+  };
+  const bool stayed = slot.stays();
+  account(-1);
   change();
   if (slot.pins) slot.leaving = false;
   if (!slot.pins && !slot.transfers && (slot.leaving || is_void(slot.node))) {
@@ -24,14 +33,17 @@ void Tree::update(Slot& slot, Change change) {
     blocks.give_all(slot.blocks);
     slot.leaving = false;
   }
-  blocks.in_slots[slot.use()] += slot.blocks.size();
-
-  if (slot.empty() || slot.pins || slot.leaving) {
+  if (!slot.stays() || slot.pins) {
     unlist(slot);
     slot.spare = false;
   } else if (!slot.listed) {
-    list_for(slot).add(slot);
-    slot.listed = true;
+    slot.rank = rank_of(slot), slot.listed = true;
+    queue_of(slot).add(slot);
+  }
+  account(+1);
+  if (stayed && !slot.stays()) {
+    Slot& before = slot.node->parent->states[slot.component].in[slot.tier];
+    if (before.listed) queue_of(before).expose(before);
   }
 }
 
@@ -61,20 +73,40 @@ void Tree::occupy(const Range& range, Tier tier, int change) {
 
 void Tree::renew(Slot& slot, bool spare) {
   if (!slot.listed || (spare && slot.spare)) return;
-  unlist(slot);
-  update(slot, [&] { slot.spare = spare; });
+  update(slot, [&] { unlist(slot), slot.spare = spare; });
 }
 
+void Tree::rerank(Slot& slot) {
+  if (slot.rank != rank_of(slot)) renew(slot, slot.spare);
+}
+
+void Tree::retire(Node* top) {
+  std::vector<Node*> nodes = subtree(top);
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    for (State& state : (*node)->states) {
+      for (Slot& slot : state.in) renew(slot, slot.spare || !(*node)->pinned_by);
+    }
+  }
+}
+
+// Pins may keep half of a tier, and hints of both kinds three quarters. What is over that goes first.
 Slot* Tree::victim(Tier tier) {
-  Slot* spare = tiers_[tier].spares.victim();
-  return spare ? spare : tiers_[tier].policy->victim();
+  const Pool& blocks = pool(tier);
+  const int64_t pinned = blocks.in_queues[kPin], hinted = pinned + blocks.in_queues[kSession];
+  const Rank over = 2 * pinned > blocks.capacity()       ? kPin
+                    : 4 * hinted > 3 * blocks.capacity() ? kSession
+                                                         : kSpare;
+  for (Rank rank : {kSpare, over, kPlain, kSession, kPin}) {
+    if (Slot* slot = tiers_[tier].queues[rank]->victim()) return slot;
+  }
+  return nullptr;
 }
 
 void Tree::split_slot(Slot& head, Slot& tail) {
   head.pins = tail.pins, head.transfers = tail.transfers;
-  head.leaving = tail.leaving, head.spare = tail.spare, head.listed = tail.listed;
+  head.leaving = tail.leaving, head.spare = tail.spare, head.listed = tail.listed, head.rank = tail.rank;
   if (!tail.empty()) move_front(tail.blocks, head.blocks, blocks_of(head.node, head.component));
-  if (tail.listed) list_for(tail).add_head(head, tail);
+  if (tail.listed) queue_of(tail).add_head(head, tail);
 }
 
 void Tree::merge_slot(Slot& head, Slot& tail) {

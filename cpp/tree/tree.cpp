@@ -29,8 +29,11 @@ int next_mark(const Marks& marks, int page, int limit) {
 }
 
 bool mergeable(const Node& head, const Node& tail, const std::vector<Component>& components) {
-  if (head.children > 1 || head.holds || head.keep != Keep::kNo || !tail.mark.empty()) return false;
-  if (History(head) != History(tail) || head.hashes.empty() != tail.hashes.empty()) return false;
+  if (head.children > 1 || head.holds || head.keep != Keep::kNo || !head.hints.empty() || !tail.mark.empty())
+    return false;
+  if (static_cast<const History&>(head) != static_cast<const History&>(tail) ||
+      head.hashes.empty() != tail.hashes.empty())
+    return false;
   for (size_t c = 0; c < components.size(); c++) {
     const State &a = head.states[c], &b = tail.states[c];
     bool paged = components[c].paged();
@@ -52,9 +55,15 @@ Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks
     : components(std::move(components)),
       page_tokens(page_tokens),
       hasher_(std::move(hasher)),
-      tiers_{{{Pool(device_blocks), make_policy(policy), {}}, {Pool(host_blocks), make_policy(policy), {}}}},
+      policy_(make_policy(policy, *this, std::max(device_blocks, host_blocks))),
+      tiers_{{{Pool(device_blocks)}, {Pool(host_blocks)}}},
       ghosts_(kGhosts),
-      root_(hold(adopt(make_node({}, 0, 0), nullptr))) {}
+      root_(hold(adopt(make_node({}, 0, 0), nullptr))) {
+  for (Memory& tier : tiers_) {
+    tier.queues = {std::make_unique<Lru>(), policy_->make_queue(), policy_->make_queue(),
+                   policy_->make_queue()};
+  }
+}
 
 bool Tree::has(Component::Kind kind) const {
   return std::ranges::any_of(components, [&](const Component& c) { return c.kind == kind; });
@@ -165,12 +174,14 @@ Node* Tree::split(Node* tail, int page) {
   move_front(tail->tokens, head->tokens, size_t(head->pages()) * page_tokens);
   if (!tail->hashes.empty()) move_front(tail->hashes, head->hashes, head->pages() * kHashBytes);
   tail->start = page;
+  Node* front = adopt(std::move(head), parent);
+  adopt(std::move(owned), front);
   for (int c = 0; c < count(); c++) {
     if (!components[c].paged()) continue;
-    static_cast<Status&>(head->states[c]) = tail->states[c];
-    for (Tier tier : kMemories) split_slot(head->states[c].in[tier], tail->states[c].in[tier]);
+    static_cast<Status&>(front->states[c]) = tail->states[c];
+    for (Tier tier : kMemories) split_slot(front->states[c].in[tier], tail->states[c].in[tier]);
   }
-  return adopt(std::move(owned), adopt(std::move(head), parent))->parent;
+  return front;
 }
 
 void Tree::merge(Node* head, Node* tail) {
@@ -202,15 +213,25 @@ void Tree::release(Node* node) {
       uint64_t digest = ghost(node);
       ghosts_[digest % ghosts_.size()] = digest;
     }
+    for (Hint* hint : node->hints) {
+      if ((hint->node = node->parent)) hint->node->hints.push_back(hint);
+    }
     node = disown(node)->parent;
   }
 }
 
-void Tree::clear() {
-  std::vector<Node*> old{hold(root_)};
-  for (size_t i = 0; i < old.size(); i++) {
-    for (Node* node = old[i]->first_child; node; node = node->next_sibling) old.push_back(hold(node));
+// Parents come before their children.
+std::vector<Node*> Tree::subtree(Node* top) {
+  std::vector<Node*> nodes{top};
+  for (size_t i = 0; i < nodes.size(); i++) {
+    for (Node* node = nodes[i]->first_child; node; node = node->next_sibling) nodes.push_back(node);
   }
+  return nodes;
+}
+
+void Tree::clear() {
+  std::vector<Node*> old = subtree(root_);
+  for (Node* node : old) hold(node);
   release(root_);
   root_ = hold(adopt(make_node({.epoch = root_->epoch + 1}, 0, 0), nullptr));
   for (Node* node : old) {

@@ -31,6 +31,7 @@ class Tree {
 
   const std::vector<Component> components;
   const int page_tokens;
+  double now_s = 0;
 
   int count() const { return components.size(); }
   bool has(Component::Kind kind) const;
@@ -82,15 +83,19 @@ class Tree {
   void leave(Slot& slot);
   // Counts as a use just now, unless it is spare.
   void renew(Slot& slot, bool spare);
+  // Moves it to another queue if its node's hints have changed.
+  void rerank(Slot& slot);
+  // Makes spare all that is at or below a node, tails first.
+  void retire(Node* top);
   Slot* victim(Tier tier);
+  Policy& policy() { return *policy_; }
 
  private:
   friend class Audit;
 
   struct Memory {
     Pool pool;
-    std::unique_ptr<Policy> policy;
-    Lru spares;
+    std::array<std::unique_ptr<Queue>, kRanks> queues{};
   };
 
   std::unique_ptr<Node> make_node(const History& history, int start, int end);
@@ -104,12 +109,14 @@ class Tree {
 
   void split_slot(Slot& head, Slot& tail);
   void merge_slot(Slot& head, Slot& tail);
-  Policy& list_for(const Slot& slot);
+  Queue& queue_of(const Slot& slot) { return *tiers_[slot.tier].queues[slot.rank]; }
+  static std::vector<Node*> subtree(Node* top);
   void unlist(Slot& slot);
   template <class Change>
   void update(Slot& slot, Change change);
 
   Hasher hasher_;
+  std::unique_ptr<Policy> policy_;
   std::array<Memory, 2> tiers_;
   std::unordered_multimap<uint64_t, std::unique_ptr<Node>> nodes_;  // by key: parent, mark and first page
   std::vector<uint64_t> ghosts_;

@@ -43,10 +43,18 @@ class Tree:
         """A component is its kind, its blocks to a page or snapshot, and its window."""
 
     def open(
-        self, prompt: Tokens, marks: Mapping[int, bytes], limit: int, prefetch: bool, /
-    ) -> tuple[int, int]:
-        """Return the lease, and the limit of its hit."""
+        self,
+        prompt: Tokens,
+        marks: Mapping[int, bytes],
+        limit: int,
+        session: int,
+        priority: int,
+        output_tokens: int,
+        /,
+    ) -> int:
+        """`session` is 0 for none, and `output_tokens` -1 to count those committed."""
 
+    def open_prefetch(self, prompt: Tokens, marks: Mapping[int, bytes], limit: int, /) -> int: ...
     def peek(self, prompt: Tokens, marks: Mapping[int, bytes], /) -> int: ...
     def resident(self, lease: int, /) -> int:
         """The deepest boundary that memory can serve."""
@@ -92,6 +100,10 @@ class Tree:
     def widths(self) -> list[int]:
         """By component, how much of its table the last step changed."""
 
+    def set_time(self, now_s: float, /) -> None: ...
+    def open_session(self, hint: int, /) -> None: ...
+    def pin(self, hint: int, prompt: Tokens, marks: Mapping[int, bytes], /) -> None: ...
+    def drop_hint(self, hint: int, done: bool, /) -> None: ...
     def take_orders(self, identity: str, /) -> list[Order]: ...
     def complete(self, order: int, pages: int, faulted: bool, /) -> int:
         """Return the page at which the order's success ends."""

@@ -16,6 +16,7 @@ from hicache.spec import FullAttention, ModelSpec, Paged, SlidingWindow, require
 from hicache.tree import hashes
 from hicache.tree._native import Kind, Tree, WritePolicy
 from hicache.tree.admission import POLL_S, Admission, Claim
+from hicache.tree.hints import Hints
 from hicache.tree.hit import TIERS
 from hicache.tree.lease import Lease
 from hicache.tree.patience import Patience
@@ -26,6 +27,7 @@ from hicache.tree.traffic import Traffic
 
 _MEMORIES = TIERS[:2]
 _LONGEST_TOKENS = 1 << 20  # Bounds the width of page tables.
+_LARGEST_INT = 2**31 - 1
 _ORDER_BYTES = 32 << 20
 _INTERVAL_TOKENS = 8192
 _INTERVAL_WINDOWS = 8
@@ -45,7 +47,7 @@ class Index:
         device: str | torch.device = "cpu",
         write_policy: str = "write_through",
         prefetch_policy: str = "auto",
-        eviction_policy: str = "lru",
+        eviction_policy: str = "learned",
         max_running: int = 256,
         max_step_tokens: int = 65536,
         layerwise: bool = False,
@@ -100,6 +102,7 @@ class Index:
         )
         self._traffic = Traffic(self._tree, link, spec.identity)
         self._admission = Admission(self._tree, self._traffic, layout, patience, clock, layerwise, stall_s)
+        self._hints = Hints(self._tree)
         self._stepper = Stepper(self._admission, tables, patience.prefill)
 
     def lease(
@@ -111,17 +114,26 @@ class Index:
         media: Mapping[int, str] | None = None,
         max_hit: int | None = None,
         follow: bool = False,
+        session: str | None = None,
+        priority: int = 0,
+        output_tokens: int | None = None,
     ) -> Lease:
         """Match a prompt, pin what hits, and start loading it."""
         length, marks = self._check_prompt(tokens, salt, adapter, media)
-        if length > self.max_tokens:
-            way_out = "shorten it" + (", or raise device_size" if self.max_tokens < _LONGEST_TOKENS else "")
-            raise InputError(f"the prompt has {length} tokens, and at most {self.max_tokens} fit; {way_out}")
+        self._require_fit(length)
         if max_hit is None:
             max_hit = max(0, length - 1)
         else:
             require_count("max_hit", max_hit, 0)
-        claim = Claim(*self._tree.open(tokens, marks, min(max_hit, length) // self.page_size, False), length)
+        if type(priority) is not int or abs(priority) > _LARGEST_INT:
+            raise InputError(f"priority is {priority!r}; give a whole number within ±{_LARGEST_INT}")
+        if output_tokens is not None:
+            require_count("output_tokens", output_tokens, 0)
+        self._tick()
+        hint = 0 if session is None else self._hints.use_session(session)
+        limit = min(max_hit, length) // self.page_size
+        outputs = -1 if output_tokens is None else min(output_tokens, _LARGEST_INT)
+        claim = Claim(self._tree.open(tokens, marks, limit, hint, priority, outputs), limit, length)
         self._admission.admit(claim, follow)
         return Lease(self._admission, claim)
 
@@ -149,7 +161,27 @@ class Index:
         length, marks = self._check_prompt(tokens, salt, adapter, media)
         if self._prefetches:
             limit = max(0, min(length, self.max_tokens) - 1) // self.page_size
-            self._admission.prefetch(*self._tree.open(tokens, marks, limit, True))
+            self._admission.prefetch(self._tree.open_prefetch(tokens, marks, limit), limit)
+
+    def pin(
+        self,
+        tokens: Tokens,
+        ttl_s: float,
+        *,
+        salt: str | None = None,
+        adapter: str | None = None,
+        media: Mapping[int, str] | None = None,
+    ) -> None:
+        """Evict a prefix last, for a time. It covers pages that are cached now, and those computed later."""
+        length, marks = self._check_prompt(tokens, salt, adapter, media)
+        self._require_fit(length)
+        self._tick()
+        self._hints.pin(tokens, marks, ttl_s)
+
+    def close_session(self, session: str) -> bool:
+        """Evict first what only this session used. Returns whether it was open."""
+        self._traffic.require_open()
+        return self._hints.close_session(session)
 
     def prepare(
         self,
@@ -167,6 +199,7 @@ class Index:
         """Apply the transfers that have ended. With a timeout, first wait that long for one."""
         self._traffic.require_open()
         self._admission.poll(timeout_s)
+        self._tick()
 
     def flush(self, timeout_s: float = 10.0) -> bool:
         """Wait for the transfers in flight, and return whether all of them ended."""
@@ -224,6 +257,7 @@ class Index:
             "token_bytes": self._layout.spec.token_bytes,
             "leases": leases,
             "nodes": nodes,
+            **self._hints.stats(),
             "orders_in_flight": len(self._traffic.in_flight),
             "write_queue_bytes": writing * block_bytes,
             "skipped_write_bytes": skipped * block_bytes,
@@ -256,6 +290,16 @@ class Index:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _tick(self) -> None:
+        now_s = self._admission.clock()
+        self._tree.set_time(now_s)
+        self._hints.expire(now_s)
+
+    def _require_fit(self, length: int) -> None:
+        if length > self.max_tokens:
+            way_out = "shorten it" + (", or raise device_size" if self.max_tokens < _LONGEST_TOKENS else "")
+            raise InputError(f"the prompt has {length} tokens, and at most {self.max_tokens} fit; {way_out}")
 
     def _check_prompt(
         self, tokens: Tokens, salt: str | None, adapter: str | None, media: Mapping[int, str] | None

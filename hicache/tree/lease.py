@@ -107,6 +107,7 @@ class Lease:
         claim.stage = "closed"
         del admission.claims[claim.id]
         admission.withdraw(claim)
+        admission.tree.set_time(admission.clock())
         admission.tree.close(claim.id)
         admission.traffic.send()
 

@@ -45,7 +45,7 @@ class CacheMachine(RuleBasedStateMachine):
         page_size=st.sampled_from([1, 2, 3, 4, 8, 16]),
         device=st.sampled_from([None, 1, 1.5, 3]),
         host=st.sampled_from([0, 0.3, 2]),
-        eviction_policy=st.sampled_from(["lru"]),
+        eviction_policy=st.sampled_from(["lru", "learned", "priority"]),
     )
     def start(self, components, page_size, device, host, eviction_policy):
         self.spec = spec_of(**{f"c{i}": component for i, component in enumerate(components)})

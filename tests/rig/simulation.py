@@ -34,6 +34,7 @@ WEIGHTS = {
     "damage": 10,
     "outage": 4,
     "recover": 25,
+    "hint": 5,
     "evict": 3,
     "clear": 0.7,
     "change_weights": 0.7,
@@ -75,7 +76,7 @@ class Simulation:
                 ["write_through", "write_through", "write_through_selective", "write_back"]
             ),
             prefetch_policy=rng.choice(["auto", "timeout", "wait_complete", "best_effort"]),
-            eviction_policy=rng.choice(["lru"]),
+            eviction_policy=rng.choice(["lru", "learned", "priority"]),
             max_running=6,
             max_step_tokens=2048,
             layerwise=layerwise,
@@ -137,10 +138,17 @@ class Simulation:
         if len(self.requests) < 7:
             rng = self.random
             options = {"salt": rng.choice([None, None, None, "other"]), "follow": rng.random() < 0.3}
+            options |= {"session": rng.choice([None, "a", "b", "c"]), "priority": rng.randint(-1, 1)}
             self.requests.append(self.model.open(self.some_prompt(), **options))
 
     def prefetch(self):
         self.cache.prefetch(self.some_prompt())
+
+    def hint(self):
+        if self.random.random() < 0.3:
+            self.cache.pin(self.some_prompt(), self.random.choice([0.1, 10]))
+        else:
+            self.cache.close_session(self.random.choice("abc"))
 
     def close(self):
         done = [request for request in self.ready() if not request.left]

@@ -1,0 +1,33 @@
+// Evicts the tail that promises the fewest hits for the bytes and time that it is held.
+//
+// Trails classes each request and gives its nodes their runs, and ReuseModel says what a run of some kind and
+// age promises. A queue compares a few tails drawn at random, the runners-up of its last choice, and those
+// newly exposed, which comes close to comparing all of them. The draws are seeded, so ranks choose alike.
+#pragma once
+
+#include "policy.hpp"
+#include "trails.hpp"
+
+namespace hicache {
+
+class Learned final : public Policy {
+ public:
+  Learned(Tree& tree, int64_t capacity);
+
+  std::unique_ptr<Queue> make_queue() override;
+  void observe(const Visit& visit) override;
+  float worth(const Slot& slot);
+  bool is_tail(const Slot& slot) const;
+
+ private:
+  float density(const Slot& slot) const;
+
+  Tree& tree_;
+  const bool hybrid_;
+  const int64_t page_blocks_;  // of full attention
+  ReuseModel model_;
+  Trails trails_;
+  std::vector<uint32_t> prints_;
+};
+
+}  // namespace hicache
