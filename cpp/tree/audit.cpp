@@ -25,10 +25,12 @@ Audit::Audit(Tree& tree, const Mover& mover, const Leases& leases, const Hints& 
   }
   require(std::ssize(rows) == leases.rows_, "a row has leaked");
   for (const auto& [id, transfer] : mover.transfers_) count_transfer(transfer);
-  for (const auto& [id, hint] : hints.hints_) {
-    if (hint.rank == kPin) holds_[hint.node]++;
-    require(!hint.node || std::ranges::count(hint.node->hints, &hint) == 1, "a hint has lost its node");
-    for (const Node* node = hint.node; node && node->parent; node = node->parent) hinted_[node]++;
+  for (const auto& [id, branches] : hints.hints_) {
+    for (const Hint& hint : branches) {
+      if (hint.rank == kPin) holds_[hint.node]++;
+      require(!hint.node || std::ranges::count(hint.node->hints, &hint) == 1, "a hint has lost its node");
+      for (const Node* node = hint.node; node && node->parent; node = node->parent) hinted_[node]++;
+    }
   }
   for (const auto& [key, node] : tree.nodes_) {
     check_node(*node);

@@ -1,6 +1,16 @@
 #include "hints.hpp"
 
 namespace hicache {
+namespace {
+
+constexpr size_t kMostBranches = 16;  // an agent's sub-tasks take turns in one session
+
+bool leads_to(const Node* node, const Node* last) {
+  while (last->end > node->end) last = last->parent;
+  return last == node;
+}
+
+}  // namespace
 
 void Hints::count(Node* last, Rank rank, int change) {
   for (Node* node = last; node->parent; node = node->parent) {
@@ -11,27 +21,40 @@ void Hints::count(Node* last, Rank rank, int change) {
   }
 }
 
-void Hints::place(Hint& hint, Node* last) {
-  count(last, hint.rank, +1);
-  lift(hint);
-  hint.node = last;
-  last->hints.push_back(&hint);
+void Hints::place(HintId id, Node* last, Rank rank) {
+  count(last, rank, +1);
+  last->hints.push_back(&hints_[id].emplace_back(Hint{last, rank}));
 }
 
-void Hints::lift(Hint& hint) {
+// If `retired` names a session, what only it used along this path becomes spare.
+void Hints::lift(Hint& hint, HintId retired) {
   if (!hint.node) return;
   count(hint.node, hint.rank, -1);
   std::erase(hint.node->hints, &hint);
+  Node* top = nullptr;
+  for (Node* node = hint.node; retired && node->only_session == retired && !node->sessions;
+       node = node->parent) {
+    top = node;
+  }
+  if (top) tree_.retire(top);
+  if (hint.rank == kPin) tree_.release(hint.node);
 }
 
 void Hints::follow(HintId id, Node* last) {
-  if (auto found = hints_.find(id); found != hints_.end()) place(found->second, last);
+  if (!hints_.contains(id)) return;
+  place(id, last, kSession);
+  std::list<Hint>& branches = hints_[id];
+  branches.remove_if([&](Hint& hint) {
+    const bool outgrown = &hint != &branches.back() && (!hint.node || leads_to(hint.node, last));
+    if (outgrown) lift(hint, 0);
+    return outgrown;
+  });
+  if (branches.size() > kMostBranches) lift(branches.front(), id), branches.pop_front();
 }
 
 // Unlike a session, a pin holds its node, so that it also covers pages that are computed later.
 void Hints::pin(HintId id, Node* last) {
-  hints_[id].rank = kPin;
-  place(hints_[id], tree_.hold(last));
+  place(id, tree_.hold(last), kPin);
   last->keep = Keep::kLandmark;
   for (int c = 0; c < tree_.count(); c++) {
     for (Tier tier : kMemories) {
@@ -41,14 +64,8 @@ void Hints::pin(HintId id, Node* last) {
 }
 
 void Hints::drop(HintId id, bool done) {
-  auto entry = hints_.extract(id);
-  Hint& hint = entry.mapped();
-  lift(hint);
-  if (hint.rank == kPin) tree_.release(hint.node);
-  Node* top = nullptr;
-  for (Node* node = done ? hint.node : nullptr; node && node->only_session == id; node = node->parent)
-    top = node;
-  if (top) tree_.retire(top);
+  for (Hint& hint : hints_.at(id)) lift(hint, done ? id : 0);
+  hints_.erase(id);
 }
 
 }  // namespace hicache

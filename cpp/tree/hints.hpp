@@ -4,6 +4,8 @@
 // never refuse a step.
 #pragma once
 
+#include <list>
+
 #include "tree.hpp"
 
 namespace hicache {
@@ -12,8 +14,8 @@ class Hints {
  public:
   explicit Hints(Tree& tree) : tree_(tree) {}
 
-  void open_session(HintId id) { hints_[id].rank = kSession; }
-  // Moves a session, if it is still open, to where its latest request ended.
+  void open_session(HintId id) { hints_[id]; }
+  // Extends a session, if it is still open, to where a request of it has ended.
   void follow(HintId id, Node* last);
   void pin(HintId id, Node* last);
   // With `done`, what only this session used goes first from now on.
@@ -22,12 +24,12 @@ class Hints {
  private:
   friend class Audit;
 
-  void place(Hint& hint, Node* last);
-  void lift(Hint& hint);
+  void place(HintId id, Node* last, Rank rank);
+  void lift(Hint& hint, HintId retired);
   void count(Node* last, Rank rank, int change);
 
   Tree& tree_;
-  std::unordered_map<HintId, Hint> hints_;
+  std::unordered_map<HintId, std::list<Hint>> hints_;  // a session has one for each branch, the oldest first
 };
 
 }  // namespace hicache
