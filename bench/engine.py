@@ -45,7 +45,7 @@ def time_stock(stock, prompts, steps):
     start, tokens, state, times = now(stock.device), prompts.to(stock.device), {}, []
     for _ in range(steps + 1):
         output = stock(input_ids=tokens, use_cache=True, logits_to_keep=1, **state)
-        state = {name: output[name] for name in ("cache", "past_key_values") if name in output}
+        state = next({name: output[name]} for name in ("cache", "past_key_values") if name in output)
         tokens = output.logits.argmax(-1)
         tokens.tolist()
         times.append(now(stock.device))
@@ -95,19 +95,38 @@ def never_hit(model, args, draw):
         ) as tiered,
     ):
         cached, plain = Engine(model, tiered), Engine(model, bare, reuse=False)
-        sides = {
-            "cached": lambda prompts: sum(time_engine(cached, prompts, args.steps)),
-            "plain": lambda prompts: sum(time_engine(plain, prompts, args.steps)),
-        }
-        costs = [1 - b / a for a, b in zip(*interleave(sides, draw, args.rounds), strict=True)]
-    error = statistics.stdev(costs) / len(costs) ** 0.5
-    return {
-        "never_hit": {
-            "cost": statistics.mean(costs),
-            "standard_error": error,
-            "median": statistics.median(costs),
-        }
+        sides = {"cached": split_time(cached, args.steps), "plain": split_time(plain, args.steps)}
+        ours, theirs = interleave(sides, draw, args.rounds)
+        busy_s = sum(tiered.stats()[lane]["busy_s"] for lane in ("load", "backup", "lookup", "read", "write"))
+    costs = [1 - b[0] / a[0] for a, b in zip(ours, theirs, strict=True)]
+    round_s = statistics.mean(total for total, _ in ours)
+    figures = {
+        "cost": statistics.mean(costs),
+        "standard_error": statistics.stdev(costs) / len(costs) ** 0.5,
+        # The forward's own jitter can drown the cost, so its two parts are also counted directly.
+        "engine_thread": statistics.mean(a[1] - b[1] for a, b in zip(ours, theirs, strict=True)) / round_s,
+        "workers_busy": busy_s / (args.rounds + 1) / round_s,
     }
+    return {"never_hit": figures}
+
+
+def split_time(engine, steps):
+    """A function of prompts that gives the seconds in all, and those outside the forward."""
+    forward, inside = engine.runner.forward, []
+
+    def timed(*arguments):
+        start = now(engine.model.device)
+        logits = forward(*arguments)
+        inside.append(now(engine.model.device) - start)
+        return logits
+
+    def run(prompts):
+        inside.clear()
+        total = sum(time_engine(engine, prompts, steps))
+        return total, total - sum(inside)
+
+    engine.runner.forward = timed
+    return run
 
 
 def main(argv=None):

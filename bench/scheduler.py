@@ -66,7 +66,7 @@ def light_wait(model, scale):
     """The longest wait for a first token, in steps, of a client that sends one cold request at a time."""
     result = {}
     for order in ORDERS:
-        for flood in (int(256 * scale), int(1024 * scale)):
+        for flood in (int(32 * scale), int(128 * scale)):
             with model.open_cache(device_size=f"{8 * PREFIX_TOKENS}tok", host_size=0) as cache:
                 engine, waits = Engine(model, cache, order=order), []
                 requests = iter(workload(6 * flood + 1000, 32, client="flood"))
