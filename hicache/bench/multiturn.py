@@ -12,14 +12,16 @@ from urllib.parse import quote
 from typer import Option
 
 from hicache import InputError
-from hicache.bench import report
+from hicache.bench import plots, report
 from hicache.bench.conversations import Conversation, read_conversations
 from hicache.bench.rounds import Run, Target, play
 from hicache.bench.sizing import pick_sizes
+from hicache.bench.synthetic import SyntheticModel, SyntheticTarget
 from hicache.bench.targets import EngineTarget, Server, ServerTarget
 from hicache.bench.workloads import RandomClients, RecordedClients, Workload
-from hicache.engine import Engine, load_model
+from hicache.engine import Engine, Model, load_model
 from hicache.engine.options import Options, shared_flags
+from hicache.engine.shapes import load_tokenizer
 from hicache.engine.text import Codec
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,13 +45,21 @@ def multiturn(
     limit: Annotated[int | None, _count("Take only the first N conversations.")] = None,
     concurrency: Annotated[int, _count("The most requests open at once.")] = 64,
     url: Annotated[str | None, Option(help="Measure this OpenAI-compatible server instead.")] = None,
-    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Save the results.")] = None,
+    synthetic: Annotated[
+        str | None,
+        Option(metavar="KINDS", help="Small verified pages in place of a model, such as full,window,state."),
+    ] = None,
+    json_file: report.JsonPath = None,
+    plot: report.PlotPath = None,
 ) -> None:
     """Run conversations with no cache, then with each tier added, and compare.
 
     The default model is SmolLM2-135M-Instruct. Sizes that are not given are picked so that each tier matters.
     """
     report.check_writable("--json", json_file)
+    plots.check_path(plot)
+    if synthetic is not None and (options.model or url or conversations):
+        raise InputError("--synthetic needs no model; leave out --model, --url and --conversations")
     counts = {"clients": clients, "rounds": rounds, "input_len": input_len}
     given = {name: count for name, count in counts.items() if count is not None}
     if conversations and given:
@@ -59,9 +69,18 @@ def multiturn(
         raise InputError("--limit counts conversations; give --conversations FILE, or use --clients")
     recorded = read_conversations(conversations, limit) if conversations else []
     plan = _Plan(recorded, _RANDOM_DEFAULTS | given, output_len)
-    result = _on_server(url, options, plan, concurrency) if url else _on_engine(options, plan, concurrency)
+    if url is not None:
+        result = _on_server(url, options, plan, concurrency)
+    elif synthetic is not None:
+        result = _on_tiers(SyntheticModel(synthetic), options, plan, concurrency)
+    else:
+        name = options.model or DEFAULT_MODEL
+        report.say(f"Loading {name}")
+        model = load_model(name, device=options.device, dtype=options.dtype)
+        result = _on_tiers(model, options, plan, concurrency)
     report.print_multiturn(result)
     report.write_json(json_file, result)
+    plots.draw_multiturn(plot, result)
 
 
 @dataclass(frozen=True)
@@ -94,25 +113,25 @@ class _Plan:
         return RecordedClients(prompts, output_len=self.output_len)
 
 
-def _on_engine(options: Options, plan: _Plan, concurrency: int) -> dict[str, Any]:
-    name = options.model or DEFAULT_MODEL
-    report.say(f"Loading {name}")
-    model = load_model(name, device=options.device, dtype=options.dtype)
+def _on_tiers(
+    model: Model | SyntheticModel, options: Options, plan: _Plan, concurrency: int
+) -> dict[str, Any]:
     workload = plan.workload(model.tokenizer, model.vocab_size, model.context_length)
     longest = max(max(workload.lengths(number)) for number in range(workload.rounds))
 
     @contextmanager
     def target(options: Options, *, reuse: bool) -> Iterator[Target]:
-        with (
-            model.open_cache(**options.cache_arguments()) as cache,
-            Engine(model, cache, reuse=reuse) as engine,
-        ):
-            if longest > engine.max_length:
+        with model.open_cache(**options.cache_arguments()) as cache:
+            if longest > cache.max_tokens:
                 raise InputError(
-                    f"--device-size is {options.device_size!r}, which holds {engine.max_length:,} tokens, "
+                    f"--device-size is {options.device_size!r}, which holds {cache.max_tokens:,} tokens, "
                     f"but the longest request has {longest:,}; give more, or leave it out"
                 )
-            yield EngineTarget(engine, concurrency)
+            if isinstance(model, SyntheticModel):
+                yield SyntheticTarget(model, cache, reuse=reuse)
+            else:
+                with Engine(model, cache, reuse=reuse) as engine:
+                    yield EngineTarget(engine, concurrency)
 
     with _settled(options, *pick_sizes(model.spec, model.device, options.page_size, workload)) as options:
         # Every setting is tried before the first run, so that a wrong one fails at once.
@@ -126,7 +145,7 @@ def _on_engine(options: Options, plan: _Plan, concurrency: int) -> dict[str, Any
             with target(run_options, reuse=run_name != "none") as opened:
                 runs.append(_play(run_name, workload, opened, options))
     settings = {
-        "model": name,
+        "model": model.name,
         "dtype": dtype,
         "device_size": options.device_size,
         "host_size": options.host_size,
@@ -135,8 +154,6 @@ def _on_engine(options: Options, plan: _Plan, concurrency: int) -> dict[str, Any
 
 
 def _on_server(url: str, options: Options, plan: _Plan, concurrency: int) -> dict[str, Any]:
-    from transformers import AutoTokenizer
-
     if replace(options, model=None, page_size=Options.page_size) != Options():
         raise InputError("with --url, the server sets up its own cache; give only --model and --page-size")
     if options.page_size < 1:
@@ -145,9 +162,9 @@ def _on_server(url: str, options: Options, plan: _Plan, concurrency: int) -> dic
     with closing(server.client):
         name = options.model or server.model
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError):
-            raise InputError(f"no tokenizer was found for {name!r}; name its model with --model") from None
+            tokenizer = load_tokenizer(name)
+        except InputError as error:
+            raise InputError(f"{error}. --model names where the server's tokenizer is") from None
         # New prompts each time, for a server that knows no salt.
         workload = plan.workload(tokenizer, len(tokenizer), None, seed=secrets.randbits(32))
         report.say(f"{_describe(workload, options)}, against {server.name}")

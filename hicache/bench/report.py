@@ -5,14 +5,18 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
+from typer import Option
 
 from hicache import InputError
+
+JsonPath = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the results.")]
+PlotPath = Annotated[Path | None, Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")]
 
 TIERS = ("device", "host", "store")
 _LABELS = {"none": "no cache", "host": "+ host", "store": "+ store"}
@@ -96,4 +100,4 @@ def _percent(rate: float | None) -> str:
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"

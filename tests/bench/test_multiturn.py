@@ -60,6 +60,11 @@ def test_picked_sizes_make_each_tier_matter_and_the_store_reaches_the_ceiling(be
     assert "+ store" in bench.out
 
 
+@pytest.mark.parametrize("kinds", ["full", "full,window,state", "state"])
+def test_synthetic_pages_need_no_model(bench, kinds):
+    assert_each_tier_matters(bench(f"--synthetic {kinds} --clients 24 --rounds 5 --input-len 400"))
+
+
 def test_conversations_go_through_the_template(bench, folder, tmp_path):
     def chat(*texts):
         return {
@@ -106,6 +111,8 @@ def test_a_wrong_token_is_noticed(bench, folder, monkeypatch):
         ("--json {model}/absent/out.json", "cannot be written"),
         ("--conversations {model}/absent", "No such file"),
         ("--conversations {model}/absent --clients 2", "use --limit"),
+        ("--synthetic full", "leave out --model"),
+        ("--plot out.gif", "end its name"),
         ("--limit 2", "give --conversations"),
         ("--url localhost --store none", "its own cache"),
     ],

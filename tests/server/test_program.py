@@ -1,5 +1,6 @@
 """hicache-serve as a process: its start, its log, and what outlives it."""
 
+import json
 import random
 import re
 import shutil
@@ -24,7 +25,8 @@ CHAT = [{"role": "user", "content": "My secret is this: " + "la " * 40}]
 
 
 def test_sigterm_finishes_open_requests_and_a_restart_hits(folder, tmp_path):
-    with program(folder, tmp_path, *SIZES, "--write-policy", "write_back", key="sesame") as server:
+    flags = ("--write-policy", "write_back", "--record-trace", tmp_path / "trace")
+    with program(folder, tmp_path, *SIZES, *flags, key="sesame") as server:
         stream = server.chat(CHAT, {"cache_salt": "pepper"}, max_tokens=100, stream=True)
         server.process.terminate()
         text = "".join((choice := event.choices[0]).delta.content for event in stream)
@@ -36,6 +38,7 @@ def test_sigterm_finishes_open_requests_and_a_restart_hits(folder, tmp_path):
     assert re.search(r"Store: .* bytes\), \d+ tokens, at disk://", log)
     assert "audit passed" in log
     assert not re.search("secret|sesame|pepper|Traceback", log)
+    assert json.loads((tmp_path / "trace").read_text())["output_length"] == 100
     store = tmp_path / "hicache" / "store"
     assert {path.stat().st_mode & 0o077 for path in (store, *store.iterdir())} == {0}
 

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
@@ -11,6 +13,7 @@ from typer import Option
 from hicache import InputError
 from hicache.engine import Engine, load_model
 from hicache.engine.options import Options, new_program, run_program, shared_flags
+from hicache.engine.recorder import TraceRecorder
 
 program = new_program()
 
@@ -30,6 +33,9 @@ def serve(
     shutdown_timeout: Annotated[
         int, Option(min=0, metavar="SECONDS", help="How long open requests may go on after SIGTERM.")
     ] = 20,
+    record_trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Append each request, as hashes, for hicache-bench replay.")
+    ] = None,
 ) -> None:
     """Serve a model over the OpenAI API, with a device tier, a host tier and a store behind it."""
     # The web framework is slow to import, and --help needs none of it.
@@ -49,11 +55,14 @@ def serve(
     arguments = options.cache_arguments()
     if options.store is None:
         arguments["store"] = f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"
-    with bind(host, port, guarded=api_key is not None) as listener:
+    with (
+        bind(host, port, guarded=api_key is not None) as listener,
+        TraceRecorder(record_trace, options.page_size) if record_trace else nullcontext() as recorder,
+    ):
         model = load_model(options.model, device=options.device, dtype=options.dtype)
         with model.open_cache(**arguments) as cache, Engine(model, cache) as engine:
             log_tiers(cache.stats(), arguments.get("store"))
-            service = Service(options.model, model, cache, engine, max_requests)
+            service = Service(options.model, model, cache, engine, max_requests, recorder)
             app = create_app(service, api_key=api_key, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.
             sys.setswitchinterval(0.0005)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from hicache import HiCache, InputError
 from hicache.engine import Engine, Model, Request
+from hicache.engine.recorder import TraceRecorder
 from hicache.engine.server.choices import Choice, Piece
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.loop import EngineLoop
@@ -28,7 +29,15 @@ Result = TypeVar("Result")
 
 
 class Service:
-    def __init__(self, name: str, model: Model, cache: HiCache, engine: Engine, max_requests: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        cache: HiCache,
+        engine: Engine,
+        max_requests: int,
+        recorder: TraceRecorder | None = None,
+    ) -> None:
         self.name, self.cache, self.engine = name, cache, engine
         self.loop = EngineLoop(engine, cache)
         self.metrics = Metrics()
@@ -36,6 +45,7 @@ class Service:
         self.max_length = engine.max_length
         self.open_requests = 0
         self._max_requests, self._context_length = max_requests, model.context_length
+        self._recorder = recorder
         self._codec = Codec(model.tokenizer)
         # Two threads, so that one long text does not hold up the short ones.
         self._tokenizing = ThreadPoolExecutor(2, "hicache-tokenizer")
@@ -63,7 +73,7 @@ class Service:
                 self.name, self._codec, logprobs=scored, token_ids=body.return_token_ids
             )
             pieces, left = [Piece() for _ in choices], len(choices)
-            with self.loop.submit(requests) as job:
+            with self._recording(choices), self.loop.submit(requests) as job:
                 while left:
                     index, output = await job.next()
                     choice, piece = choices[index], pieces[index]
@@ -105,6 +115,24 @@ class Service:
             yield
         finally:
             self.open_requests -= count
+
+    @contextmanager
+    def _recording(self, choices: list[Choice]) -> Iterator[None]:
+        """Put each choice that ran into the trace, however it ends."""
+        arrived_s = time.time()
+        try:
+            yield
+        finally:
+            for choice in choices:
+                if self._recorder and choice.hit:
+                    request = choice.request
+                    self._recorder.record(
+                        arrived_s=arrived_s,
+                        prompt=request.prompt,
+                        reply=choice.tokens,
+                        salt=request.salt or "",
+                        session=request.session,
+                    )
 
     async def _tokenize(self, work: Callable[[], Result]) -> Result:
         try:
