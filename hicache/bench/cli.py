@@ -3,10 +3,12 @@
 import sys
 
 from hicache.bench.multiturn import multiturn
+from hicache.bench.store import store
 from hicache.engine.options import new_program, run_program
 
 program = new_program()
 program.command()(multiturn)
+program.command()(store)
 
 
 @program.callback()

@@ -38,7 +38,7 @@ class Scope:
 
     identity: str
     descriptor: bytes
-    """All that decides what the bytes mean, such as `Component.descriptor`."""
+    """All that decides what the bytes mean, such as `ModelSpec.descriptor`."""
     namespace: str = "hicache"
     """Who made the prefix hashes. An engine that brings its own gives its name."""
 

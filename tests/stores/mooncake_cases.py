@@ -12,7 +12,7 @@ from hicache import InputError
 from hicache.tiers.page_store import PageStore, Result
 from hicache.tiers.stores import mooncake, open_store
 from hicache.tiers.stores.conformance import StoreConformance
-from tests.stores.rig import SCOPE, Chain, log_lines
+from tests.stores.rig import SCOPE, Chain, assert_multiturn_reaches_its_ceiling, log_lines
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +167,7 @@ def test_a_missing_library_names_the_extra(shared, monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.store", None)
     with pytest.raises(InputError, match=r"hicache\[mooncake\]"):
         open_store(shared.url)
+
+
+def test_multiturn(shared, tmp_path):
+    assert_multiturn_reaches_its_ceiling(shared.url, tmp_path)

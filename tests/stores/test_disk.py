@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
 import pytest
@@ -250,14 +250,14 @@ def test_a_fork_amid_writes_neither_hangs_nor_keeps_the_parents_locks(folder):
     def work():
         assert Chain("child").round_trips(pages)
 
-    with ExitStack() as stack:
-        with opened(folder, "size=64MiB&timeout_s=30") as pages, ThreadPoolExecutor(1) as pool:
-            writes = pool.submit(fill, pages, "parent", 200)
-            for _ in range(5):
-                with child(work) as pid:
-                    assert os.waitpid(pid, 0)[1] == 0
-            writes.result()
-            wait_for_stop(stack.enter_context(child(stop)))
+    with opened(folder, "size=64MiB&timeout_s=30") as pages, ThreadPoolExecutor(1) as pool:
+        writes = pool.submit(fill, pages, "parent", 200)
+        for _ in range(5):
+            with child(work) as pid:
+                assert os.waitpid(pid, 0)[1] == 0
+        writes.result()
+        with child(stop) as pid:
+            wait_for_stop(pid)
             owner = pages.disk._handle.folder.owner
             pages.disk._handle.abandon()  # As if the parent had died.
             assert Chain("child").read(pages) == Result(4) and not pages.disk._handle.folder.is_alive(owner)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from hicache import FullAttention
+from hicache import FullAttention, HiCache, ModelSpec
 from hicache.tiers import _native
 from hicache.tiers.page_store import PageStore, Result, Scope
 from tests.stores.memory import MemoryStore
@@ -33,17 +33,32 @@ def crc32c(data):
 
 
 def test_the_golden_page_follows_the_manual():
+    def digest(*fields):
+        return hashlib.sha256(b"".join(struct.pack("<Q", len(field)) + field for field in fields)).digest()
+
+    mark, tokens = digest(b"salt", PAGE["salt"].encode()), struct.pack("<16i", *PAGE["tokens"])
+    assert HASHES[0] == hashlib.sha256(bytes(32) + bytes([32]) + mark + tokens).digest()
     fields = [PAGE["identity"].encode(), PAGE["descriptor"].encode(), b"hicache"]
-    seed = hashlib.sha256(b"".join(struct.pack("<Q", len(field)) + field for field in fields)).digest()
+    seed = digest(*fields)
     model, name = hashlib.sha256(fields[0]).hexdigest()[:16], hashlib.sha256(seed + HASHES[0]).hexdigest()
     assert PAGE["key"] == f"hicache:1:org_model-{model}:{name}"
     assert crc32c(b"123456789") == 0xE3069283
     assert PAGE["object"][-8:] == struct.pack("<I", crc32c(PAGE["key"].encode() + BYTES.tobytes())).hex()
 
 
-def test_we_write_the_golden_page():
-    component, store = FullAttention(layers=1, kv_heads=1, head_dim=1, dtype=torch.bfloat16), MemoryStore()
-    PageStore(store).write(Scope(PAGE["identity"], component.descriptor(16)), HASHES, spans_of(BYTES))
+def test_a_cache_writes_the_golden_page():
+    component = FullAttention(layers=1, kv_heads=1, head_dim=1, dtype=torch.bfloat16)
+    spec, store = ModelSpec(PAGE["identity"], {"kv": component}), MemoryStore()
+    with (
+        HiCache(spec, device_size="64tok", host_size=0, store=store) as cache,
+        cache.lease(PAGE["tokens"], salt=PAGE["salt"]) as lease,
+    ):
+        lease.wait()
+        step = cache.prepare([lease], [16])
+        block = step.tables("kv")[0].pages[0, 0]
+        for name, rows in zip("kv", torch.tensor(BYTES).view(torch.bfloat16).view(2, 16, 1, 1), strict=True):
+            cache.buffers("kv")[0][name][block] = rows
+        step.commit([PAGE["tokens"]])
     assert store.objects == {PAGE["key"]: bytes.fromhex(PAGE["object"])}
 
 

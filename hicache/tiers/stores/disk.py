@@ -29,7 +29,14 @@ from hicache.tiers.stores.protocol import BATCH_KEYS, THREADS, TIMEOUT_S, Spans,
 from hicache.tiers.stores.url import parse_seconds, read_options
 
 _SMALLEST_BYTES = 1 << 20
-_DAMAGE = (lmdb.BadTxnError, lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.PanicError, lmdb.InvalidError, struct.error)
+_DAMAGE = (
+    lmdb.BadTxnError,
+    lmdb.CorruptedError,
+    lmdb.PageNotFoundError,
+    lmdb.PanicError,
+    lmdb.InvalidError,
+    struct.error,
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _log = logging.getLogger("hicache")

@@ -33,7 +33,7 @@ _GIVES_UP_S = 50.0  # After 60 s the client reports a transfer as failed, and le
 _NO_SPACE, _BAD_ARGUMENT, _EXISTS, _TRANSFER_FAILED = -200, -600, -705, -800
 _MISSING = (-703, -704, -707)  # Still being written, not found, evicted during the read.
 _ENVIRONMENT = {
-    "GLOG_minloglevel": "2",
+    "MC_LOG_LEVEL": "ERROR",
     "MC_YLT_LOG_LEVEL": "error",
     "MC_HANDSHAKE_CONNECT_TIMEOUT": "1",
     "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
