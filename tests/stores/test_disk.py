@@ -28,6 +28,18 @@ class TestConformance(StoreConformance):
         store.close()
 
 
+class TestConformanceWithAColdPageCache(TestConformance):
+    @pytest.fixture(autouse=True)
+    def _cold(self, monkeypatch):
+        def read_cold(fd, *arguments):
+            os.fsync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            return read_objects(fd, *arguments)
+
+        read_objects = _native.read_objects
+        monkeypatch.setattr(_native, "read_objects", read_cold)
+
+
 DOWN = Result(0, "down")
 PAGE_BYTES = 65_532  # With its checksum, four extents.
 forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
