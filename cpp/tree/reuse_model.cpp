@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kAges = ReuseModel::kAges;
 constexpr int kRefitEvery = 128, kYoungRefitEvery = 16, kYoungRequests = 1024;
-constexpr double kHalfLifeRequests = 4096;
+constexpr double kHalfLifeRequests = 8192;
 constexpr double kOverallPrior = 10, kByAgePrior = 20;  // in reuses
 constexpr size_t kMostKinds = 4096;
 constexpr double kNegligibleReuses = 1e-3;
@@ -42,7 +42,7 @@ ReuseModel::ReuseModel() {
 
 std::shared_ptr<ReuseModel::Kind> ReuseModel::kind(Features features) {
   if (kinds_.size() >= kMostKinds && !kinds_.contains(features)) {
-    features = {features[kUses], 0, 0, 0, 0, features[kRole]};  // few enough to be always allowed
+    features = {features[kUses], 0, 0, 0, features[kRole]};  // few enough to be always allowed
   }
   std::shared_ptr<Kind>& kind = kinds_[features];
   if (kind) return kind;

@@ -15,7 +15,7 @@
 
 namespace hicache {
 
-enum Feature { kUses, kTurn, kSuffix, kOutput, kGap, kRole, kFeatures };
+enum Feature { kUses, kTurn, kSuffix, kOutput, kRole, kFeatures };
 using Features = std::array<uint8_t, kFeatures>;  // 0 stands for "does not apply"
 constexpr int kFeatureValues = 64;
 

@@ -75,7 +75,6 @@ const Trails::Runs& Trails::follow(std::span<const uint32_t> prints, double arri
   const bool repeats = matched == prints.size();
   const bool continues = deepest && (repeats || deepest->ways_on < kWaysOfSharedPrefix);
   const int turn = continues ? deepest->run->turn + 1 : 0;
-  const uint8_t gap = continues ? scale(arrived_s - deepest->run->since_s) : 0;
 
   for (Trail* trail : path_) {
     Run& run = *trail->run;
@@ -101,9 +100,9 @@ const Trails::Runs& Trails::follow(std::span<const uint32_t> prints, double arri
     trail.next = i + 1 < path_.size() ? path_[i + 1] : nullptr;
     // Many conversations use a shared prefix, so nothing about this one tells when it will be used next.
     const bool shared = trail.run && (!continues || trail.uses > 2 * turn + 2);
-    Features features{scale(trail.uses),    scale(turn), suffix,
-                      scale(output_tokens), gap,         trail.run ? kMatched : kNew};
-    if (shared) features = {features[kUses], 0, 0, 0, 0, kShared};
+    Features features{scale(trail.uses), scale(turn), suffix, scale(output_tokens),
+                      trail.run ? kMatched : kNew};
+    if (shared) features = {features[kUses], 0, 0, 0, kShared};
     if (std::exchange(previous, features) != features) {
       waiting_.push_back(std::make_shared<Run>(Run{model_.kind(features), now_s, 0, weight, turn, 0}));
       runs_.emplace_back(0, waiting_.back());
