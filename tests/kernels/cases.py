@@ -1,0 +1,56 @@
+"""Layers and steps at which the kernels must match the plain attention, in the interpreter and on a GPU."""
+
+import torch
+
+from hicache.engine.kernels.attention import paged_attention
+from hicache.engine.kernels.check import compare
+
+# New tokens, and lengths after them.
+MIXED = [1, 1, 1, 37, 1, 2], [1, 17, 600, 37, 64, 131]
+SPLIT = [3], [700]
+
+CASES = {
+    "plain": {},
+    "bfloat16": {"dtype": torch.bfloat16},
+    "float32": {"dtype": torch.float32},
+    "no_groups": {"heads": 2},
+    "groups_of_seven": {"heads": 7, "kv_heads": 1},
+    "group_beyond_a_tile": {"heads": 40, "kv_heads": 1, "steps": [([1, 1, 7], [300, 2, 70])]},
+    "odd_widths": {"k_dim": 24, "v_dim": 40},
+    "narrow_values": {"k_dim": 192, "v_dim": 128, "heads": 1, "kv_heads": 1},
+    "tiny_heads": {"k_dim": 6, "v_dim": 2},
+    "wide_heads": {"k_dim": 512, "v_dim": 512, "heads": 2, "kv_heads": 1, "steps": [([1, 9], [300, 40])]},
+    "pages_of_1": {"page_size": 1},
+    "pages_of_24": {"page_size": 24, "window": 50},
+    "pages_of_256": {"page_size": 256},
+    "window_of_1": {"window": 1},
+    "window_within_a_chunk": {"window": 20, "steps": [MIXED, ([200], [333])]},
+    "window_of_several_splits": {"window": 300, "steps": [MIXED, ([60], [700]), ([140], [500])]},
+    "softcap": {"softcap": 1.5},
+    "sinks": {"sinks": True},
+    "everything": {"dtype": torch.bfloat16, "sinks": True, "softcap": 3.0, "window": 290, "k_dim": 48},
+    "many_splits": {"heads": 1, "kv_heads": 1, "steps": [([1], [2700])]},
+    "ends_at_tile_edges": {"steps": [([1] * 5 + [64, 65], [63, 64, 65, 256, 257, 128, 192])]},
+}
+
+
+def check(
+    device,
+    *,
+    heads=4,
+    kv_heads=2,
+    k_dim=32,
+    v_dim=32,
+    page_size=16,
+    dtype=torch.float16,
+    sinks=False,
+    steps=(MIXED, SPLIT),
+    **options,
+):
+    keys, values = (
+        torch.empty(0, page_size, kv_heads, n, dtype=dtype, device=device) for n in (k_dim, v_dim)
+    )
+    if sinks:
+        options["sinks"] = torch.linspace(-2, 8, heads).to(device, dtype)
+    for counts, lengths in steps:
+        compare(paged_attention, heads, keys, values, counts, lengths, scale=0.2, **options)

@@ -1,0 +1,85 @@
+"""Compiles the attention for a GPU that is not there, through its real launches, and prints what it takes.
+
+A process of its own runs it, since it replaces Triton's driver: `python -m tests.kernels.targets 90 llama`.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hicache.engine.batch import Batch
+from hicache.engine.kernels import attention
+from hicache.engine.kernels.check import MadeUpStep
+
+# Heads, KV heads, widths of K and V, dtype, page size, and options.
+LAYERS = {
+    "llama": (32, 8, 128, 128, torch.bfloat16, 16, {}),
+    "qwen": (28, 4, 128, 128, torch.float16, 64, {}),
+    "gpt_oss": (64, 8, 64, 64, torch.bfloat16, 16, {"window": 128, "sinks": torch.zeros(64).bfloat16()}),
+    "gemma2": (16, 8, 256, 256, torch.bfloat16, 16, {"window": 4096, "softcap": 50.0}),
+    "gemma2_27b": (32, 16, 128, 128, torch.bfloat16, 16, {"softcap": 50.0}),
+    "gemma4": (16, 2, 512, 512, torch.bfloat16, 16, {}),
+    "deepseek": (16, 16, 192, 128, torch.bfloat16, 16, {}),
+    "phi": (32, 32, 96, 96, torch.float16, 1, {}),
+    "float32": (9, 3, 64, 64, torch.float32, 24, {}),
+}
+# Steps of every kind, none of which may need a program that the first did not.
+STEPS = [([1, 40], [7, 900]), ([1] * 16, [32] * 16), ([1], [1]), ([2048], [2048]), ([1] * 16 + [3], [9] * 17)]
+
+
+def compile_layer(name):
+    heads, kv_heads, k_dim, v_dim, dtype, page_size, options = LAYERS[name]
+    kernels, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *arguments, grid, warmup, **keywords):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **keywords)
+        kernels[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    keys, values = (torch.empty(2, page_size, kv_heads, dim, dtype=dtype) for dim in (k_dim, v_dim))
+    for counts, lengths in STEPS:
+        step = MadeUpStep.of(counts, lengths, page_size, torch.device("cpu"))
+        query = torch.empty(sum(counts), heads, k_dim, dtype=dtype)
+        batch = Batch(step, counts, lengths, {}, None)
+        attention.paged_attention(query, keys, values, step, batch, scale=0.1, **options)
+    triton.JITFunction.run = run
+    return [usage(kernel) for kernel in kernels.values()]
+
+
+def usage(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        dump = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    found = {name: int(value) for name, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", dump)}
+    ptx = kernel.asm["ptx"]
+    return {
+        "registers": found["REG"],
+        "spilled_bytes": found["STACK"] + found["LOCAL"],
+        "shared_bytes": kernel.metadata.shared,
+        "mma": next((name for name in ("tcgen05.mma", "wgmma", "mma.sync") if name in ptx), None),
+        "wide_async_loads": "cp.async.cg" in ptx,
+    }
+
+
+if __name__ == "__main__":
+    arch = int(sys.argv[1])
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+    )
+    attention._describe = lambda device: attention.Gpu(arch // 10, 132)
+    for name in sys.argv[2:]:
+        print(json.dumps([name, *compile_layer(name)]), flush=True)

@@ -1,0 +1,45 @@
+"""The programs, compiled for real GPUs without one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.targets import LAYERS
+
+pytestmark = pytest.mark.kernels
+
+# The matrix instruction that prefill must use, and the shared memory that a block can have. The code for
+# sm_80 also has to fit the smaller chips of its generation.
+TARGETS = {80: ("mma.sync", 99 << 10), 90: ("wgmma", 227 << 10), 100: ("tcgen05.mma", 227 << 10)}
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize(
+    "layers",
+    [
+        pytest.param(["llama"], id="llama"),
+        pytest.param([name for name in LAYERS if name != "llama"], id="others", marks=pytest.mark.slow),
+    ],
+)
+def test_a_layer_takes_three_programs_which_fit_and_do_not_spill(arch, layers):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.targets", str(arch), *layers],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        text=True,
+    )
+    instruction, shared_bytes = TARGETS[arch]
+    compiled = {name: programs for name, *programs in map(json.loads, output.splitlines())}
+    assert list(compiled) == layers
+    for name, (decode, merge, prefill) in compiled.items():
+        for program in (decode, merge, prefill):
+            assert program["spilled_bytes"] == 0, (name, program)
+            assert program["shared_bytes"] <= shared_bytes, (name, program)
+        assert decode["wide_async_loads"] and prefill["wide_async_loads"], name
+        if name != "float32":
+            assert decode["mma"] == "mma.sync", name
+            assert prefill["mma"] == ("mma.sync" if name == "gemma4" else instruction), name
