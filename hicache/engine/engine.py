@@ -47,7 +47,7 @@ class Engine:
         self.model = model
         self.cache = cache
         self.max_length = min(model.context_length, cache.max_tokens)
-        self.runner = Runner(model.network, cache)
+        self.runner = Runner(model.network, cache, max_batch=max_batch, step_tokens=step_tokens)
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )

@@ -107,10 +107,10 @@ def compare(
     # Scores of about ±2 at any scale: no key drowns the rest, and none is lost in the mean.
     query = random(sum(counts), heads, keys.shape[3]) * (2 / options["scale"] / keys.shape[3] ** 0.5)
     step = MadeUpStep(**{name: tensor.to(device) for name, tensor in vars(step).items()})
-    pools, table = (scatter(keys), scatter(values)), cast(PageTable, step)
+    k, v, table = scatter(keys), scatter(values), cast(PageTable, step)
     batches = [Batch(cast(Step, step), counts, lengths, {}, candidate) for _ in range(2)]
-    actual = candidate(query, *pools, table, batches[0], **options)
-    expected = paged_attention(query.float(), *(pool.float() for pool in pools), table, batches[1], **options)
+    actual = candidate(query, k, v, table, batches[0], **options)
+    expected = paged_attention(query.float(), k.float(), v.float(), table, batches[1], **options)
     errors = (actual - expected).abs().amax((1, 2)) / expected.abs().amax((1, 2))
     if not (error := float(errors.max())) <= _TOLERANCE[keys.dtype]:
         raise RuntimeError(
