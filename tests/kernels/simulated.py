@@ -1,6 +1,7 @@
 """A GPU's part, played on the CPU: Triton's interpreter, and graphs that replay recorded operations."""
 
 import contextlib
+import dataclasses
 import inspect
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from hicache.engine import attention as plain
 from hicache.engine.kernels import attention
 
 
@@ -30,9 +32,7 @@ class Interpreter:
                     interpreter.InterpretedFunction(function.fn).run(*arguments, grid=grid, warmup=False)
 
             self.launches.append((function.__name__, grid))
-            if self.recording is not None:
-                self.recording.append(launch)
-            launch()
+            self._launch(launch)
 
         def call(function, *arguments, **options):
             return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **options)
@@ -56,6 +56,24 @@ class Interpreter:
         monkeypatch.setattr(triton.JITFunction, "run", run)
         monkeypatch.setattr(triton.JITFunction, "__call__", call)
         monkeypatch.setattr(attention, "_describe", lambda device: attention.Gpu(9, 4))
+
+    def quick_attention(self, query, keys, values, table, batch, **options):
+        """The plain attention as one launch, which like a kernel takes its lengths from the step."""
+        result = query.new_empty(*query.shape[:2], values.shape[3])
+
+        def launch():
+            with _disable_current_modes():
+                lengths = [int(length) for length in batch.step.lengths]
+                now = dataclasses.replace(batch, lengths=lengths, memo={})
+                result.copy_(plain.paged_attention(query, keys, values, table, now, **options))
+
+        self._launch(launch)
+        return result
+
+    def _launch(self, launch):
+        if self.recording is not None:
+            self.recording.append(launch)
+        launch()
 
 
 class Stream:

@@ -59,8 +59,12 @@ def falls_back(small, caplog, attention, cause):
         for family in FAMILIES
     ],
 )
-def test_a_graph_captured_on_padding_gives_the_stock_logits_at_other_steps(cuda, monkeypatch, family):
-    monkeypatch.setattr(attention, "_MOST_SPLITS", 2 if family == "lfm2" else 1)
+def test_a_graph_captured_on_padding_gives_the_stock_logits_at_other_steps(
+    cuda, kernels, monkeypatch, family
+):
+    monkeypatch.setattr(attention, "_MOST_SPLITS", 2)
+    if family != "lfm2":
+        monkeypatch.setattr(attention, "paged_attention", kernels.quick_attention)
     model, stock = pair(family)
     with tuned(model) as engine:
         assert paths(engine) == TUNED
