@@ -9,6 +9,7 @@ from hicache.sizes import plan_sizes
 
 _DEVICE_SHARE = 1 / 10
 _CHUNK_TOKENS = 64
+_SNAPSHOTS_AT_REST = 2  # At the end of the prompt, and of the reply.
 _SNAPSHOTS_IN_USE = 3
 
 
@@ -31,7 +32,7 @@ def pick_sizes(spec: ModelSpec, device: torch.device, page_size: int, workload: 
     return _size(layout, device_blocks, rows_bytes), _size(layout, host_blocks, 0)
 
 
-def _blocks(layout: Layout, tokens: int, beyond_window: int = 0, snapshots: int = 1) -> int:
+def _blocks(layout: Layout, tokens: int, beyond_window: int = 0, snapshots: int = _SNAPSHOTS_AT_REST) -> int:
     """The blocks that one sequence holds."""
     total = 0
     for part in layout.components.values():

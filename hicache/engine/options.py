@@ -36,7 +36,7 @@ class Options:
     prefetch_policy: Annotated[str | None, _flag("auto, best_effort, wait_complete or timeout.", "auto")] = (
         None
     )
-    eviction_policy: Annotated[str | None, _flag("Which pages leave a full tier first.")] = None
+    eviction_policy: Annotated[str | None, _flag("learned, lru or priority.", "learned")] = None
 
     def cache_arguments(self) -> dict[str, Any]:
         """The keywords for `Model.open_cache`."""

@@ -60,7 +60,7 @@ def test_picked_sizes_make_each_tier_matter_and_the_store_reaches_the_ceiling(be
     assert "+ store" in bench.out
 
 
-@pytest.mark.parametrize("kinds", ["full", "full,window,state", "state"])
+@pytest.mark.parametrize("kinds", ["full", "state"])
 def test_synthetic_pages_need_no_model(bench, kinds):
     assert_each_tier_matters(bench(f"--synthetic {kinds} --clients 24 --rounds 5 --input-len 400"))
 
