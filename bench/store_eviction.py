@@ -20,8 +20,8 @@ from servers import ISOLATED, Mooncake, Redis, missing_for_mooncake
 from hicache import FullAttention, HiCache, ModelSpec
 from hicache.tiers.stores import open_store
 
-SPEC = ModelSpec("bench", {"kv": FullAttention(layers=1, kv_heads=1, head_dim=480, dtype=torch.bfloat16)})
-CLIENTS, TURNS, TURN_TOKENS, REQUESTS = 40, 8, 256, 500
+SPEC = ModelSpec("bench", {"kv": FullAttention(layers=1, kv_heads=1, head_dim=992, dtype=torch.bfloat16)})
+CLIENTS, TURNS, TURN_TOKENS, REQUESTS = 40, 8, 128, 300
 STORE_MIB = 64
 
 
@@ -76,9 +76,9 @@ def main():
         rates = {
             kind: [pool.submit(hit_rate, kind, on, options.pause_s) for on in (False, True)] for kind in kinds
         }
-    print(f"an unlimited store: {ceiling.result():.1%}")
-    for kind, (without, with_) in rates.items():
-        print(f"{kind}: {without.result():.1%} without touching, {with_.result():.1%} with")
+        print(f"an unlimited store: {ceiling.result():.1%}")
+        for kind, (without, with_) in rates.items():
+            print(f"{kind}: {without.result():.1%} without touching, {with_.result():.1%} with")
 
 
 if __name__ == "__main__":
