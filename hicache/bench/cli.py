@@ -3,11 +3,15 @@
 import sys
 
 from hicache.bench.multiturn import multiturn
+from hicache.bench.plan import plan
+from hicache.bench.replay import replay
 from hicache.bench.store import store
 from hicache.engine.options import new_program, run_program
 
 program = new_program()
 program.command()(multiturn)
+program.command()(replay)
+program.command()(plan)
 program.command()(store)
 
 

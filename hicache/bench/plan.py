@@ -10,7 +10,8 @@ from typer import Context
 
 from hicache import InputError
 from hicache.bench import plots, report
-from hicache.bench.scenario import BlockSize, JsonPath, PlotPath, Scenario, TracePath, format_size
+from hicache.bench.report import JsonPath, PlotPath
+from hicache.bench.scenario import BlockSize, Scenario, TracePath, format_size
 from hicache.bench.simulation import Outcome, Tiers
 from hicache.engine.options import Options, shared_flags
 

@@ -1,16 +1,17 @@
 """hicache-bench replay: a trace's hit rate at one size, beside LRU, Belady and the ceiling."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from typer import Context
+from typer import Context, Option
 
 from hicache import FullAttention
 from hicache.bench import plots, report
 from hicache.bench.bounds import belady_tokens
-from hicache.bench.scenario import BlockSize, JsonPath, PlotPath, Scenario, TracePath, format_size
+from hicache.bench.report import JsonPath, PlotPath
+from hicache.bench.scenario import BlockSize, Scenario, TracePath, format_size
 from hicache.bench.simulation import DEFAULT_POLICY, Tiers
 from hicache.engine.options import Options, shared_flags
 
@@ -23,6 +24,7 @@ def replay(
     context: Context,
     trace: TracePath,
     block_size: BlockSize = None,
+    sessions: Annotated[bool, Option("--sessions", help="Hint at each session, and at its end.")] = False,
     json_file: JsonPath = None,
     plot: PlotPath = None,
 ) -> None:
@@ -40,11 +42,11 @@ def replay(
     )
     policy = options.eviction_policy or DEFAULT_POLICY
     runs = []
-    for name in dict.fromkeys([policy, "lru"]):
-        outcome = scenario.run(tiers, eviction_policy=name)
+    for name, hinted in dict.fromkeys([(policy, sessions), ("lru", False)]):
+        outcome = scenario.run(tiers, eviction_policy=name, sessions=hinted)
         runs.append(
             {
-                "name": name,
+                "name": name + " + sessions" * hinted,
                 "hit_rate": scenario.rate(sum(outcome.hit_tokens.values())),
                 "hit_tokens": outcome.hit_tokens,
             }

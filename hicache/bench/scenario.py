@@ -25,8 +25,6 @@ TracePath = Annotated[Path, Argument(metavar="TRACE", help="A trace in Mooncake'
 BlockSize = Annotated[
     int | None, Option(metavar="N", help="Tokens to a hash id, and so to a page.", show_default="512")
 ]
-JsonPath = Annotated[Path | None, Option("--json", metavar="FILE", help="Save the results.")]
-PlotPath = Annotated[Path | None, Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")]
 
 _NO_MODEL = ModelSpec("no model", {"kv": FullAttention(layers=1, tensors={"kv": ((16,), torch.uint8)})})
 

@@ -44,8 +44,13 @@ class Outcome:
     """Whether the host tier and the store ever evicted."""
 
 
-def simulate(trace: Trace, spec: ModelSpec, tiers: Tiers, **policies: Any) -> Outcome:
+def simulate(
+    trace: Trace, spec: ModelSpec, tiers: Tiers, *, sessions: bool = False, **policies: Any
+) -> Outcome:
+    """With `sessions`, each request names its session, which is closed after its last one."""
     link = _InstantLink(Layout(spec, trace.page_size), tiers.store_blocks)
+    last = {arrival.session: arrival for arrival in trace.arrivals}
+    names = {session: str(number) for number, session in enumerate(last) if sessions and session is not None}
     cut_requests = 0
     with Index(
         spec,
@@ -60,7 +65,10 @@ def simulate(trace: Trace, spec: ModelSpec, tiers: Tiers, **policies: Any) -> Ou
     ) as index:
         for arrival in trace.arrivals:
             link.now_s = arrival.time_s - trace.arrivals[0].time_s
-            _serve(index, arrival)
+            session = names.get(arrival.session)
+            _serve(index, arrival, session)
+            if session and last[arrival.session] is arrival:
+                index.close_session(session)
             index.flush()
             cut_requests += len(arrival.pages) * trace.page_size > index.max_tokens
         index.audit()
@@ -70,14 +78,16 @@ def simulate(trace: Trace, spec: ModelSpec, tiers: Tiers, **policies: Any) -> Ou
         return Outcome(stats["hit_tokens"], cut_requests, rates, overflowed)
 
 
-def _serve(index: Index, arrival: Arrival) -> None:
+def _serve(index: Index, arrival: Arrival, session: str | None) -> None:
     pages = arrival.pages[: index.max_tokens // index.page_size]
     prompt_tokens, end = min(arrival.input_tokens, index.max_tokens), len(pages) * index.page_size
     # Every token of a page is the page's number. The last row stands for the prompt's partial page.
     rows = np.empty((len(pages) + 1, index.page_size), np.int32)
     rows[:-1], rows[-1] = pages[:, None], 0
     tokens = rows.ravel()
-    with index.lease(tokens[:prompt_tokens], max_hit=prompt_tokens) as lease:
+    with index.lease(
+        tokens[:prompt_tokens], max_hit=prompt_tokens, session=session, output_tokens=arrival.output_tokens
+    ) as lease:
         lease.wait()
         while (start := lease.length) < end:
             stop = min(end, start + _STEP_TOKENS, lease.next_boundary or end)

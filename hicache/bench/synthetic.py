@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from hicache import (
+    CacheFullError,
     FullAttention,
     HiCache,
     HiCacheError,
@@ -86,6 +87,8 @@ class SyntheticTarget:
                 self._compute(lease, tokens[: len(turn.prompt)], digests)
                 ttft_s = time.perf_counter() - sent
                 self._compute(lease, tokens[:-1], digests)  # The last token is sampled, but never computed.
+            # A model computes more slowly than a store writes. This one would overrun the write queue.
+            self._cache.flush()
             yield Reply(turn, reply.tolist(), ttft_s, lease.hit.tokens, lease.hit.by_tier)
 
     def _digests(self, tokens: Tokens, start: int = 0) -> NDArray[np.int32]:
@@ -95,7 +98,12 @@ class SyntheticTarget:
         size = self._cache.page_size
         while (start := lease.length) < len(tokens):
             end = min(len(tokens), start + _CHUNK_TOKENS, lease.next_boundary or len(tokens))
-            step, resumes = self._cache.prepare([lease], [end - start]), 0 < start == lease.hit.tokens
+            try:
+                step = self._cache.prepare([lease], [end - start])
+            except CacheFullError:
+                end = min(end, start + size)  # A window then slides, and frees pages as it goes.
+                step = self._cache.prepare([lease], [end - start])
+            resumes = 0 < start == lease.hit.tokens
             for name, layer, pool, salt in self._layers:
                 if name == "state":
                     row = pool[int(step.rows[0])]

@@ -1,0 +1,1 @@
+from tests.bench.traffic import command  # noqa: F401
