@@ -55,6 +55,26 @@ def test_a_hint_reads_a_prompt_before_it_comes(server):
     assert server.stats()["read"]["bytes"] == before + 112 * 512
 
 
+def test_a_prompt_can_be_pinned(server):
+    assert (
+        server.http.post("/cache/pin", json={"prompt": PROMPT, "ttl_s": -1}).json()["error"]["param"]
+        == "ttl_s"
+    )
+    assert server.stats()["pins"] == 0
+    server.post("/cache/pin", prompt=PROMPT, ttl_s=60)
+    assert server.stats()["pins"] == 1
+
+
+def test_only_its_owner_can_close_a_session(server, monkeypatch):
+    requests, closed = [], []
+    monkeypatch.setattr(server.service.engine, "check", requests.append)
+    monkeypatch.setattr(server.service.cache, "close_session", closed.append)
+    server.complete(PROMPT, {"session_id": "s", "cache_salt": "a"})
+    for owner in ({"cache_salt": "a"}, {"cache_salt": "b"}, {"cache_salt": "a", "user": "other"}):
+        server.post("/cache/close_session", session_id="s", **owner)
+    assert [name == requests[0].session for name in closed] == [True, False, False]
+
+
 def test_only_its_own_session_is_told_where_a_prompt_diverged(server):
     def miss(at, token, **extra):
         found = details(server.complete([*PROMPT[:at], token, *PROMPT[at + 1 :]], extra))

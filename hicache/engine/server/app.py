@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.guard import Guard
-from hicache.engine.server.protocol import Body, Chat, Completion, Evict, Prefetch
+from hicache.engine.server.protocol import Body, Chat, CloseSession, Completion, Evict, Pin, Prefetch
 from hicache.engine.server.service import Service
 from hicache.engine.server.transport import GeneratedResponse, read_body
 
@@ -117,5 +117,15 @@ def _add_control(app: FastAPI, service: Service) -> None:
 
     @app.post("/cache/prefetch")
     async def prefetch(request: Request) -> dict[str, Any]:
-        await service.prefetch(await read_body(request, Prefetch))
+        await service.hint(await read_body(request, Prefetch), cache.prefetch)
         return {"prefetching": True}
+
+    @app.post("/cache/pin")
+    async def pin(request: Request) -> dict[str, Any]:
+        body = await read_body(request, Pin)
+        await service.hint(body, partial(cache.pin, ttl_s=body.ttl_s))
+        return {"pinned": True}
+
+    @app.post("/cache/close_session")
+    async def close_session(request: Request) -> dict[str, Any]:
+        return {"closed": await service.close_session(await read_body(request, CloseSession))}

@@ -177,6 +177,15 @@ class Prefetch(Addressed, WithPrompts):
         return self
 
 
+class Pin(Prefetch):
+    ttl_s: float
+
+
+class CloseSession(Addressed):
+    session_id: Label
+    user: Label = ""
+
+
 class Evict(Body):
     tiers: Annotated[list[Literal["device", "host"]], Field(min_length=1, fail_fast=True)] = [
         "device",

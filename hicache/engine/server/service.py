@@ -1,6 +1,8 @@
 """Serves one completion: admits it, tokenizes it off both the event loop and the engine's thread, runs it."""
 
 import asyncio
+import hashlib
+import json
 import re
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -18,7 +20,15 @@ from hicache.engine.server.choices import Choice, Piece
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.loop import EngineLoop
 from hicache.engine.server.metrics import Metrics
-from hicache.engine.server.protocol import MAX_CHOICES, Addressed, Chat, Completion, Prefetch, Prompt
+from hicache.engine.server.protocol import (
+    MAX_CHOICES,
+    Addressed,
+    Chat,
+    CloseSession,
+    Completion,
+    Prefetch,
+    Prompt,
+)
 from hicache.engine.server.replies import ChatReply, CompletionReply
 from hicache.engine.server.usage import Sessions, usage
 from hicache.engine.text import Codec
@@ -55,11 +65,17 @@ class Service:
             message = f"model is {name[:128]!r}, but this server has only {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def prefetch(self, body: Prefetch) -> None:
+    async def hint(self, body: Prefetch, tell: Callable[..., None]) -> None:
+        """Call `tell(tokens, salt=...)` for each prompt, on the engine's thread."""
         with self._admit(body, 1):
             requests = await self._tokenize(lambda: [self._checked(body, p) for p in self._prompts(body)])
             for request in requests:
-                await self.loop.call(partial(self.cache.prefetch, request.prompt, salt=request.salt))
+                with _refusing():
+                    await self.loop.call(partial(tell, request.prompt, salt=request.salt))
+
+    async def close_session(self, body: CloseSession) -> bool:
+        self.check_model(body.model)
+        return await self.loop.call(partial(self.cache.close_session, _session_name(body)))
 
     async def complete(self, body: Completion | Chat, address: str) -> AsyncGenerator[dict[str, Any], None]:
         """Yield the whole reply or, for a stream, its events. Closing this aborts the request."""
@@ -135,11 +151,8 @@ class Service:
                     )
 
     async def _tokenize(self, work: Callable[[], Result]) -> Result:
-        try:
+        with _refusing():
             return await asyncio.wrap_future(self._tokenizing.submit(work))
-        except InputError as error:
-            # The engine's messages begin with the field's name.
-            raise ApiError(400, str(error), re.split(r"\W", str(error))[0]) from None
 
     def _requests(self, body: Completion | Chat, address: str) -> list[Request]:
         if isinstance(body, Chat):
@@ -161,7 +174,7 @@ class Service:
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
                 client=body.user or body.cache_salt or address,
-                session=body.session_id,
+                session=_session_name(body) if body.session_id else None,
             )
             seeds = [None if body.seed is None else (body.seed + i) % 2**64 for i in range(1, body.n)]
             requests += [first, *(replace(first, seed=seed) for seed in seeds)]
@@ -204,3 +217,17 @@ class Service:
             return None
         key = (address, body.user, body.cache_salt, body.session_id)
         return self.sessions.advance(key, choice.request.prompt, choice.tokens)
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        # The library's messages begin with the field's name.
+        raise ApiError(400, str(error), re.split(r"\W", str(error))[0]) from None
+
+
+def _session_name(body: Completion | Chat | CloseSession) -> str:
+    """The cache's name for a session. Under another salt or user, the same id is another session."""
+    return hashlib.sha256(json.dumps([body.cache_salt, body.user, body.session_id]).encode()).hexdigest()
