@@ -25,7 +25,9 @@ def pick_sizes(spec: ModelSpec, device: torch.device, page_size: int, workload: 
     wanted = max((sum(_blocks(layout, n) for n in round_) for round_ in lengths[:-1]), default=0)
     most = plan_sizes(layout, device=device, device_size="auto", host_size="auto")
     device_blocks = max(least, min(int(total * _DEVICE_SHARE), most.device_blocks))
-    host_blocks = max(device_blocks, min(2 * device_blocks, (device_blocks + wanted) // 2))
+    # Windows and snapshots of earlier turns linger in the host tier, so a hybrid model needs more of it.
+    ratio = 2 if all(isinstance(c, FullAttention) for c in spec.components.values()) else 3
+    host_blocks = max(device_blocks, min(ratio * device_blocks, (device_blocks + wanted) // 2))
     host_blocks = max(least, min(host_blocks, most.host_blocks))
     # Given in bytes, the device tier also pays for the rows of running requests.
     rows_bytes = device_blocks * layout.block_bytes // 3 + 2 * spec.state_bytes

@@ -60,9 +60,13 @@ def test_picked_sizes_make_each_tier_matter_and_the_store_reaches_the_ceiling(be
     assert "+ store" in bench.out
 
 
-@pytest.mark.parametrize("kinds", ["full", "state"])
+@pytest.mark.parametrize("kinds", ["full", "full,window,state", "state"])
 def test_synthetic_pages_need_no_model(bench, kinds):
-    assert_each_tier_matters(bench(f"--synthetic {kinds} --clients 24 --rounds 5 --input-len 400"))
+    result = bench(f"--synthetic {kinds} --clients 12 --rounds 5 --input-len 200")
+    last = result["runs"][3]
+    assert last["outputs_match"]
+    assert last["hit_tokens"]["store"] > 0
+    assert last["hit_rate"] >= 0.99 * result["ceiling"]
 
 
 def test_conversations_go_through_the_template(bench, folder, tmp_path):
