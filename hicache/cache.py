@@ -1,5 +1,6 @@
 """The whole cache: an index, joined to a worker that owns the KV memory."""
 
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -70,7 +71,8 @@ class HiCache(Index):
             self._worker.close()
             raise
         # Leases keep the traffic alive, so a dropped cache is freed once its last lease has gone too.
-        weakref.finalize(self._traffic, self._worker.close).atexit = False
+        self._when_dropped = weakref.finalize(self._traffic, _close_in_background, self._worker)
+        self._when_dropped.atexit = False
 
     def buffers(self, component: str) -> Views:
         """`{layer: {tensor: view}}`, each `[blocks, page_size, *shape]` if paged, else `[rows, *shape]`."""
@@ -84,4 +86,10 @@ class HiCache(Index):
         try:
             super().close(timeout_s)
         finally:
+            self._when_dropped.detach()
             self._worker.close(0.0)
+
+
+def _close_in_background(worker: Worker) -> None:
+    """The garbage collector may call this in one of the worker's own threads, which `close` waits for."""
+    threading.Thread(target=worker.close, name="hicache-close").start()

@@ -44,6 +44,8 @@ class Engine:
         for name, value in (("max_batch", max_batch), ("step_tokens", step_tokens)):
             if type(value) is not int or value < 1:
                 raise InputError(f"{name} is {value!r}; it must be a whole number, 1 or more")
+        if cache.spec != model.spec:
+            raise InputError("the cache was made for another model; make one with model.open_cache()")
         self.model = model
         self.cache = cache
         self.max_length = min(model.context_length, cache.max_tokens)

@@ -39,7 +39,7 @@ class Graphs:
         self._buffers = {name: cache.buffers(name) for name in network.components}
         self._last_layer = max(layer for layers in self._buffers.values() for layer in layers)
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        largest = min(max_batch, _LARGEST_WITH_EXPERTS if network._has_experts else _BUCKETS[-1])
+        largest = min(max_batch, _LARGEST_WITH_EXPERTS if network.has_experts else _BUCKETS[-1])
         self._tokens = torch.zeros(largest, dtype=torch.int64, device=cache.device)
         stream = torch.cuda.Stream(cache.device)
         gc.collect()  # To free an old graph or cache during a capture would void it.

@@ -57,7 +57,7 @@ class Network:
         self._attention: dict[
             int, tuple[str, int, int | None]
         ] = {}  # Component, layer with the keys, window.
-        self._has_experts = any(type(m).__name__.endswith("Experts") for m in module.modules())
+        self.has_experts = any(type(m).__name__.endswith("Experts") for m in module.modules())
 
         for part in module.modules():
             if isinstance(part, transformers.PreTrainedModel):
@@ -65,7 +65,7 @@ class Network:
                 part.warn_if_padding_and_no_attention_mask = lambda *_: None  # type: ignore[method-assign]
         # On the meta device there are shapes but no values, so nothing can be checked or routed by value.
         self._has_values = module.device.type != "meta"
-        if self._has_experts and not self._has_values:
+        if self.has_experts and not self._has_values:
             module.set_experts_implementation("batched_mm")
         module.set_attn_implementation("hicache_trace")
         trace, states = self._watch(2)
@@ -89,7 +89,7 @@ class Network:
         forward = _Forward(self, batch)
         reset = _forward.set(forward)
         experts = (
-            self._module.config._experts_implementation if batch.capturing and self._has_experts else None
+            self._module.config._experts_implementation if batch.capturing and self.has_experts else None
         )
         try:
             if experts:

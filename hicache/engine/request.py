@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from hicache import Hit, InputError
 
 MAX_LOGPROBS = 20
+MAX_SESSION_LENGTH = 1024  # The cache would refuse more, but only in the middle of a step.
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
 
@@ -31,17 +32,19 @@ class Request:
     salt: str | None = None
     client: str = ""
     session: str | None = None
+    priority: int = 0
 
     def __post_init__(self) -> None:
         for name, least, most in (
             ("max_tokens", 0, 2**31 - 1),
             ("top_k", 0, 2**31 - 1),
+            ("priority", 1 - 2**31, 2**31 - 1),
             ("seed", -(2**63), 2**64 - 1),
             ("logprobs", 0, MAX_LOGPROBS),
             ("prompt_logprobs", 0, MAX_LOGPROBS),
         ):
             value = getattr(self, name)
-            if value is None and name != "top_k":
+            if value is None and name not in ("top_k", "priority"):
                 continue
             if type(value) is not int or not least <= value <= most:
                 raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}")
@@ -59,6 +62,8 @@ class Request:
             value = getattr(self, name)
             if not isinstance(value, str) and (value is not None or name == "client"):
                 raise InputError(f"{name} is of type {type(value).__name__}; it must be text")
+        if self.session and len(self.session) > MAX_SESSION_LENGTH:
+            raise InputError(f"session has {len(self.session)} characters; give at most {MAX_SESSION_LENGTH}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -137,9 +137,14 @@ class Scheduler:
                 lease = self.preempted.pop(job)
                 lease.resume()
             else:
-                reuse = self._may_hit(job)
+                reuse, request = self._may_hit(job), job.request
                 lease = job.lease = self._cache.lease(
-                    job.prompt, salt=job.request.salt, max_hit=None if reuse else 0, follow=reuse
+                    job.prompt,
+                    salt=request.salt,
+                    max_hit=None if reuse else 0,
+                    follow=reuse,
+                    session=request.session,
+                    priority=request.priority,
                 )
                 self.waiting.take(job)
                 job.charged = max(1, len(job.prompt) - self._cached(job))
@@ -153,7 +158,8 @@ class Scheduler:
 
     def _cut(self, budget: int) -> list[Chunk]:
         """A token for each job that decodes, and the rest of the budget for prompts, oldest first."""
-        chunks, prompts = [], []
+        chunks: list[Chunk] = []
+        prompts = []
         for job, lease in self.running.items():
             if job in self._loading:
                 continue

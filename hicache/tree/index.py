@@ -63,6 +63,7 @@ class Index:
                 f"write_policy is {write_policy!r}; use one of {', '.join(WritePolicy.__members__)}"
             )
         layout = Layout(spec, page_size)
+        self.spec = spec
         self.page_size = page_size
         self.device = torch.device(device)
         self.max_running = max_running
@@ -231,10 +232,10 @@ class Index:
     def set_identity(self, identity: str) -> None:
         """Go on with other weights. No page of the old ones hits again, not even one in flight."""
         self._traffic.require_open()
-        spec = ModelSpec(identity, self._layout.spec.components)
-        if spec.identity != self._traffic.identity:
+        if identity != self.spec.identity:
+            self.spec = ModelSpec(identity, self.spec.components)
             self._admission.clear(store=False)
-            self._traffic.identity = spec.identity
+            self._traffic.identity = identity
 
     @property
     def closed(self) -> bool:

@@ -165,6 +165,6 @@ def assert_idle(cache):
     assert cache.flush()
     cache.audit()
     stats = cache.stats()
-    assert stats["leases"] == 0
+    assert stats["leases"] == 0, "leases are open"
     for tier in ("device", "host"):
         assert stats[tier]["held_bytes"] == stats[tier]["in_flight_bytes"] == 0
