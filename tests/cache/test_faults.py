@@ -237,7 +237,7 @@ def test_a_call_that_raises_once_is_counted_and_the_write_is_made_up_for(make, s
     request = model.open(TEXT)
     model.finish(request)
     model.cache.flush()
-    assert model.cache.stats()["write"]["errors"] == 1
+    assert model.cache.stats()["store"]["errors"] == 1
     request.lease.close()
     model.cache.flush()
     assert len(store.objects) == 10
