@@ -1,6 +1,6 @@
 """The two multi-turn runs that SGLang's Unified Radix Cache reports, on synthetic pages over a real Mooncake.
 
-    python bench/published.py [--json FILE]
+    python bench/published.py [--only KINDS] [--json FILE]
 
 Each is the run `store` of `hicache-bench multiturn --synthetic`. The three runs before it are left out, since
 they compute most of 360 million tokens. Pages are long because Mooncake's cost is per object, and each round
@@ -58,6 +58,7 @@ def measure(kinds, counts, sizes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--only", choices=RUNS, metavar="KINDS", help=" or ".join(RUNS))
     parser.add_argument("--json", type=Path, metavar="FILE")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -65,7 +66,8 @@ def main():
         if missing := missing_for_mooncake():
             sys.exit(f"error: Mooncake cannot be started; run {missing}")
         sys.exit(subprocess.call([*ISOLATED, sys.executable, *sys.argv, "--isolated"]))
-    report.write_json(arguments.json, {kinds: measure(kinds, *run) for kinds, run in RUNS.items()})
+    chosen = [arguments.only] if arguments.only else RUNS
+    report.write_json(arguments.json, {kinds: measure(kinds, *RUNS[kinds]) for kinds in chosen})
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def draw_plan(path: Path | None, result: dict[str, Any]) -> None:
     if path is None:
         return
     ceiling, device_bytes = result["ceiling"], result["sizes"]["device"]["bytes"]
-    detail = f"{result['model']}, {result['requests']:,} requests, device tier {format_bytes(device_bytes)}"
+    detail = f"{result['model']}, {result['requests']:,} requests, device tier {_rough(device_bytes)}"
     with _figure(path, f"Hit rate against capacity on {result['trace']}", detail, height=4.8) as (axes,):
         for tier, label, offset in (("host", "host memory", (-7, 7)), ("store", "store", (7, -13))):
             points = [point for point in result[tier]["curve"] if point["bytes"]]
@@ -102,7 +102,7 @@ def draw_plan(path: Path | None, result: dict[str, Any]) -> None:
                     at, side = (point["bytes"], point["hit_rate"]), "right" if offset[0] < 0 else "left"
                     axes.plot(*at, "o", color=_COLORS[tier], ms=8, mec="white")
                     text = {"color": _COLORS[tier], "ha": side, "weight": "bold", "size": 9}
-                    axes.annotate(format_bytes(at[0]), at, offset, textcoords="offset points", **text)
+                    axes.annotate(_rough(at[0]), at, offset, textcoords="offset points", **text)
         for share in (target["share"] for target in result["host"]["targets"]):
             axes.axhline(share * ceiling, color=_GREY, lw=0.8, ls="--", zorder=0)
             label = f" {share:.0%} of the ceiling" + (f" of {ceiling:.1%}" if share > 0.95 else "")
@@ -115,6 +115,13 @@ def draw_plan(path: Path | None, result: dict[str, Any]) -> None:
         axes.set(xlabel="size of the tier", ylabel="hit rate", ylim=(0, 1.12 * ceiling or 1))
         axes.margins(x=0.1)
         axes.legend(loc="lower right")
+
+
+def _rough(size_bytes: int) -> str:
+    """Sizes are whole pages, so 8GiB may have become 7.998GiB."""
+    text = format_bytes(size_bytes)
+    number = text.rstrip("KMGTPiB")
+    return f"{float(f'{float(number):.3g}'):g}{text.removeprefix(number)}"
 
 
 def _tidy_bars(axes: Any, longest: float) -> None:
