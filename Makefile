@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
+SANITIZED := build/sanitized/lib
 CXX_FILES := $(NATIVE) $(wildcard hicache/*/*.cu tests/*/*.cpp)
 
-.PHONY: setup demo test test-slow test-plugins test-gpu lint format
+.PHONY: setup system demo test test-slow test-sanitized test-plugins test-gpu lint format
 
 setup: build/.native
 
@@ -17,16 +18,27 @@ build/.native: $(VENV)/.installed setup.py $(NATIVE)
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	mkdir -p build && touch $@
 
+system:
+	.ci/system-packages
+
 demo: setup
 	$(BIN)/hicache-bench multiturn --clients 10 --rounds 6 --input-len 48 --output-len 2 --concurrency 1
 
-test: setup
+test: setup system
 	$(BIN)/pytest -m 'not slow and not gpu and not plugins'
 
-test-slow: setup
+test-slow: setup system
 	$(BIN)/pytest -m 'slow and not gpu and not plugins'
 
-test-plugins: setup
+# The C++ under AddressSanitizer and UBSan, from a build of its own. Python itself leaks by design.
+test-sanitized: setup
+	HICACHE_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-base build/sanitized --build-lib $(SANITIZED)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 HICACHE_SANITIZE=1 \
+	$(BIN)/pytest -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
+	    tests/cache tests/tiers/test_copies.py tests/stores/test_page_store.py
+
+test-plugins: setup system
 	$(BIN)/pytest -m plugins
 
 test-gpu: setup

@@ -1,9 +1,19 @@
 """Builds the two extensions. Neither links to torch, CUDA or a system library."""
 
+import os
 from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
 from setuptools import setup
+
+SANITIZERS = [
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+    "-D_GLIBCXX_ASSERTIONS",
+    "-O1",
+    "-g1",
+]
+FLAGS = SANITIZERS if os.environ.get("HICACHE_SANITIZE") else ["-O3"]
 
 
 def extension(package: str) -> Pybind11Extension:
@@ -13,7 +23,8 @@ def extension(package: str) -> Pybind11Extension:
         sorted(map(str, folder.glob("*.cpp"))),
         depends=sorted(map(str, folder.glob("*.hpp"))),
         cxx_std=20,
-        extra_compile_args=["-O3", "-Wall", "-Wextra"],
+        extra_compile_args=[*FLAGS, "-Wall", "-Wextra"],
+        extra_link_args=FLAGS,
     )
 
 

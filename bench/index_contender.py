@@ -77,13 +77,21 @@ class SGLang:
 
         class Idle(PagedTokenToKVPoolAllocator):
             has_window_pool = bool(window_capacity)
+            full_attn_allocator = swa_attn_allocator = property(lambda self: self)
 
             def translate_swa_indices_for_transfer(self, indices):
                 return indices
 
-        for name in dir(Idle):
-            if name.startswith("free") and callable(getattr(Idle, name)):
-                setattr(Idle, name, lambda *args, **kwargs: None)
+        for name in (
+            "",
+            "_segment",
+            "_segments",
+            "_page_ids",
+            "_full_segment",
+            "_full_segments",
+            "_swa_segment",
+        ):
+            setattr(Idle, f"free{name}", lambda *args, **kwargs: None)
         allocator = Idle(16 * page, page, torch.bfloat16, "cpu", None, False)
         options = CacheInitParams(
             disable=False, req_to_token_pool=None, token_to_kv_pool_allocator=allocator, page_size=page

@@ -1,9 +1,19 @@
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    if os.environ.get("HICACHE_SANITIZE"):
+        from hicache.tree import _native
+
+        assert b"__asan_report" in Path(_native.__file__).read_bytes(), "the plain build was imported"
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,7 +13,7 @@ from tests.rig.simulation import simulate
 
 
 def test_a_brief_run_meets_every_tier_and_every_kind_of_miss():
-    seen = sum((simulate(seed) for seed in range(20)), Counter())
+    seen = sum((simulate(seed) for seed in range(12)), Counter())
     tiers, misses = {"device", "host", "store"}, {"diverged", "evicted", "state_missing", "corrupt"}
     assert set(seen) >= tiers | misses | {"store_slow", "store_down", "full"}
 

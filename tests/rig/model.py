@@ -107,10 +107,11 @@ class FakeModel:
                 step.wait_layer(layer)
             for name, component, view, place in tensors:
                 for i, start in enumerate(starts):
-                    values = _bytes_of(digests[i], place, view.shape[-1])
                     if isinstance(component, RecurrentState):
+                        values = _bytes_of(digests[i][[start - 1, -1]], place, view.shape[-1])
                         self._queue(_fold(name, view[rows[i]], values, start))
                         continue
+                    values = _bytes_of(digests[i], place, view.shape[-1])
                     table, size = step.tables(name)[layer], view.shape[1]
                     first = max(0, start - getattr(component, "window", start + 1) + 1)
                     within = np.arange(first, len(values)) - int(table.starts[i])
@@ -141,7 +142,7 @@ class FakeModel:
 
 def _fold(name, row, values, start):
     def work():
-        assert (row == (values[start - 1] if start else 0)).all(), f"wrong state in {name} at {start}"
+        assert (row == (values[0] if start else 0)).all(), f"wrong state in {name} at {start}"
         row[:] = values[-1]
 
     return work

@@ -1,7 +1,7 @@
 """Drives the real cache with a fake clock, executor and store. A seed replays any failure:
 
-    python -m tests.rig.simulation --seed 17 --operations 3000      # one run
-    python -m tests.rig.simulation --seed 0 --runs 3334             # ten million operations
+    python -m tests.rig.simulation --seed 17                        # one run
+    python -m tests.rig.simulation --seed 0 --runs 2000             # ten million operations
 
 Each forward checks every byte that it reads, and the audit follows every operation.
 """
@@ -18,9 +18,9 @@ from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle
 from tests.rig.store import FaultyStore
 
-OPERATIONS = 3000
+OPERATIONS = 5000
 WEIGHTS = {
-    "work": 300,
+    "work": 900,
     "poll": 250,
     "step": 120,
     "open": 60,
@@ -126,7 +126,7 @@ class Simulation:
         return [request for request in self.requests if request.lease.ready]
 
     def work(self):
-        self.sim.run(self.random.choice([1, 3, 10, 30]))
+        self.sim.run(self.random.choice([1, 1, 3, 8]))
 
     def poll(self):
         self.cache.poll()

@@ -65,6 +65,11 @@ def test_a_prompt_can_be_pinned(server):
     assert server.stats()["pins"] == 1
 
 
+def test_a_session_is_open_from_its_first_request_until_it_is_closed(server):
+    server.complete(PROMPT, {"session_id": "chat", "priority": 3})
+    assert [server.post("/cache/close_session", session_id="chat")["closed"] for _ in "ab"] == [True, False]
+
+
 def test_only_its_owner_can_close_a_session(server, monkeypatch):
     requests, closed = [], []
     monkeypatch.setattr(server.service.engine, "check", requests.append)

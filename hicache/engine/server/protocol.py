@@ -131,6 +131,7 @@ class Generation(Addressed):
     seed: int | None = None
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = []
     ignore_eos: bool = False
+    priority: int = 0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False

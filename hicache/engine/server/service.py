@@ -168,7 +168,7 @@ class Service:
             first = self._checked(
                 body,
                 prompt,
-                **body.model_dump(include={*sampling, "seed", "ignore_eos"}),
+                **body.model_dump(include={*sampling, "seed", "ignore_eos", "priority"}),
                 max_tokens=max_tokens,
                 top_k=max(0, body.top_k),
                 logprobs=logprobs,
