@@ -1,0 +1,154 @@
+"""vLLM's interface, passed on to the scheduler's side or a worker's. vLLM makes one connector for each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request
+
+from hicache.plugins.vllm.config import log, read_options
+from hicache.plugins.vllm.messages import Completions, Orders, Pool
+from hicache.plugins.vllm.metrics import GAUGE, Metrics, Stats
+from hicache.plugins.vllm.scheduler import SchedulerSide
+from hicache.plugins.vllm.worker import WorkerSide
+
+
+class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
+    """A host tier and a store behind vLLM's own prefix cache. See docs/vllm.md."""
+
+    scheduler: SchedulerSide
+    worker: WorkerSide
+
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._options = read_options(vllm_config)
+        self._open_orders = 0
+        if role == KVConnectorRole.SCHEDULER and self._kv_transfer_config.kv_load_failure_policy == "fail":
+            log.warning(
+                "hicache: kv_load_failure_policy is 'fail', so a failed copy to the device fails its "
+                "request; set it to 'recompute' in --kv-transfer-config"
+            )
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def only_restores_canonical_kv(cls, kv_transfer_config: object) -> bool:
+        return True
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+        return Stats(dict(data or {}))
+
+    @classmethod
+    def build_prom_metrics(cls, *arguments: Any) -> Metrics:
+        return Metrics(*arguments)
+
+    # In the scheduler.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Pool]) -> None:
+        blocks, pools = self._kv_cache_manager.block_pool, list(metadata.values())
+        self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._options, blocks, pools)
+
+    def on_new_request(self, request: Request) -> None:
+        self.scheduler.arrive(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Request, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self.scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(
+        self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
+    ) -> None:
+        self.scheduler.admit(request, blocks.get_block_ids(), num_external_tokens)
+
+    def get_external_cache_hit_sources(
+        self, request: Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        on_disk = self._options.store.startswith("disk:")
+        store = CacheHitSource.DISK if on_disk else CacheHitSource.EXTERNAL_UNSPECIFIED
+        tiers = self.scheduler.tiers(request, num_external_tokens)
+        return {CacheHitSource.HOST if tier == "host" else store: n for tier, n in tiers.items() if n}
+
+    def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
+        return self.scheduler.step(scheduler_output)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        completions = connector_output.kv_connector_worker_meta
+        self.scheduler.report(completions.items if completions else [], connector_output.failed_recving)
+
+    def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, None]:
+        self.scheduler.finish(request)
+        return False, None
+
+    def has_pending_block_frees(self) -> bool:
+        return self.scheduler.traffic.alone_holds_a_block()
+
+    def has_pending_push_work(self) -> bool:
+        return self.scheduler.traffic.open_orders > 0
+
+    def reset_cache(self) -> bool:
+        self.scheduler.reset()
+        return True
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        if self.role != KVConnectorRole.SCHEDULER:
+            return None
+        counts, open_orders = self.scheduler.counts, self.scheduler.traffic.open_orders
+        if not counts and open_orders == self._open_orders:
+            return None
+        stats, self._open_orders = Stats({**counts, GAUGE: open_orders}), open_orders
+        counts.clear()
+        return stats
+
+    # In each worker.
+
+    def register_kv_caches(self, kv_caches: Mapping[str, torch.Tensor]) -> None:
+        self.shutdown()
+        self.worker = WorkerSide(self._vllm_config, self._kv_cache_config, self._options, kv_caches)
+
+    def get_handshake_metadata(self) -> Pool:
+        return self.worker.pool
+
+    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+        """The one call that precedes every forward, so that loads and lookups can overlap it."""
+        self.worker.begin_step(kv_connector_metadata)
+
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
+        """Loads have begun by now, and their requests run only once they have ended."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """No forward needs a load that is open."""
+
+    def save_kv_layer(self, *arguments: object, **kwargs: object) -> None:
+        """A page is saved whole, after the forward, which leaves vLLM free to capture it in one graph."""
+
+    def wait_for_save(self) -> None:
+        self.worker.submit(self._get_connector_metadata().after)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self.worker.take_loaded()
+
+    def build_connector_worker_meta(self) -> Completions | None:
+        return self.worker.take_completions()
+
+    def shutdown(self) -> None:
+        if hasattr(self, "worker"):
+            self.worker.close()

@@ -1,0 +1,146 @@
+"""The workers' side: a `Worker` over vLLM's tensors, to which one of vLLM's blocks is one token and one page.
+
+The index takes our loads and backups for the model's own work, and may hand out their host blocks again at
+once. So an order is held back, with all after it, while it clashes with a copy that is still open.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.v1.kv_cache_interface import KVCacheConfig
+
+from hicache import FullAttention, InputError, ModelSpec, SlidingWindow, Worker
+from hicache.layout import Layout
+from hicache.orders import Backup, Completion, Load, Order, Read
+from hicache.plugins.vllm.config import Options, Part, read_parts
+from hicache.plugins.vllm.messages import Completions, Orders, Pool
+from hicache.sizes import parse_bytes, plan_sizes
+
+
+class WorkerSide:
+    def __init__(
+        self, config: VllmConfig, cache: KVCacheConfig, options: Options, tensors: Mapping[str, torch.Tensor]
+    ) -> None:
+        _, parts = read_parts(cache)
+        buffers = {part.name: {0: _blocks(cache, part, tensors)} for part in parts}
+        components = {part.name: _component(config, cache, part, buffers[part.name][0]) for part in parts}
+        spec = ModelSpec("named by each order", components)
+        self.pool = _plan_pool(Layout(spec, 1), options.host_size, parts)
+        views = [view for layers in buffers.values() for view in layers[0].values()]
+        self._worker = Worker(
+            spec,
+            page_size=1,
+            device_blocks=min(map(len, views)) - 1,
+            host_blocks=self.pool.blocks,
+            max_running=1,
+            device=views[0].device,
+            store=options.store,
+            buffers=buffers,
+        )
+        self._held: deque[Order] = deque()
+        self._copies: dict[int, Load | Backup] = {}
+        self._copying: dict[type, Counter[int]] = {Load: Counter(), Backup: Counter()}  # Host blocks.
+        self._loads: dict[str, set[int]] = {}
+        self._failed: set[int] = set()
+        self._completions: list[Completion] = []
+
+    def begin_step(self, orders: Orders) -> None:
+        self._loads |= orders.loads
+        self.submit(orders.before)
+
+    def submit(self, orders: Iterable[Order]) -> None:
+        self._held += orders
+        self._collect()
+        batch: list[Order] = []
+        while self._held and not self._clashes(order := self._held[0]):
+            if isinstance(order, Load | Backup):
+                copying = self._copying[type(order)]
+                if isinstance(order, Backup) and not copying.keys().isdisjoint(order.host):
+                    # One call's backups share a launch, in which the earlier might land last.
+                    self._worker.submit(batch)
+                    batch = []
+                self._copies[order.id] = order
+                copying.update(order.host)
+            batch.append(self._held.popleft())
+        self._worker.submit(batch)
+
+    def take_loaded(self) -> KVConnectorTransferResults:
+        """The requests whose loads have ended."""
+        self.submit(())
+        unfinished = self._copies.keys() | {order.id for order in self._held if isinstance(order, Load)}
+        ended = {name: ids for name, ids in self._loads.items() if ids.isdisjoint(unfinished)}
+        failed = {name for name, ids in ended.items() if ids & self._failed}
+        for name in ended:
+            self._failed -= self._loads.pop(name)
+        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+
+    def take_completions(self) -> Completions | None:
+        completions, self._completions = self._completions, []
+        return Completions(completions) if completions else None
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _clashes(self, order: Order) -> bool:
+        """The worker itself puts a write, or a backup, after the earlier backups."""
+        if not isinstance(order, Load | Backup | Read):
+            return False
+        others = (blocks for kind, blocks in self._copying.items() if kind is not type(order))
+        return any(not blocks.keys().isdisjoint(order.host) for blocks in others)
+
+    def _collect(self) -> None:
+        completions = self._worker.completions()
+        self._completions += completions
+        ended: dict[type, list[int]] = {Load: [], Backup: []}
+        for done in completions:
+            if copy := self._copies.pop(done.order, None):
+                ended[type(copy)] += copy.host
+                if done.fault and isinstance(copy, Load):
+                    self._failed.add(copy.id)
+        for kind, blocks in ended.items():
+            if blocks:
+                self._copying[kind] -= Counter(blocks)
+
+
+def _blocks(cache: KVCacheConfig, part: Part, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Each layer as `[blocks, 1, ...]`, in the order that its bytes lie in, so that copies take long runs."""
+    views = {}
+    for layer, spec in cache.kv_cache_groups[part.group].kv_cache_specs.items():
+        tensor = tensors[layer]
+        # A kernel may cut each of the scheduler's blocks into several.
+        tensor = tensor.unflatten(0, (-1, spec.num_states // tensor.shape[2]))
+        order = sorted(
+            range(1, tensor.dim()), key=lambda axis: (tensor.shape[axis] > 1, -tensor.stride(axis))
+        )
+        name = f"{layer} as {''.join('BKHNC'[axis] for axis in order if tensor.shape[axis] > 1)}"
+        # Layers that share their KV are one tensor.
+        views.setdefault(tensor.data_ptr(), (name, tensor.permute(0, *order).unsqueeze(1)))
+    return dict(views.values())
+
+
+def _component(
+    config: VllmConfig, cache: KVCacheConfig, part: Part, views: Mapping[str, torch.Tensor]
+) -> FullAttention | SlidingWindow:
+    """With all its layers as the tensors of one, a page takes one block on both sides."""
+    group, parallel = cache.kv_cache_groups[part.group], config.parallel_config
+    layers = [config.compilation_config.static_forward_context.get(name) for name in group.layer_names]
+    backends = sorted({layer.get_attn_backend().__name__ for layer in layers if layer is not None})
+    rank = parallel.rank, parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    identity = repr([part, rank, backends, group.distinct_specs])
+    tensors = {name: (view.shape[2:], view.dtype) for name, view in views.items()}
+    if part.kind == "full":
+        return FullAttention(layers=1, tensors=tensors, identity=identity)
+    # vLLM keeps a snapshot in a block, which is valid where a window of one page is.
+    return SlidingWindow(window=part.reach + 1, layers=1, tensors=tensors, identity=identity)
+
+
+def _plan_pool(layout: Layout, host_size: int | str, parts: list[Part]) -> Pool:
+    size_bytes = parse_bytes("host_size", host_size)
+    least_bytes = sum(part.reach + 1 for part in parts) * layout.block_bytes
+    if size_bytes < least_bytes:
+        raise InputError(f"host_size is {host_size!r}, too small for this model; give at least {least_bytes}")
+    sizes = plan_sizes(layout, device=torch.device("cpu"), device_size="1tok", host_size=host_size)
+    return Pool(sizes.host_blocks, layout.block_bytes)

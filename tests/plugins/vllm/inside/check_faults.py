@@ -1,0 +1,173 @@
+"""Faults of the store and the device, preemptions and aborts. Each leaves right bytes, and leaks nothing."""
+
+import pytest
+from vllm.v1.request import RequestStatus
+
+from tests.plugins.vllm.inside.rig import PAGE, Engine, tokens
+
+PROMPT = tokens(10 * PAGE + 1)
+HYBRIDS = ["full", "window", "recurrent", "all"]
+
+
+@pytest.mark.parametrize("model", HYBRIDS)
+def test_corrupt_pages_are_recomputed_and_then_hit_again(model, store):
+    Engine(model, store).ask(PROMPT)
+    for key in store.objects:
+        store.flip(key)
+    engine = Engine(model, store)
+    assert engine.ask(PROMPT).hit == {}
+    assert engine.counts["errors.corrupt"] > 0
+    assert engine.counts["misses.corrupt"] == 1
+    engine.forget(host=True)
+    assert engine.ask(PROMPT).hit["store"] >= 9 * PAGE
+    engine.audit()
+
+
+def test_a_page_that_one_rank_lost_ends_the_hit_for_both(store):
+    Engine("full", store, ranks=2).ask(PROMPT)
+    first_write = next(keys for method, keys in store.calls if method == "write")
+    store.drop(first_write[3])
+    engine = Engine("full", store, ranks=2)
+    assert engine.ask(PROMPT).hit == {"store": 3 * PAGE}
+    engine.audit()
+
+
+def test_a_store_that_is_down_is_a_miss_and_the_host_tier_serves_on(store):
+    Engine("full", store).ask(PROMPT)
+    store.down = True
+    engine = Engine("full", store)
+    assert engine.ask(PROMPT).hit == {}
+    assert engine.counts["errors.down"] > 0
+    engine.forget()
+    assert engine.ask(PROMPT).hit == {"host": 10 * PAGE}
+    engine.audit()
+
+
+def test_a_frozen_store_delays_a_request_only_until_the_timeout(store):
+    Engine("full", store).ask(PROMPT)
+    store.pause()
+    engine = Engine("full", store, prefetch_policy="timeout")
+    request = engine.add(PROMPT, 3)
+    engine.run_until(request.is_finished, most_steps=10**6)
+    assert engine.counts["misses.store_slow"] == 1
+    store.resume()
+    engine.audit()
+
+
+def break_copies(rank, lane):
+    """The device reports an error in place of the next copy on a lane."""
+
+    def start(name, job):
+        if name != lane:
+            start_really(name, job)
+            return
+        next(job)
+        with pytest.raises(StopIteration):
+            job.throw(RuntimeError("injected device error"))
+        rank.executor.stream(lane).queue.clear()
+        del rank.executor.start
+
+    start_really, rank.executor.start = rank.executor.start, start
+
+
+@pytest.mark.parametrize("model", HYBRIDS)
+def test_a_failed_load_is_recomputed_once(model):
+    engine = Engine(model, ranks=2)
+    engine.ask(PROMPT)
+    engine.forget()
+    break_copies(engine.ranks[1], "load")
+    request = engine.ask(PROMPT, 3)
+    assert engine.counts["errors.down"] > 0
+    assert engine.computed[request.request_id] == len(PROMPT) + 2
+    engine.audit()
+
+
+def test_nothing_hits_after_a_failed_backup():
+    engine = Engine()
+    break_copies(engine.ranks[0], "backup")
+    engine.ask(PROMPT)
+    engine.forget()
+    assert engine.ask(PROMPT).hit == {}
+    engine.audit()
+
+
+@pytest.mark.parametrize("model", HYBRIDS)
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_preempted_request_resumes_from_the_host_and_counts_once(model, overlap):
+    blocks = {"full": 26, "window": 42, "recurrent": 34, "all": 38}[model]
+    engine = Engine(model, blocks=blocks, overlap=overlap)
+    requests = [engine.add(tokens(5 * PAGE + 1, seed), 250) for seed in range(2)]
+    engine.audit()
+    assert sum(request.num_preemptions for request in requests) > 0
+    assert engine.counts["resumed_tokens"] > 0
+    assert engine.counts["hit_tokens.host"] == 0
+    assert engine.counts["misses.never_seen"] + engine.counts["misses.diverged"] == 2
+
+
+@pytest.mark.parametrize("model", HYBRIDS)
+def test_blocks_are_not_reused_before_their_backup(model, store):
+    engine = Engine(model, store, blocks=40)
+    executor = engine.ranks[0].executor
+    executor.paused = {"backup"}
+    first = engine.add(PROMPT, 50)
+    engine.run_until(lambda: first.num_output_tokens)
+    engine.abort(first)
+    for seed in range(1, 6):
+        engine.add(tokens(8 * PAGE, seed))
+    for _ in range(100):
+        engine.step()
+    executor.paused = set()
+    engine.finish()
+    engine.forget(host=True)
+    assert engine.ask(PROMPT).hit["store"] >= 9 * PAGE
+    engine.audit()
+
+
+def test_a_page_is_not_loaded_before_its_backup():
+    engine = Engine()
+    executor = engine.ranks[0].executor
+    executor.paused = {"backup"}
+    first = engine.add(PROMPT)
+    engine.run_until(first.is_finished)
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    pool.evict_blocks(set(range(1, pool.num_gpu_blocks)))
+    second = engine.add(PROMPT)
+    for _ in range(50):
+        engine.step()
+    assert second.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    executor.paused = set()
+    engine.audit()
+    assert engine.counts["hit_tokens.host"] == 10 * PAGE
+
+
+def test_a_snapshot_that_was_evicted_while_its_request_queued_is_read_again(store):
+    Engine("only_recurrent", store).ask(PROMPT)
+    engine = Engine("only_recurrent", store)
+    running = [engine.add(tokens(4, i), 300) for i in range(8)]
+    engine.add(PROMPT)
+    engine.run_until(lambda: engine.index.peek(PROMPT))
+    engine.index.evict("device", 0)
+    assert engine.index.peek(PROMPT) == 0
+    for request in running:
+        engine.abort(request)
+    engine.audit()
+    assert engine.counts["hit_tokens.store"] == 10 * PAGE
+
+
+@pytest.mark.parametrize("model", HYBRIDS)
+def test_an_abort_at_every_stage_leaks_nothing(model, store):
+    engine = Engine(model, store, overlap=True)
+    engine.ask(PROMPT)
+    stages = set()
+    for steps in range(40):
+        engine.forget(host=True)
+        request = engine.add(PROMPT + tokens(120, steps), 30)
+        for _ in range(steps):
+            engine.step()
+        stages.add(request.status)
+        engine.abort(request)
+        engine.finish()
+    assert stages >= {RequestStatus.WAITING, RequestStatus.WAITING_FOR_REMOTE_KVS, RequestStatus.RUNNING}
+    engine.forget(host=True)
+    assert engine.ask(PROMPT).hit["store"] >= 9 * PAGE
+    engine.audit()

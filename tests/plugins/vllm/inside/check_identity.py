@@ -1,0 +1,167 @@
+"""What must never share a page, and what is refused at the start."""
+
+import re
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager
+
+from hicache import InputError
+from hicache.plugins.vllm.config import read_options
+from tests.plugins.vllm.inside.rig import FULL, PAGE, Engine, attention, state, tokens
+
+PROMPT = tokens(10 * PAGE + 1)
+
+
+def setting(path, value):
+    *owners, name = path.split(".")
+
+    def change(config):
+        for owner in owners:
+            config = getattr(config, owner)
+        setattr(config, name, value)
+
+    return {"change": change}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"identity": "a fine-tune"},
+        {"layout": "LBHNC"},
+        {"kernel_block": 4},
+        {"ranks": 2},
+        setting("model_config.dtype", torch.float16),
+        setting("model_config.quantization", "fp8"),
+        setting("model_config.hf_config.rope_parameters", {"rope_type": "default", "rope_theta": 5.0}),
+        setting("cache_config.cache_dtype", "fp8"),
+    ],
+    ids=["weights", "layout", "kernel blocks", "ranks", "dtype", "quantization", "rope", "KV dtype"],
+)
+def test_another_engine_on_the_same_store_misses(other, store):
+    Engine("full", store).ask(PROMPT)
+    assert Engine("full", store, **other).ask(PROMPT).hit == {}
+    assert Engine("full", store).ask(PROMPT).hit == {"store": 10 * PAGE}
+
+
+@pytest.mark.parametrize("tier", ["host", "store"])
+def test_only_the_same_salt_hits(tier, store):
+    engine = Engine("full", store)
+    engine.ask(PROMPT, cache_salt="a")
+    for salt, hit in [("b", {}), (None, {}), ("a", {tier: 10 * PAGE})]:
+        engine.forget(host=tier == "store")
+        assert engine.ask(PROMPT, cache_salt=salt).hit == hit
+    engine.audit()
+
+
+def test_a_hit_ends_before_another_image():
+    def hit(digest):
+        image = MultiModalFeatureSpec(None, "image", digest, PlaceholderRange(4 * PAGE + 3, 20))
+        request = engine.add(PROMPT, mm_features=[image])
+        tokens = engine.connector.get_num_new_matched_tokens(request, 0)[0]
+        request.mm_features = []  # The rig has no encoder. The lease has seen the image by now.
+        engine.finish()
+        engine.forget()
+        return tokens
+
+    engine = Engine()
+    assert [hit("a" * 64), hit("b" + "a" * 63), hit("a" * 64)] == [0, 4 * PAGE, 10 * PAGE]
+    engine.audit()
+
+
+def test_an_adapter_goes_by_its_weights(store, tmp_path, monkeypatch):
+    def restart():
+        now = time.time()
+        monkeypatch.setattr(psutil.Process, "create_time", lambda _: now)
+        return Engine("full", store)
+
+    def hit(engine):
+        adapter = LoRARequest("same name", 1, str(tmp_path))
+        request = engine.ask(PROMPT, lora_request=adapter, meaning=weights.read_text())
+        engine.forget(host=True)
+        return request.hit
+
+    weights = tmp_path / "adapter_model.safetensors"
+    weights.write_text("one")
+    engine = restart()
+    engine.ask(PROMPT)
+    assert [hit(engine), hit(engine)] == [{}, {"store": 10 * PAGE}]
+    weights.write_text("another")
+    assert [hit(engine), hit(engine)] == [{}, {}]
+    engine = restart()
+    assert [hit(engine), hit(engine)] == [{}, {"store": 10 * PAGE}]
+
+
+def test_prompts_of_embeddings_are_not_cached():
+    engine = Engine()
+    engine.ask(PROMPT, prompt_embeds=torch.zeros(len(PROMPT), 4), prompt_is_token_ids=[False] * len(PROMPT))
+    assert engine.counts["saved_tokens"] == 0
+    engine.audit()
+
+
+def test_weights_that_change_in_memory_neither_hit_nor_spoil_the_store(store):
+    engine, other = Engine("full", store), tokens(10 * PAGE + 1, 1)
+    engine.ask(PROMPT)
+    running = engine.add(tokens(5 * PAGE, 2), 100)
+    engine.run_until(lambda: running.num_output_tokens)
+    assert engine.scheduler.reset_connector_cache()
+    engine.finish()
+    engine.forget()
+    engine.weights = 1
+    for prompt in (PROMPT, other, list(running.all_token_ids)):
+        assert engine.ask(prompt).hit == {}
+    engine.forget(host=True)
+    assert engine.ask(other).hit == {"store": 10 * PAGE}
+    engine.audit()
+    assert Engine("full", store).ask(other).hit == {}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hostsize": "1GiB"}, "unknown option 'hostsize'; use host_size, store"),
+        ({"change": lambda c: c.kv_transfer_config.kv_connector_extra_config.clear()}, "has no host_size"),
+        ({"host_size": "lots"}, "host_size is 'lots'; give bytes"),
+        ({"host_size": 100}, "host_size is 100, too small for this model; give at least 2048"),
+        ({"host_size": "900TiB"}, "host_size is '900TiB'"),
+        ({"write_policy": "never"}, "write_policy is 'never'"),
+        ({"eviction_policy": "random"}, "eviction_policy is 'random'"),
+        ({"prefetch_policy": "auto"}, "use timeout, wait_complete or best_effort"),
+        ({"identity": 7}, "identity is 7"),
+        (setting("kv_transfer_config.kv_role", "kv_producer"), "use 'kv_both'"),
+        (setting("load_config.load_format", "dummy"), 'set "identity" in kv_connector_extra_config'),
+        (setting("cache_config.use_replayssm", True), "use_replayssm"),
+        (setting("parallel_config.decode_context_parallel_size", 2), "decode_context_parallel_size is 2"),
+        ({"model": [FULL, state(caching=False)]}, "add --enable-prefix-caching"),
+        (
+            {
+                "model": [
+                    FULL,
+                    ChunkedLocalAttentionManager.layer_config(attention(), attention_chunk_size=64),
+                ]
+            },
+            "KV group 1 is a ChunkedLocalAttentionManager",
+        ),
+    ],
+)
+def test_what_cannot_be_served_is_refused_at_the_start(options, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        Engine(**options)
+
+
+def test_a_draft_model_is_refused():
+    config = Engine().scheduler.vllm_config
+    config.speculative_config = SimpleNamespace(method="eagle")
+    with pytest.raises(InputError, match="speculative method is 'eagle'"):
+        read_options(config)
+
+
+@pytest.mark.parametrize("policy", ["fail", "recompute"])
+def test_an_engine_that_is_set_to_fail_is_told_so_once(policy, caplog):
+    Engine(**setting("kv_transfer_config.kv_load_failure_policy", policy))
+    assert caplog.text.count("set it to 'recompute'") == (policy == "fail")
