@@ -24,13 +24,14 @@ FAMILIES = {"llama": {}, "gemma3_text": {"sliding_window": 128}}
 def transfer_config(contender, host_bytes):
     if contender == "none":
         return None
-    if contender == "hicache":
+    owner, policy = contender.split("-")
+    if owner == "hicache":
         connector = {"kv_connector": "HiCacheConnector", "kv_connector_module_path": "hicache.plugins.vllm"}
         extra = {"host_size": host_bytes}
     else:
         connector = {"kv_connector": "OffloadingConnector"}
         extra = {"spec_name": "Spec", "spec_module_path": "vllm_offloading", "cpu_bytes_to_use": host_bytes}
-        extra["eviction_policy"] = contender.removeprefix("vllm-")
+    extra["eviction_policy"] = policy
     return connector | {"kv_role": "kv_both", "kv_connector_extra_config": extra}
 
 
@@ -98,7 +99,7 @@ def compare(options):
     """In vLLM's environment. A process has room for one connector, so the contenders take turns."""
     results = {}
     for family in FAMILIES:
-        contenders = ["none", "vllm-lru", "vllm-arc", "hicache"]
+        contenders = ["none", "vllm-lru", "hicache-lru", "vllm-arc", "hicache-learned"]
         runs = results[family] = {
             name: measure(options.inside / family, name, options) for name in contenders
         }
@@ -110,7 +111,7 @@ def compare(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=300)
+    parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--host-tokens", type=int, default=8192, help="host memory, in tokens of all layers")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
@@ -133,11 +134,11 @@ def main():
         text = Path(folder, "results.json").read_text()
     if options.json:
         options.json.write_text(text)
-    print("model        contender  hit rate  mean TTFT  TTFT of a repeat  its hit  outputs match")
+    print("model        contender        hit rate  mean TTFT  TTFT of a repeat  its hit  outputs match")
     for family, runs in json.loads(text).items():
         for name, run in runs.items():
             print(
-                f"{family:13}{name:9}{run['hit_rate']:10.1%}{run['ttft_mean_s'] * 1e3:8.1f} ms"
+                f"{family:13}{name:15}{run['hit_rate']:10.1%}{run['ttft_mean_s'] * 1e3:8.1f} ms"
                 f"{run['repeat_ttft_s'] * 1e3:15.1f} ms{run['repeat_hit_tokens']:9}  {run['outputs_match']}"
             )
     return None

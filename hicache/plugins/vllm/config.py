@@ -27,6 +27,11 @@ _KINDS: dict[type, Kind] = {
     SlidingWindowManager: "window",
     MambaManager: "recurrent",
 }
+# The others need the time of a forward, a tier below the top one, or a scheduler that can wait.
+_POLICIES = {
+    "prefetch_policy": ("timeout", "wait_complete"),
+    "write_policy": ("write_through", "write_through_selective"),
+}
 _DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 _MODEL_SETTINGS = (
     "dtype",
@@ -82,11 +87,9 @@ def read_options(config: VllmConfig) -> Options:
     if "host_size" not in given:
         raise InputError(f'{WHERE} has no host_size; give each worker\'s host memory, such as "64GiB"')
     options = Options(**given)
-    if options.prefetch_policy == "auto":
-        raise InputError(
-            "prefetch_policy is 'auto', which cannot time vLLM's forwards; "
-            "use timeout, wait_complete or best_effort"
-        )
+    for name, served in _POLICIES.items():
+        if (policy := getattr(options, name)) not in served:
+            raise InputError(f"{name} is {policy!r}; in vLLM, use {' or '.join(served)}")
     if transfer.kv_role != "kv_both":
         raise InputError(f"kv_role is {transfer.kv_role!r}; hicache both saves and loads, so use 'kv_both'")
     for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
@@ -96,6 +99,8 @@ def read_options(config: VllmConfig) -> Options:
         raise InputError(
             "use_replayssm keeps state outside vLLM's blocks, where hicache cannot see it; drop it"
         )
+    if config.aux_output_config.enabled:
+        raise InputError("auxiliary outputs, such as routed experts, are not kept by hicache; turn them off")
     if drafts and drafts.method not in _DRAFTS_WITHOUT_KV:
         raise InputError(
             f"the speculative method is {drafts.method!r}, whose KV hicache cannot vouch for; "
@@ -141,6 +146,7 @@ def read_identity(config: VllmConfig, options: Options) -> str:
     )
     settings: dict[str, Any] = {name: getattr(model, name, None) for name in _MODEL_SETTINGS}
     settings |= {name: getattr(model.multimodal_config, name, None) for name in _MEDIA_SETTINGS}
+    settings["lora_dtype"] = config.lora_config and config.lora_config.lora_dtype
     facts = ["vllm", __version__, weights, settings, config.cache_config.cache_dtype]
     text = json.dumps([*facts, _without_paths(model.hf_config.to_dict())], sort_keys=True, default=repr)
     return hashlib.sha256(text.encode()).hexdigest()
@@ -150,19 +156,17 @@ class Adapters:
     """vLLM knows an adapter by name and path, and may keep or reload it whatever happens to its files."""
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[Stamps, str | None]] = {}
+        self._known: dict[str, tuple[Stamps, str]] = {}
 
     def identity(self, path: str) -> str | None:
         """A digest of the adapter, or `None` unless its files are as they were when the engine started."""
-        files = stamps(Path(path).expanduser())
-        if path not in self._known:
-            identity = None
-            with suppress(InputError, OSError):
-                identity = weights_identity(path, revision=None, given=None, where=WHERE)
-            self._known[path] = files, identity
-        first_files, identity = self._known[path]
-        if identity and files == first_files:
-            return identity
+        with suppress(ValueError, OSError, RuntimeError):
+            files = stamps(Path(path).expanduser())
+            if path not in self._known:
+                self._known[path] = files, weights_identity(path, revision=None, given=None, where=WHERE)
+            first_files, identity = self._known[path]
+            if files == first_files:
+                return identity
         log.warning_once(
             "hicache: the adapter %r changed after the start, or is not on disk; not caching it", path
         )

@@ -28,6 +28,8 @@ class Orders(KVConnectorMetadata):
     """These need what the step computes."""
     loads: dict[str, set[int]]
     """By request, the orders that it waits for."""
+    idle: bool = False
+    """Whether the step has no forward."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ that cannot be followed, for want of room or of its blocks, goes on without the 
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from hicache.plugins.vllm.messages import Orders, Pool
 from hicache.plugins.vllm.traffic import Traffic
 
 _MOST_PREFETCHES = 256
+_TOP_PRIORITY = 2**31 - 1
 _NO_ERRORS = (None, "missing", "cancelled")
 
 
@@ -69,7 +70,7 @@ class SchedulerSide:
             page_size=self._page_size,
             write_policy=options.write_policy,
             prefetch_policy=options.prefetch_policy,
-            max_running=2 * config.scheduler_config.max_num_seqs + _MOST_PREFETCHES,
+            max_running=2 * (config.scheduler_config.max_num_seqs + _MOST_PREFETCHES),
             max_step_tokens=config.model_config.max_model_len,
             stall_s=0,
             **policy,
@@ -87,7 +88,11 @@ class SchedulerSide:
             return
         track = self._tracks[request.request_id] = Track(request, adapter)
         roomy = self.index.free_tokens - request.num_tokens >= self._capacity_tokens // 2
-        if roomy and len(self._tracks) <= _MOST_PREFETCHES and not request.skip_reading_external_kv:
+        if (
+            roomy
+            and len(self._tracks) <= self.index.max_running // 2
+            and not request.skip_reading_external_kv
+        ):
             self._open(track, request.num_tokens - 1)
 
     def match(self, request: Request, computed: int) -> int | None:
@@ -161,7 +166,7 @@ class SchedulerSide:
                 self._save(track, end, None)
             _close(track)
         self.index.poll()
-        return self.traffic.take()
+        return replace(self.traffic.take(), idle=not output.total_num_scheduled_tokens)
 
     def report(self, completions: Sequence[Completion], failed: set[str]) -> None:
         self.counts.update(f"errors.{done.fault}" for done in completions if done.fault not in _NO_ERRORS)
@@ -203,7 +208,8 @@ class SchedulerSide:
 
     def _open(self, track: Track, limit: int) -> Lease:
         _close(track)
-        track.lease = self.index.lease(**self._prompt(track), max_hit=limit)
+        priority = max(-_TOP_PRIORITY, min(_TOP_PRIORITY, -track.request.priority))  # vLLM's lowest is first.
+        track.lease = self.index.lease(**self._prompt(track), max_hit=limit, priority=priority)
         return track.lease
 
     def _catch_up(self, track: Track, limit: int) -> Lease:

@@ -19,6 +19,8 @@ from hicache.plugins.vllm.config import Options, Part, read_parts
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
 from hicache.sizes import parse_bytes, plan_sizes
 
+_IDLE_WAIT_S = 0.002
+
 
 class WorkerSide:
     def __init__(
@@ -50,6 +52,9 @@ class WorkerSide:
     def begin_step(self, orders: Orders) -> None:
         self._loads |= orders.loads
         self.submit(orders.before)
+        if orders.idle:
+            # A loop of empty steps would keep the GIL from the very threads that it waits for.
+            self._collect(_IDLE_WAIT_S)
 
     def submit(self, orders: Iterable[Order]) -> None:
         self._held += orders
@@ -91,8 +96,8 @@ class WorkerSide:
         others = (blocks for kind, blocks in self._copying.items() if kind is not type(order))
         return any(not blocks.keys().isdisjoint(order.host) for blocks in others)
 
-    def _collect(self) -> None:
-        completions = self._worker.completions()
+    def _collect(self, timeout_s: float = 0.0) -> None:
+        completions = self._worker.completions(timeout_s)
         self._completions += completions
         ended: dict[type, list[int]] = {Load: [], Backup: []}
         for done in completions:
@@ -107,7 +112,7 @@ class WorkerSide:
 
 def _blocks(cache: KVCacheConfig, part: Part, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Each layer as `[blocks, 1, ...]`, in the order that its bytes lie in, so that copies take long runs."""
-    views = {}
+    views: dict[int, tuple[str, torch.Tensor]] = {}
     for layer, spec in cache.kv_cache_groups[part.group].kv_cache_specs.items():
         tensor = tensors[layer]
         # A kernel may cut each of the scheduler's blocks into several.

@@ -132,6 +132,17 @@ def test_a_hit_that_finds_no_room_does_not_hold_its_request_back(store):
     engine.audit()
 
 
+def test_windows_that_vllm_has_freed_are_never_published():
+    engine = Engine("window")
+    engine.ask(PROMPT)
+    engine.index.evict("device", 0)
+    saved = engine.counts["saved_tokens"]
+    longer = engine.ask(PROMPT + tokens(2 * PAGE, 2))
+    assert engine.computed[longer.request_id] == 2 * PAGE + 1
+    assert engine.counts["saved_tokens"] == saved
+    engine.audit()
+
+
 def test_scoring_a_prompt_computes_all_of_it():
     engine = Engine()
     engine.ask(PROMPT)
@@ -154,7 +165,7 @@ def test_conversations_under_pressure_read_only_right_bytes(model, seed, store):
         host_blocks=chance.choice([30, 80]) * groups,
         ranks=1 + seed % 2,
         overlap=seed % 3 > 0,
-        write_policy=["write_through", "write_through", "write_back", "write_through_selective"][seed % 4],
+        write_policy="write_through" if seed else "write_through_selective",
         seed=seed,
     )
     histories, active = [tokens(40) + tokens(9, i) for i in range(6)], {}
