@@ -40,7 +40,13 @@ class Network(ExitStack):
 
     def start(self, command, *, port, log, environment=None):
         """Start a server. Call its `wait_ready` before the first request."""
-        server = Server(self, [*self.enter, *map(str, command)], port, Path(log), environment)
+        command = [
+            *self.enter,
+            "setpriv",
+            "--pdeathsig=KILL",
+            *map(str, command),
+        ]  # Even if pytest is killed.
+        server = Server(self, command, port, Path(log), environment)
         self.callback(server.kill)
         return server.start()
 
@@ -79,6 +85,7 @@ class Server:
     def __init__(self, network, command, port, log, environment):
         self.network, self.command, self.port = network, command, port
         self._log, self._environment, self.process = log, environment, None
+        self.headers = {"Content-Type": "application/json"}
 
     def start(self):
         with self._log.open("w") as log:
@@ -103,19 +110,18 @@ class Server:
     def log(self):
         return self._log.read_text(errors="replace")
 
-    def send(self, path, body=None, timeout_s=120):
+    def send(self, path, body=None, timeout_s=120, method=None):
         """Send a GET, or a POST of JSON, and return the connection. Closing that abandons the request."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
         connection.sock = self.network.connect(self.port)
         connection.sock.settimeout(timeout_s)
         content = None if body is None else json.dumps(body)
-        connection.request(
-            "GET" if body is None else "POST", path, content, {"Content-Type": "application/json"}
-        )
+        method = method or ("GET" if body is None else "POST")
+        connection.request(method, path, content, self.headers)
         return connection
 
-    def request(self, path, body=None):
-        return receive(self.send(path, body))
+    def request(self, path, body=None, method=None):
+        return receive(self.send(path, body, method=method))
 
     def kill(self):
         if self.process:

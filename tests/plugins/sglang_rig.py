@@ -1,0 +1,144 @@
+"""Runs the command in docs/sglang.md on a CPU, and reads a server's answers and hicache's counts."""
+
+import http.client
+import json
+import re
+import select
+import shlex
+import time
+from dataclasses import dataclass
+
+import pytest
+
+from bench.peers import ROOT, SGLANG
+from bench.servers import wait_until
+from tests.plugins.rig import documented, python_with_hicache, receive
+
+PAGE = 64
+_ON_CPU = """--device cpu --host 127.0.0.1 --attention-backend torch_native --sampling-backend pytorch
+--grammar-backend none --disable-overlap-schedule --skip-server-warmup --dtype float32"""
+# Waiting for the store makes hits certain on a loaded machine.
+_FOR_TESTS = """--enable-metrics --hicache-storage-prefetch-policy wait_complete --max-total-tokens 2048
+--hicache-mem-layout page_first --max-running-requests 4 --max-mamba-cache-size 32 --sleep-on-idle
+--admin-api-key tests --decode-log-interval 10"""
+
+
+def documented_arguments(model, **options):
+    command = shlex.split(documented("sglang.md", "sh", "launch_server").replace("\\\n", ""))
+    assert command[:3] == ["python", "-m", "sglang.launch_server"]
+    *flags, config = (str(model) if word == "MODEL" else word for word in command[3:])
+    return [*flags, json.dumps(json.loads(config) | options)]
+
+
+@dataclass
+class Answer:
+    tokens: list[int]
+    logprobs: list[float]
+    cached: int
+    from_store: int
+    retractions: int
+
+    def matches(self, other):
+        """Random models repeat themselves, so equal tokens alone would prove little."""
+        return self.tokens == other.tokens and self.logprobs == pytest.approx(other.logprobs, abs=1e-4)
+
+
+def environment():
+    own = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
+    own["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # Else its own snapshots round, whichever tier serves them.
+    # It would import hundreds of models, each time.
+    models = SGLANG.python().parents[1].glob("lib/*/site-packages/sglang/srt/models/*.py")
+    unused = {model.stem for model in models} - {"gemma3_causal", "lfm3", "llama"}
+    return SGLANG.environment() | own | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(sorted(unused))}
+
+
+class Sglang:
+    def __init__(self, network, folder, model, store, *flags, port=30000):
+        self.model, self.attached = model, False
+        command = [python_with_hicache(SGLANG), ROOT / "tests/plugins/sglang_on_cpu.py"]
+        command += documented_arguments(model, store=store)
+        command += [*_ON_CPU.split(), *_FOR_TESTS.split(), "--port", port, *flags]
+        self.server = network.start(command, port=port, log=folder / f"{port}.log", environment=environment())
+        self.server.headers["Authorization"] = "Bearer tests"
+
+    def ready(self):
+        self.server.wait_ready("/model_info")
+        return self
+
+    def restart(self):
+        self.attached = False
+        self.server.kill()
+        self.server.start()
+        return self.ready()
+
+    def send(self, prompt, tokens=8, **fields):
+        sampling = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True, **fields}
+        return self.server.send("/generate", body)
+
+    def generate(self, prompt, tokens=8, **fields):
+        return answer(self.send(prompt, tokens, **fields))
+
+    def send_and_wait_for_decode(self, prompt, tokens, **fields):
+        batches = self.server.log().count("Decode batch")
+        connection = self.send(prompt, tokens, **fields)
+        wait_until(lambda: self.server.log().count("Decode batch") > batches, "it to decode", 60)
+        return connection
+
+    def preempt(self):
+        """Take the running request's memory, and empty the tiers that could give it back."""
+
+        def flushed():
+            self.server.request("/pause_generation", {"mode": "retract"})
+            try:
+                return self.server.request("/flush_cache", {})
+            except http.client.HTTPException:  # A write is under way, and ends only while it runs.
+                return False
+            finally:
+                self.server.request("/continue_generation", {})
+
+        wait_until(flushed, "a flush", 60)
+
+    def abort(self, rid, connection):
+        def ended():
+            self.server.request("/abort_request", {"rid": rid})
+            return select.select([connection.sock], [], [], 0.2)[0]
+
+        wait_until(ended, "the request to end", 60)
+        assert receive(connection)["meta_info"]["finish_reason"]["type"] == "abort"
+
+    def forget(self):
+        """Empty the device and host tiers, once the writes under way have landed."""
+        self.server.request("/flush_cache?timeout=60", {})
+
+    def attach(self, **options):
+        """Change to another store while running."""
+        self.attached = True
+        self.forget()
+        self.server.request("/hicache/storage-backend", method="DELETE")
+        config = documented_arguments(self.model, **options)[-1]
+        body = {"hicache_storage_backend": "dynamic", "hicache_storage_backend_extra_config_json": config}
+        self.server.request("/hicache/storage-backend", body, method="PUT")
+
+    def count(self, name):
+        values = re.findall(rf"^hicache_store_{name}_total (\S+)", self.server.request("/metrics"), re.M)
+        return int(sum(map(float, values)))
+
+    def settled_count(self, name):
+        time.sleep(1.5)  # Counts are published once a second.
+        return self.count(name)
+
+    def wait_count(self, name, least):
+        wait_until(lambda: self.count(name) >= least, f"{name} to reach {least}", 60)
+
+
+def answer(connection):
+    reply = receive(connection)
+    meta = reply["meta_info"]
+    return Answer(
+        reply["output_ids"],
+        [logprob for logprob, *_ in meta["output_token_logprobs"]],
+        meta["cached_tokens"],
+        (meta.get("cached_tokens_details") or {}).get("storage", 0),
+        meta["num_retractions"],
+    )
