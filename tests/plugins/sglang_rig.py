@@ -85,13 +85,13 @@ class Sglang:
         wait_until(lambda: self.server.log().count("Decode batch") > batches, "it to decode", 60)
         return connection
 
-    def preempt(self):
-        """Take the running request's memory, and empty the tiers that could give it back."""
+    def preempt(self, *, flush):
+        """Take the running request's memory. With `flush`, empty the tiers that could give it back."""
 
         def flushed():
             self.server.request("/pause_generation", {"mode": "retract"})
             try:
-                return self.server.request("/flush_cache", {})
+                return not flush or self.server.request("/flush_cache", {})
             except http.client.HTTPException:  # A write is under way, and ends only while it runs.
                 return False
             finally:

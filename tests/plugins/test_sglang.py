@@ -158,14 +158,17 @@ def test_it_serves_on_while_redis_is_dead_and_hits_again_after(engine, redis):
     assert_store_recovers(engine, prompt, expected)
 
 
-def test_a_preempted_request_resumes_from_the_store(engine):
+def test_a_preempted_request_resumes_exactly(engine):
     prompt = new_prompt()
     expected = cold(engine, prompt, 100)
     running = engine.send_and_wait_for_decode(prompt, 100, rid="preempted")
-    engine.preempt()
+    # With recurrent state, SGLang refuses to flush while the preempted request waits.
+    flush = engine.family != "lfm3"
+    engine.preempt(flush=flush)
     result = answer(running)
     assert result.retractions >= 1 and result.matches(expected)
-    assert "prefetch success req=preempted" in engine.server.log()
+    if flush:
+        assert "prefetch success req=preempted" in engine.server.log()
 
 
 def test_requests_aborted_while_reading_or_running_leave_the_pages_whole(engine, redis):
