@@ -19,13 +19,13 @@ import torch
 import transformers
 import typer
 from copies import SHAPES, Copies, Plain, measure, seconds
-from hicache.bench.rounds import play
-from hicache.bench.targets import EngineTarget
-from hicache.bench.workloads import RandomClients
 from rich.console import Console
 from rich.table import Table
 
 from hicache import HiCacheError, InputError
+from hicache.bench.rounds import play
+from hicache.bench.targets import EngineTarget
+from hicache.bench.workloads import RandomClients
 from hicache.engine import Engine, Model, Request
 from hicache.orders import Load
 from hicache.tiers.checks import parse_device

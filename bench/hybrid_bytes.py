@@ -62,6 +62,5 @@ if __name__ == "__main__":
     tokens = parser.parse_args().tokens
     ours, everything = measure(GEMMA, tokens), measure(EVERYTHING, tokens)
     for name, size in ours.items():
-        print(
-            f"{name:20} {size / 2**30:5.2f} GiB of {everything[name] / 2**30:5.2f}: {size / everything[name]:.1%}"
-        )
+        whole = everything[name]
+        print(f"{name:20} {size / 2**30:5.2f} GiB of {whole / 2**30:5.2f}: {size / whole:.1%}")

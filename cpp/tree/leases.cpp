@@ -150,6 +150,11 @@ std::pair<Room, std::vector<OrderId>> Leases::seat(Lease& lease, int boundary) {
   return {room, reads};
 }
 
+bool Leases::seat_at_once(Lease& lease, bool may_wait) {
+  const int resident = tree_.match(lease.goal, lease.limit).pages;
+  return (!may_wait || resident == lease.limit) && seat(lease, resident).first == Room::kNow && loaded(lease);
+}
+
 void Leases::restore(Lease& lease, int component) {
   mover_.orders.push_back({.kind = Order::kRestore,
                            .component = component,

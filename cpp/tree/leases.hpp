@@ -75,6 +75,8 @@ class Leases {
   // Starts bringing all that a boundary needs to the device. Returns the reads to wait for, after which it
   // must be called again. Without room now, it leaves the lease waiting.
   std::pair<Room, std::vector<OrderId>> seat(Lease& lease, int boundary);
+  // Seats it at what memory has, unless it may wait for more. Returns whether it can be settled now.
+  bool seat_at_once(Lease& lease, bool may_wait);
   void unseat(Lease& lease);
   // As seat, but to the host, as far as there is room, and with no pins.
   void prefetch(Lease& lease, int boundary);

@@ -141,6 +141,12 @@ struct Core {
     return make("Lookup", order.id, identity, hashes, resident);
   }
 
+  py::object settle(LeaseId id) {
+    const Hit hit = leases.settle(leases.get(id));
+    const auto& pages = hit.pages_by_tier;
+    return py::make_tuple(pages[kDevice], pages[kHost], pages[kStore], int(hit.miss), hit.diverged_at);
+  }
+
   py::dict counts(Tier tier) {
     const Pool& pool = tree.pool(tier);
     const auto& slots = pool.in_slots;
@@ -182,11 +188,12 @@ void bind_enums(py::module_& m) {
 void bind_leases(py::class_<Core>& core) {
   core.def("open",
            [](Core& c, py::handle prompt, Marks marks, int limit, HintId session, int priority,
-              int64_t output_tokens) {
-             return c.leases
-                 .open(BorrowedTokens(prompt).get(), std::move(marks), limit,
-                       Request{session, priority, output_tokens})
-                 .id;
+              int64_t output_tokens, double now_s, bool may_wait) {
+             c.tree.now_s = now_s;
+             Lease& lease = c.leases.open(BorrowedTokens(prompt).get(), std::move(marks), limit,
+                                          Request{session, priority, output_tokens});
+             return py::make_tuple(lease.id,
+                                   c.leases.seat_at_once(lease, may_wait) ? c.settle(lease.id) : py::none());
            })
       .def("open_prefetch",
            [](Core& c, py::handle prompt, Marks marks, int limit) {
@@ -213,11 +220,7 @@ void bind_leases(py::class_<Core>& core) {
       .def("unseat", by_id(&Leases::unseat))
       .def("prefetch", by_id(&Leases::prefetch))
       .def("loaded", by_id(&Leases::loaded))
-      .def("settle",
-           [](Core& c, LeaseId id) {
-             Hit hit = c.leases.settle(c.leases.get(id));
-             return std::tuple(hit.pages_by_tier, int(hit.miss), hit.diverged_at);
-           })
+      .def("settle", &Core::settle)
       .def("keep_branch",
            [](Core& c, LeaseId id, int page) { c.leases.keep_at(c.leases.get(id), page, Keep::kLandmark); })
       .def("distrust_store", [](Core& c, LeaseId id) { c.leases.get(id).overwrite = true; })
@@ -242,7 +245,7 @@ void bind_leases(py::class_<Core>& core) {
            })
       .def("suspend",
            [](Core& c, LeaseId id) { return c.leases.suspend(c.leases.get(id)), c.leases.get(id).limit; })
-      .def("close", [](Core& c, LeaseId id) { c.steps.close(id); });
+      .def("close", [](Core& c, LeaseId id, double now_s) { c.tree.now_s = now_s, c.steps.close(id); });
 }
 
 void bind_steps(py::class_<Core>& core) {

@@ -42,7 +42,8 @@ class Tokens {
   void check(size_t from = 0) const {
     constexpr uint64_t kLargest = std::numeric_limits<Token>::max();
     uint64_t bits = 0;
-    for (size_t i = from; i < size_; i++) bits |= (*this)[i];
+    for (size_t i = from; wide_ && i < size_; i++) bits |= wide_[i];
+    for (size_t i = from; narrow_ && i < size_; i++) bits |= narrow_[i];
     if (bits <= kLargest) return;
     while (static_cast<uint64_t>((*this)[from]) <= kLargest) from++;
     throw InputError("token " + std::to_string(from) + " is " + std::to_string((*this)[from]) +

@@ -38,9 +38,12 @@ size_t Trails::match(std::span<const uint32_t> prints) {
   size_t matched = 0;
   while (matched < prints.size()) {
     Trail* parent = path_.empty() ? nullptr : path_.back();
-    auto found = by_key_.find(key(parent, prints[matched]));
-    if (found == by_key_.end() || found->second->parent != parent) break;
-    Trail* trail = found->second;
+    Trail* trail = parent ? parent->next : nullptr;
+    if (!trail || trail->prints[0] != prints[matched]) {
+      auto found = by_key_.find(key(parent, prints[matched]));
+      if (found == by_key_.end() || found->second->parent != parent) break;
+      trail = found->second;
+    }
     const size_t common =
         std::ranges::mismatch(trail->prints, prints.subspan(matched)).in1 - trail->prints.begin();
     matched += common;
@@ -130,7 +133,9 @@ void Trails::tidy(size_t visits, double now_s) {
     if (entry != by_key_.end() && entry->second == &oldest) by_key_.erase(entry);
     trails_.pop_front();
   }
-  for (visits = std::min(visits, waiting_.size()); visits; visits--) {
+  visits = std::min(visits, waiting_.size());
+  for (size_t i = 0; i < visits; i++) __builtin_prefetch(waiting_[i].get());
+  for (; visits; visits--) {
     std::shared_ptr<Run> run = std::move(waiting_.front());
     waiting_.pop_front();
     if (!run->pages) continue;

@@ -138,6 +138,9 @@ std::pair<Node*, int> Tree::descend(Node* from, const Tokens& tokens, const Mark
     Node* next = child(node, tokens, at, mark_at(marks, page));
     if (!next) break;
     node = next;
+    if (node->first_child)
+      __builtin_prefetch(node->first_child), __builtin_prefetch(&node->first_child->tokens);
+    __builtin_prefetch(&node->states[0]), __builtin_prefetch(&node->states[0].in[kHost]);
     size_t most = size_t(next_mark(marks, page, std::min(limit, node->end)) - page) * page_tokens;
     page += tokens.common(at, node->tokens.data(), most) / page_tokens;
   }

@@ -4,6 +4,7 @@ from hicache.tree.hit import Hit
 from hicache.tree.index import Index
 from hicache.tree.lease import Lease
 from hicache.tree.mailbox import Mailbox
-from hicache.tree.step import PageTable, Step
+from hicache.tree.step import Step
+from hicache.tree.tables import PageTable
 
 __all__ = ["Hit", "Index", "Lease", "Mailbox", "PageTable", "Step"]

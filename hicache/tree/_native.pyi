@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
 
 from hicache.orders import Order
+from hicache.tree.hit import Found
 from hicache.tree.tables import Arrays
 from hicache.tree.tokens import Tokens
 
@@ -50,9 +51,14 @@ class Tree:
         session: int,
         priority: int,
         output_tokens: int,
+        now_s: float,
+        may_wait: bool,
         /,
-    ) -> int:
-        """`session` is 0 for none, and `output_tokens` -1 to count those committed."""
+    ) -> tuple[int, Found | None]:
+        """Return the lease and, if it is running already, what it found.
+
+        `session` is 0 for none, and `output_tokens` -1 to count those committed.
+        """
 
     def open_prefetch(self, prompt: Tokens, marks: Mapping[int, bytes], limit: int, /) -> int: ...
     def peek(self, prompt: Tokens, marks: Mapping[int, bytes], /) -> int: ...
@@ -66,8 +72,8 @@ class Tree:
     def unseat(self, lease: int, /) -> None: ...
     def prefetch(self, lease: int, boundary: int, /) -> None: ...
     def loaded(self, lease: int, /) -> bool: ...
-    def settle(self, lease: int, /) -> tuple[list[int], int, int]:
-        """Let a seated lease run. Return pages by tier, its miss reason by number, and where it diverged."""
+    def settle(self, lease: int, /) -> Found:
+        """Let a seated lease run."""
 
     def keep_branch(self, lease: int, page: int, /) -> None: ...
     def distrust_store(self, lease: int, /) -> None:
@@ -86,7 +92,7 @@ class Tree:
     def suspend(self, lease: int, /) -> int:
         """Return the new limit of its hit."""
 
-    def close(self, lease: int, /) -> None: ...
+    def close(self, lease: int, now_s: float, /) -> None: ...
     def prepare(
         self, leases: Sequence[int], counts: Sequence[int], tentative: Sequence[int], pad_to: int, /
     ) -> int:

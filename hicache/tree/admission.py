@@ -2,6 +2,7 @@
 
     following -> seated at what memory has -> lookup -> seated at what the store has -> reads -> running
 
+A lease with nothing to wait for is settled as it opens. Otherwise,
 `_advance` takes a lease as far as it can go, from wherever it is, and is called again whenever what it waits
 for may have changed. With no room to be seated, it holds nothing and tries again at each poll. A fault or a
 timeout only lowers its target, so every lease comes to an end.
@@ -16,7 +17,7 @@ from hicache.layout import Layout
 from hicache.orders import Clear, Completion, Fault, Lookup, Read
 from hicache.spec import FullAttention
 from hicache.tree._native import Tree
-from hicache.tree.hit import Hit, MissReason, Totals
+from hicache.tree.hit import Found, MissReason, Totals, miss_reason
 from hicache.tree.patience import Patience
 from hicache.tree.traffic import Traffic
 
@@ -26,7 +27,6 @@ POLL_S = 0.02
 _MOST_LOOKUPS = 3
 _MOST_PREFETCHES = 1024
 _WRITE_GRACE_S = 0.5  # How long a slow store may hold device blocks that a lease needs.
-_MISSES: tuple[MissReason | None, ...] = (None, "never_seen", "diverged", "evicted", "state_missing")
 _TROUBLES: dict[Fault, MissReason] = {"missing": "evicted", "corrupt": "corrupt", "down": "store_down"}
 
 
@@ -57,7 +57,8 @@ class Claim:
     limit: int
     prompt_tokens: int
     stage: Literal["waiting", "loading", "running", "suspended", "closed"] = "waiting"
-    hit: Hit | None = None
+    found: Found | None = None
+    miss_reason: MissReason | None = None
     void: bool = False
 
 
@@ -78,9 +79,10 @@ class Admission:
         self.claims: dict[int, Claim] = {}
         self.totals = Totals()
         self._layout = layout
-        self._page_size = layout.page_size
+        self.page_size = layout.page_size
         self._hybrid = not all(isinstance(c, FullAttention) for c in layout.spec.components.values())
         self._has_store = traffic.link.has_store
+        self.asks_store = self._has_store and patience.waits
         self._patience = patience
         self._layerwise = layerwise
         self._stall_s = stall_s
@@ -91,13 +93,21 @@ class Admission:
 
     def admit(self, claim: Claim, follow: bool = False) -> None:
         claim.stage = "waiting"
-        search = Search(claim.limit, ask=self._has_store and self._patience.waits and not claim.void)
+        search = Search(claim.limit, ask=self.asks_store and not claim.void)
         if follow:
             search.leader = self._find_leader(claim)
         self.claims[claim.id] = claim
         self._searches[claim] = search
         self._advance(claim, search)
         self.traffic.send()
+
+    def run(self, claim: Claim, found: Found, trouble: MissReason | None = None) -> None:
+        """Take note of a lease that the tree has settled. Only its first hit counts."""
+        self.claims[claim.id] = claim
+        claim.stage = "running"
+        if claim.found is None:
+            claim.found, claim.miss_reason = found, miss_reason(found, trouble)
+            self.totals.count(found, claim.miss_reason, claim.prompt_tokens)
 
     def withdraw(self, claim: Claim) -> None:
         """Stop working for a lease that is being suspended or closed."""
@@ -110,7 +120,7 @@ class Admission:
         if resident < limit and not self._clears and len(self._prefetches) < _MOST_PREFETCHES:
             self._prefetches[self.tree.lookup(lease, resident, limit)] = lease
         else:
-            self.tree.close(lease)
+            self.tree.close(lease, self.clock())
         self.traffic.send()
 
     def clear(self, store: bool) -> None:
@@ -125,7 +135,7 @@ class Admission:
             search.leader = None
             self._give_up(claim, search, None)
         for lease in self._prefetches.values():
-            self.tree.close(lease)
+            self.tree.close(lease, self.clock())
         self._prefetches.clear()
         self.traffic.send()
 
@@ -186,7 +196,7 @@ class Admission:
         """The earlier lease that is about to compute most of this one's prompt, and how much."""
         best, leader = self.tree.resident(claim.id), None
         for other in self.claims.values():
-            if (done := self.tree.length(other.id) // self._page_size) <= other.limit:
+            if (done := self.tree.length(other.id) // self.page_size) <= other.limit:
                 common = min(claim.limit, self.tree.common(claim.id, other.id))
                 if other.stage != "suspended" and common > max(best, done):
                     best, leader = common, (other, common)
@@ -196,7 +206,7 @@ class Admission:
         if search.leader:
             leader, common = search.leader
             active = leader.stage not in ("suspended", "closed")
-            if active and self.tree.length(leader.id) < common * self._page_size:
+            if active and self.tree.length(leader.id) < common * self.page_size:
                 return
             search.leader = None
         resident = self.tree.resident(claim.id)
@@ -214,7 +224,7 @@ class Admission:
             self._settle(claim, search)
         elif search.deadline == math.inf:
             pages = (search.found or search.limit) - resident
-            search.deadline = self.clock() + self._patience.budget_s(pages * self._page_size)
+            search.deadline = self.clock() + self._patience.budget_s(pages * self.page_size)
 
     def _wait_for_room(self, search: Search) -> None:
         now = self.clock()
@@ -245,7 +255,7 @@ class Admission:
         if lease := self._prefetches.pop(done.order, None):
             if done.pages:
                 self.tree.prefetch(lease, found)
-            self.tree.close(lease)
+            self.tree.close(lease, self.clock())
             return
         for claim, search in self._searches.items():
             if search.lookup != done.order:
@@ -260,7 +270,7 @@ class Admission:
                 search.trouble = search.trouble or "state_missing"
             if not done.pages:
                 continue
-            if self._patience.worth_reading(done.pages * self._page_size):
+            if self._patience.worth_reading(done.pages * self.page_size):
                 search.found = found
             else:
                 search.trouble = "store_slow"
@@ -289,19 +299,7 @@ class Admission:
 
     def _settle(self, claim: Claim, search: Search) -> None:
         del self._searches[claim]
-        (device, host, store), miss, diverged_at = self.tree.settle(claim.id)
-        if self._layerwise or self.tree.loaded(claim.id):
-            claim.stage = "running"
-        else:
+        self.run(claim, self.tree.settle(claim.id), search.trouble)
+        if not (self._layerwise or self.tree.loaded(claim.id)):
             claim.stage = "loading"
             self._loading.append(claim)
-        if claim.hit is None:
-            size = self._page_size
-            reason = (search.trouble or _MISSES[miss]) if miss else None
-            claim.hit = Hit(
-                (device + host + store) * size,
-                {"device": device * size, "host": host * size, "store": store * size},
-                reason,
-                diverged_at if reason == "diverged" else None,
-            )
-            self.totals.count(claim.hit, claim.prompt_tokens)

@@ -1,7 +1,7 @@
 """What a lease found, and the running totals of that."""
 
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, get_args
 
 TIERS = ("device", "host", "store")
 
@@ -20,17 +20,41 @@ class Hit:
     diverged_at: int | None = None
 
 
-@dataclass
-class Totals:
-    requests: int = 0
-    prompt_tokens: int = 0
-    hit_tokens: dict[str, int] = field(default_factory=lambda: dict.fromkeys(TIERS, 0))
-    misses: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(MissReason), 0))
+Found: TypeAlias = tuple[int, int, int, int, int]
+"""The tree's form of a hit: pages from each tier, the number of its miss reason, and where it diverged."""
 
-    def count(self, hit: Hit, prompt_tokens: int) -> None:
-        self.requests += 1
-        self.prompt_tokens += prompt_tokens
-        for tier, tokens in hit.by_tier.items():
-            self.hit_tokens[tier] += tokens
-        if hit.miss_reason:
-            self.misses[hit.miss_reason] += 1
+_MISSES: tuple[MissReason | None, ...] = (None, "never_seen", "diverged", "evicted", "state_missing")
+
+
+def miss_reason(found: Found, trouble: MissReason | None) -> MissReason | None:
+    """Trouble with the store explains a miss better than the tree can."""
+    return (trouble or _MISSES[found[3]]) if found[3] else None
+
+
+def to_hit(found: Found, reason: MissReason | None, page_size: int) -> Hit:
+    by_tier = {tier: pages * page_size for tier, pages in zip(TIERS, found, strict=False)}
+    return Hit(sum(by_tier.values()), by_tier, reason, found[4] if reason == "diverged" else None)
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._requests = self._prompt_tokens = self._device = self._host = self._store = 0
+        self._misses = dict.fromkeys(get_args(MissReason), 0)
+
+    def count(self, found: Found, reason: MissReason | None, prompt_tokens: int) -> None:
+        self._requests += 1
+        self._prompt_tokens += prompt_tokens
+        self._device += found[0]
+        self._host += found[1]
+        self._store += found[2]
+        if reason:
+            self._misses[reason] += 1
+
+    def stats(self, page_size: int) -> dict[str, Any]:
+        pages = zip(TIERS, (self._device, self._host, self._store), strict=True)
+        return {
+            "requests": self._requests,
+            "prompt_tokens": self._prompt_tokens,
+            "hit_tokens": {tier: count * page_size for tier, count in pages},
+            "misses": dict(self._misses),
+        }

@@ -3,7 +3,6 @@
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any, Self
 
@@ -130,12 +129,19 @@ class Index:
             raise InputError(f"priority is {priority!r}; give a whole number within ±{_LARGEST_INT}")
         if output_tokens is not None:
             require_count("output_tokens", output_tokens, 0)
-        self._tick()
+        admission = self._admission
+        self._hints.expire(now_s := admission.clock())
         hint = 0 if session is None else self._hints.use_session(session)
         limit = min(max_hit, length) // self.page_size
         outputs = -1 if output_tokens is None else min(output_tokens, _LARGEST_INT)
-        claim = Claim(self._tree.open(tokens, marks, limit, hint, priority, outputs), limit, length)
-        self._admission.admit(claim, follow)
+        may_wait = follow or admission.asks_store
+        id, found = self._tree.open(tokens, marks, limit, hint, priority, outputs, now_s, may_wait)
+        claim = Claim(id, limit, length)
+        if found:
+            admission.run(claim, found)
+            self._traffic.send()
+        else:
+            admission.admit(claim, follow)
         return Lease(self._admission, claim)
 
     def peek(
@@ -253,7 +259,7 @@ class Index:
         self._traffic.require_open()
         block_bytes = self._layout.block_bytes
         nodes, leases, writing, skipped = self._tree.totals()
-        stats: dict[str, Any] = asdict(self._admission.totals) | {
+        stats = self._admission.totals.stats(self.page_size) | {
             "page_size": self.page_size,
             "token_bytes": self._layout.spec.token_bytes,
             "leases": leases,

@@ -1,20 +1,22 @@
 """A request's hold on its pages."""
 
+from dataclasses import replace
 from typing import Self
 
 from hicache.errors import CacheFullError, ClosedError, InputError
 from hicache.tree.admission import ROOM_LATER, ROOM_NOW, Admission, Claim
-from hicache.tree.hit import Hit
+from hicache.tree.hit import Hit, to_hit
 
 
 class Lease:
     """Made by `lease()` or `fork()`. A running lease is never revoked, and closing one is always safe."""
 
-    __slots__ = ("_admission", "_claim")
+    __slots__ = ("_admission", "_claim", "_hit")
 
     def __init__(self, admission: Admission, claim: Claim) -> None:
         self._admission = admission
         self._claim = claim
+        self._hit: Hit | None = None
 
     @property
     def ready(self) -> bool:
@@ -23,9 +25,11 @@ class Lease:
 
     @property
     def hit(self) -> Hit:
-        if self._claim.hit is None:
+        if self._claim.found is None:
             raise InputError("this lease has no hit yet; call wait(), or poll() until it is ready")
-        return self._claim.hit
+        if self._hit is None:
+            self._hit = to_hit(self._claim.found, self._claim.miss_reason, self._admission.page_size)
+        return self._hit
 
     @property
     def length(self) -> int:
@@ -81,7 +85,7 @@ class Lease:
                 "a fork needs a page and one of max_running places, and other leases hold them; "
                 "suspend or close one"
             )
-        claim = Claim(child, 0, 0, "running", self._claim.hit, self._claim.void)
+        claim = replace(self._claim, id=child, limit=0)
         admission.claims[child] = claim
         admission.traffic.send()
         return Lease(admission, claim)
@@ -107,8 +111,7 @@ class Lease:
         claim.stage = "closed"
         del admission.claims[claim.id]
         admission.withdraw(claim)
-        admission.tree.set_time(admission.clock())
-        admission.tree.close(claim.id)
+        admission.tree.close(claim.id, admission.clock())
         admission.traffic.send()
 
     def __enter__(self) -> Self:

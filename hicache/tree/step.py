@@ -1,6 +1,6 @@
 """One forward of a batch: where its tokens go, and committing them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -8,47 +8,21 @@ from hicache.errors import CacheFullError, ClosedError, InputError
 from hicache.tree.admission import ROOM_LATER, ROOM_NOW, Admission
 from hicache.tree.lease import Lease, running_id
 from hicache.tree.patience import Rate
-from hicache.tree.tables import Tables
+from hicache.tree.tables import PageTable, Tables
 from hicache.tree.tokens import Tokens
 
 _PREFILL_TOKENS = 32  # To a lease. Smaller steps show the cost of a forward, not of a token.
 
 
-class PageTable:
-    """Where one group of layers keeps the batch's tokens."""
-
-    __slots__ = ("_batch", "_group", "_paged", "_tokens")
-
-    def __init__(self, tables: Tables, component: str, group: int, batch: int, tokens: int) -> None:
-        self._paged = tables.tensors.paged[component]
-        self._group, self._batch, self._tokens = group, batch, tokens
-
-    @property
-    def pages(self) -> torch.Tensor:
-        """`[batch, width]`: blocks, from the page at `starts` on, padded with the null block."""
-        return self._paged.pages[self._group, : self._batch]
-
-    @property
-    def slots(self) -> torch.Tensor:
-        """`[tokens]`: where to write each token, as `block * page_size + offset`."""
-        return self._paged.slots[self._group, : self._tokens]
-
-    @property
-    def starts(self) -> torch.Tensor:
-        """`[batch]`: the position of the first token in `pages`."""
-        return self._paged.starts[: self._batch]
-
-
 class Step:
     """Made by `prepare()`. Its tensors are valid until the next one."""
 
-    __slots__ = ("_batch", "_began", "_page_tables", "_stepper", "_tokens")
+    __slots__ = ("_batch", "_began", "_stepper", "_tokens")
 
     def __init__(self, stepper: "Stepper", batch: int, tokens: int) -> None:
         self._stepper = stepper
         self._batch, self._tokens = batch, tokens
         self._began = stepper.admission.clock()
-        self._page_tables: dict[str, dict[int, PageTable]] = {}
 
     @property
     def positions(self) -> torch.Tensor:
@@ -70,18 +44,12 @@ class Step:
         """`[batch]`: each lease's row of recurrent state."""
         return self._stepper.tables.tensors.rows[: self._batch]
 
-    def tables(self, component: str) -> dict[int, PageTable]:
+    def tables(self, component: str) -> Mapping[int, PageTable]:
         """A paged component's table for each layer. Layers that share blocks share a table."""
-        if component not in self._page_tables:
-            tables = self._stepper.tables
-            if component not in tables.groups:
-                raise InputError(f"component is {component!r}; those with pages are {list(tables.groups)}")
-            groups = tables.groups[component]
-            own = {
-                g: PageTable(tables, component, g, self._batch, self._tokens) for g in set(groups.values())
-            }
-            self._page_tables[component] = {layer: own[group] for layer, group in groups.items()}
-        return self._page_tables[component]
+        tables = self._stepper.tables.by_layer
+        if component not in tables:
+            raise InputError(f"component is {component!r}; those with pages are {list(tables)}")
+        return tables[component]
 
     def wait_layer(self, layer: int) -> None:
         """Hold the model until this layer's pages have arrived. Needed only with `layerwise=True`."""
@@ -118,7 +86,7 @@ class Stepper:
                 f"got {len(leases)} leases and {len(counts)} counts; give a count for each lease"
             )
         ids = [running_id(lease, admission) for lease in leases]
-        tentative_ids = [running_id(lease, admission) for lease in tentative]
+        tentative_ids = [running_id(lease, admission) for lease in tentative] if tentative else ()
         try:
             room = tree.prepare(ids, counts, tentative_ids, pad_to)
         except TypeError:
@@ -142,6 +110,7 @@ class Stepper:
             )
         batch = max(len(ids), pad_to)
         tokens = int(sum(counts)) + batch - len(ids)
+        self.tables.extent[:] = batch, tokens
         if self.tables.mirrored:
             self.tables.upload(batch, tokens, tree.widths)
         self.open = Step(self, batch, tokens)

@@ -41,6 +41,34 @@ class _Tables(Generic[_T]):
 Arrays: TypeAlias = _Tables[NDArray[Any]]
 
 
+class PageTable:
+    """Where one group of layers keeps the tokens of the latest step."""
+
+    __slots__ = ("_by_batch", "_extent", "_group", "_paged")
+
+    def __init__(self, paged: _Paged[torch.Tensor], group: int, extent: list[int]) -> None:
+        self._paged, self._group, self._extent = paged, group, extent
+        self._by_batch: dict[int, torch.Tensor] = {}  # Making a view costs a good part of a step.
+
+    @property
+    def pages(self) -> torch.Tensor:
+        """`[batch, width]`: blocks, from the page at `starts` on, padded with the null block."""
+        batch = self._extent[0]
+        if batch not in self._by_batch:
+            self._by_batch[batch] = self._paged.pages[self._group, :batch]
+        return self._by_batch[batch]
+
+    @property
+    def slots(self) -> torch.Tensor:
+        """`[tokens]`: where to write each token, as `block * page_size + offset`."""
+        return self._paged.slots[self._group, : self._extent[1]]
+
+    @property
+    def starts(self) -> torch.Tensor:
+        """`[batch]`: the position of the first token in `pages`."""
+        return self._paged.starts[: self._extent[0]]
+
+
 class Tables:
     """The tree fills `arrays`, and the model reads `tensors`. On a CPU they are the same memory."""
 
@@ -48,7 +76,7 @@ class Tables:
         self, layout: Layout, device: torch.device, *, blocks: int, batch: int, tokens: int, length: int
     ) -> None:
         paged = {}
-        self.groups: dict[str, dict[int, int]] = {}
+
         for name, part in layout.components.items():
             if not isinstance(part.component, Paged):
                 continue
@@ -60,7 +88,7 @@ class Tables:
                 np.zeros((part.blocks, tokens), np.int64),
                 np.zeros(batch, np.int32),
             )
-            self.groups[name] = {field.layer: field.group for field in part.fields}
+
         self.arrays: Arrays = _Tables(
             positions=np.zeros(tokens, np.int64),
             offsets=np.zeros(batch + 1, np.int32),
@@ -74,6 +102,12 @@ class Tables:
         self.tensors = self._filled
         if self.mirrored:
             self.tensors = self._filled.map(lambda tensor: torch.zeros_like(tensor, device=device))
+        self.extent = [0, 0]  # The latest step's batch and tokens.
+        self.by_layer: dict[str, dict[int, PageTable]] = {}
+        for name, tensors in self.tensors.paged.items():
+            part = layout.components[name]
+            groups = [PageTable(tensors, group, self.extent) for group in range(part.blocks)]
+            self.by_layer[name] = {field.layer: groups[field.group] for field in part.fields}
 
     def upload(self, batch: int, tokens: int, widths: Sequence[int]) -> None:
         """Copy what a step changed to the device, without waiting for it."""

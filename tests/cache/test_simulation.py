@@ -53,7 +53,7 @@ def a_lease_is_ready_before_its_load_has_ended(patch):
 
 def a_lease_closed_in_a_step_is_never_released(patch):
     close = Tree.close
-    patch.setattr(Tree, "close", lambda self, lease: self.in_step(lease) or close(self, lease))
+    patch.setattr(Tree, "close", lambda self, lease, now_s: self.in_step(lease) or close(self, lease, now_s))
 
 
 @pytest.mark.parametrize(
