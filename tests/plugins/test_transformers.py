@@ -52,7 +52,9 @@ def test_every_family_reuses_prompts_and_replies_across_calls_and_restarts(famil
     with attach(model, store=store) as prefixes:
         history = check(model, PROMPT, max_new_tokens=14)
         assert prefixes.last_hit.by_tier == tiers()
-        check(model, history + random_tokens(5, seed=1))
+        history += random_tokens(5, seed=1)
+        # The mask says that a padding token in the reply is no padding.
+        check(model, history, attention_mask=torch.ones(1, len(history), dtype=torch.int64))
         assert prefixes.last_hit.by_tier == tiers(device=112)
         assert_idle(prefixes.cache)
     model = tiny_model(family)

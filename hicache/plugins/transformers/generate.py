@@ -44,7 +44,8 @@ class PrefixCache:
             raise InputError("this model's generate is already replaced; close its PrefixCache first")
         if model.training:
             raise InputError("this model is in training mode; call its eval() first")
-        self._model, self._stock = model, model.generate
+        self._model: Any = model
+        self._stock: Any = model.generate
         try:
             self._layers = Layers(model)
         except InputError as error:
@@ -62,7 +63,7 @@ class PrefixCache:
         def generate(*arguments: Any, cache_salt: str | None = None, **keywords: Any) -> Any:
             return self._generate(arguments, keywords, cache_salt)
 
-        model.generate = generate
+        self._model.generate = generate
 
     def stats(self) -> dict[str, Any]:
         """Those of `HiCache`, and under "bypassed" the calls that went past it, by reason."""

@@ -83,5 +83,5 @@ def _digest(tensors: dict[str, torch.Tensor]) -> str:
                 "give PrefixCache an identity= that changes whenever the weights do"
             )
         digest.update(f"{name} {tuple(tensor.shape)} {tensor.dtype};".encode())
-        digest.update(_bytes(tensor.data).cpu().numpy())
+        digest.update(_bytes(tensor.data).cpu().numpy().data)
     return digest.hexdigest()
