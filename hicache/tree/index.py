@@ -259,7 +259,7 @@ class Index:
         self._traffic.require_open()
         block_bytes = self._layout.block_bytes
         nodes, leases, writing, skipped = self._tree.totals()
-        stats = self._admission.totals.stats(self.page_size) | {
+        stats: dict[str, Any] = self._admission.totals.stats(self.page_size) | {
             "page_size": self.page_size,
             "token_bytes": self._layout.spec.token_bytes,
             "leases": leases,
