@@ -35,6 +35,7 @@ class PrefixCache:
     """Gives `model.generate` prefix reuse until `close()`. `options` are those of `HiCache`."""
 
     def __init__(self, model: Any, *, identity: str | None = None, **options: Any) -> None:
+        self._model = model
         if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
             raise InputError(
                 f"model is a {type(model).__name__}; give a transformers model that can generate "
@@ -44,8 +45,7 @@ class PrefixCache:
             raise InputError("this model's generate is already replaced; close its PrefixCache first")
         if model.training:
             raise InputError("this model is in training mode; call its eval() first")
-        self._model: Any = model
-        self._stock: Any = model.generate
+        self._stock = self._model.generate
         try:
             self._layers = Layers(model)
         except InputError as error:
