@@ -5,7 +5,7 @@ NATIVE := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
 SANITIZED := build/sanitized/lib
 CXX_FILES := $(NATIVE) $(wildcard hicache/*/*.cu tests/*/*.cpp)
 
-.PHONY: setup system demo test test-slow test-sanitized test-plugins test-gpu lint format
+.PHONY: setup system demo test test-slow test-sanitized test-plugins test-gpu bench lint format
 
 setup: build/.native
 
@@ -43,6 +43,15 @@ test-plugins: setup system
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu
+
+# TRACES is a folder of the traces that docs/benchmarks/eviction.md names.
+TRACES ?= traces
+bench: setup system
+	for name in index hybrid_bytes copies engine scheduler stores disk store_eviction published sglang_backend; do \
+	    $(BIN)/python bench/$$name.py || exit; \
+	done
+	$(BIN)/python -m bench.vllm_connector
+	$(BIN)/python bench/eviction.py $(TRACES)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -85,13 +85,16 @@ def against_stock(model, args, draw):
 
 
 def never_hit(model, args, draw):
-    """Three tiers under write-through, small enough that each evicts, beside no reuse and no lower tier."""
+    """Three tiers, small enough that each evicts, beside no reuse and no lower tier."""
     tokens = args.batch * (args.input_len + args.steps + 80)
     with (
         tempfile.TemporaryDirectory() as folder,
         model.open_cache(device_size=f"{tokens}tok", host_size=0) as bare,
         model.open_cache(
-            device_size=f"{tokens}tok", host_size=f"{2 * tokens}tok", store=f"disk://{folder}?size=256MiB"
+            device_size=f"{tokens}tok",
+            host_size=f"{2 * tokens}tok",
+            store=f"disk://{folder}?size=256MiB",
+            write_policy=args.write_policy,
         ) as tiered,
     ):
         cached, plain = Engine(model, tiered), Engine(model, bare, reuse=False)
@@ -136,6 +139,7 @@ def main(argv=None):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--write-policy", default="write_through")
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--input-len", type=int, default=128)
     parser.add_argument("--steps", type=int, default=16, help="decode steps")

@@ -73,10 +73,12 @@ void Leases::keep_snapshots(Lease& lease, Node* node) {
 void Leases::commit(Lease& lease, const Tokens& tokens) {
   const int before = lease.tip->end;
   std::vector<Token>& open = lease.open_page;
-  tokens.append_to(open, 0, tokens.size());
-  if (std::ssize(open) < tree_.page_tokens) return;
-  move(lease.tip, tree_.insert(lease.tip, Tokens(open), lease.marks));
-  open.erase(open.begin(), open.end() - open.size() % tree_.page_tokens);
+  const size_t size = open.size() + tokens.size(), rest = size % tree_.page_tokens;
+  if (rest == size) return tokens.append_to(open, 0, tokens.size());
+  if (!open.empty()) tokens.append_to(open, 0, tokens.size());
+  move(lease.tip, tree_.insert(lease.tip, open.empty() ? tokens : Tokens(open), lease.marks));
+  open.clear();
+  tokens.append_to(open, tokens.size() - rest, tokens.size());
 
   for (Node* node = lease.tip; node->end > before; node = node->parent) {
     // Opening counted the use of the prompt.

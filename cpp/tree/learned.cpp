@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kRemembered = 33, kMostRememberedPages = 1 << 24;  // times the capacity
 constexpr size_t kDraws = 16, kRunnersUp = 4;
-constexpr int kLongestWalk = 32;
+constexpr int kLongestWalk = 8;
 
 int64_t full_blocks(const Tree& tree) {
   int64_t blocks = 0;
@@ -52,6 +52,9 @@ class Tails final : public Queue {
       shortlist_.push_back(tails_[random_() % tails_.size()]);
     }
     drawn_.clear(), drawn_.swap(shortlist_);
+    for (Slot* slot : drawn_) __builtin_prefetch(slot);
+    for (Slot* slot : drawn_)
+      __builtin_prefetch(&slot->node->run), __builtin_prefetch(&slot->node->first_child);
     for (Slot* slot : drawn_) {
       if (slot->place >= 0 && !policy_.is_tail(*slot)) strike(*slot);  // something has grown from it since
       if (slot->place < 0 || !slot->evictable()) continue;

@@ -48,6 +48,7 @@ size_t Trails::match(std::span<const uint32_t> prints) {
         std::ranges::mismatch(trail->prints, prints.subspan(matched)).in1 - trail->prints.begin();
     matched += common;
     const bool whole = common == trail->prints.size();
+    __builtin_prefetch(trail->run.get());
     path_.push_back(whole ? trail : split(trail, common));
     if (!whole) break;
   }

@@ -22,6 +22,18 @@ std::string_view mark_at(const Marks& marks, int page) {
   return found == marks.end() ? std::string_view() : found->second;
 }
 
+// Most paths do not branch, and most of a descent is spent waiting for memory.
+void fetch_ahead(const Node* node) {
+  auto fetch = [](const void* start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(start) + at);
+  };
+  fetch(node->states.data(), node->states.size() * sizeof(State));
+  const Node* next = node->first_child;
+  if (!next) return;
+  fetch(next->tokens.data(), std::min<size_t>(1024, next->tokens.size() * sizeof(Token)));
+  if (next->first_child) fetch(next->first_child, sizeof(Node));
+}
+
 // A node never runs across a mark.
 int next_mark(const Marks& marks, int page, int limit) {
   auto found = marks.upper_bound(page);
@@ -138,9 +150,7 @@ std::pair<Node*, int> Tree::descend(Node* from, const Tokens& tokens, const Mark
     Node* next = child(node, tokens, at, mark_at(marks, page));
     if (!next) break;
     node = next;
-    if (node->first_child)
-      __builtin_prefetch(node->first_child), __builtin_prefetch(&node->first_child->tokens);
-    __builtin_prefetch(&node->states[0]), __builtin_prefetch(&node->states[0].in[kHost]);
+    fetch_ahead(node);
     size_t most = size_t(next_mark(marks, page, std::min(limit, node->end)) - page) * page_tokens;
     page += tokens.common(at, node->tokens.data(), most) / page_tokens;
   }

@@ -13,8 +13,6 @@ def marks(
     salt: str | None, adapter: str | None, media: Mapping[int, str] | None, length: int, page_size: int
 ) -> dict[int, bytes]:
     """By page, a digest of what its bytes depend on besides tokens. Most pages have none."""
-    if salt is None and adapter is None and not media:
-        return {}
     fields: dict[int, bytes] = {}
     for name, text in (("salt", salt), ("adapter", adapter)):
         if text is not None:

@@ -120,19 +120,20 @@ class Index:
     ) -> Lease:
         """Match a prompt, pin what hits, and start loading it."""
         length, marks = self._check_prompt(tokens, salt, adapter, media)
-        self._require_fit(length)
+        if length > self.max_tokens:
+            raise self._too_long(length)
         if max_hit is None:
-            max_hit = max(0, length - 1)
+            limit = (length - 1) // self.page_size if length else 0
         else:
             require_count("max_hit", max_hit, 0)
-        if type(priority) is not int or abs(priority) > _LARGEST_INT:
+            limit = min(max_hit, length) // self.page_size
+        if type(priority) is not int or not -_LARGEST_INT <= priority <= _LARGEST_INT:
             raise InputError(f"priority is {priority!r}; give a whole number within ±{_LARGEST_INT}")
         if output_tokens is not None:
             require_count("output_tokens", output_tokens, 0)
         admission = self._admission
         self._hints.expire(now_s := admission.clock())
         hint = 0 if session is None else self._hints.use_session(session)
-        limit = min(max_hit, length) // self.page_size
         outputs = -1 if output_tokens is None else min(output_tokens, _LARGEST_INT)
         may_wait = follow or admission.asks_store
         id, found = self._tree.open(tokens, marks, limit, hint, priority, outputs, now_s, may_wait)
@@ -181,7 +182,8 @@ class Index:
     ) -> None:
         """Evict a prefix last, for a time. It covers pages that are cached now, and those computed later."""
         length, marks = self._check_prompt(tokens, salt, adapter, media)
-        self._require_fit(length)
+        if length > self.max_tokens:
+            raise self._too_long(length)
         self._tick()
         self._hints.pin(tokens, marks, ttl_s)
 
@@ -303,16 +305,17 @@ class Index:
         self._tree.set_time(now_s)
         self._hints.expire(now_s)
 
-    def _require_fit(self, length: int) -> None:
-        if length > self.max_tokens:
-            way_out = "shorten it" + (", or raise device_size" if self.max_tokens < _LONGEST_TOKENS else "")
-            raise InputError(f"the prompt has {length} tokens, and at most {self.max_tokens} fit; {way_out}")
+    def _too_long(self, length: int) -> InputError:
+        way_out = "shorten it" + (", or raise device_size" if self.max_tokens < _LONGEST_TOKENS else "")
+        return InputError(f"the prompt has {length} tokens, and at most {self.max_tokens} fit; {way_out}")
 
     def _check_prompt(
         self, tokens: Tokens, salt: str | None, adapter: str | None, media: Mapping[int, str] | None
     ) -> tuple[int, dict[int, bytes]]:
         self._traffic.require_open()
         length = count_tokens(tokens)
+        if salt is None and adapter is None and media is None:
+            return length, {}
         return length, hashes.marks(salt, adapter, media, length, self.page_size)
 
 

@@ -1,6 +1,7 @@
 """One forward of a batch: where its tokens go, and committing them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -98,7 +99,7 @@ class Stepper:
         self.open = None
         fits = room == ROOM_NOW or (
             room == ROOM_LATER
-            and admission.make_room(lambda: tree.prepare(ids, counts, tentative_ids, pad_to))
+            and admission.make_room(partial(tree.prepare, ids, counts, tentative_ids, pad_to))
         )
         admission.traffic.send()
         if not fits:
