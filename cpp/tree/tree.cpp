@@ -6,6 +6,8 @@ namespace hicache {
 namespace {
 
 constexpr size_t kGhosts = 1 << 16;
+// Longer nodes would not fit the holes that evicted ones leave in the heap.
+constexpr int kNodeTokens = 2048;
 
 uint64_t mix(uint64_t state, uint64_t value) {
   state = (state ^ value) * 0x9e3779b97f4a7c15;
@@ -41,6 +43,7 @@ int next_mark(const Marks& marks, int page, int limit) {
 }
 
 bool mergeable(const Node& head, const Node& tail, const std::vector<Component>& components) {
+  if (head.tokens.size() + tail.tokens.size() > kNodeTokens) return false;
   if (head.children > 1 || head.holds || head.keep != Keep::kNo || !head.hints.empty() || !tail.mark.empty())
     return false;
   if (static_cast<const History&>(head) != static_cast<const History&>(tail) ||
@@ -164,8 +167,9 @@ Node* Tree::insert(Node* from, const Tokens& tokens, const Marks& marks) {
   node = at(node, page);
   while (node->end < limit) {
     std::string_view mark = mark_at(marks, node->end);
-    auto next = make_node({.scope = mix(node->scope, mark), .epoch = node->epoch}, node->end,
-                          next_mark(marks, node->end, limit));
+    auto next = make_node(
+        {.scope = mix(node->scope, mark), .epoch = node->epoch}, node->end,
+        next_mark(marks, node->end, std::min(limit, node->end + std::max(1, kNodeTokens / page_tokens))));
     next->mark = mark;
     tokens.append_to(next->tokens, size_t(next->start - base) * page_tokens,
                      size_t(next->end - base) * page_tokens);
