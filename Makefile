@@ -12,7 +12,7 @@ setup: build/.native
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,mooncake]'
-	touch $@
+	mkdir -p build && touch $@ build/.native
 
 build/.native: $(VENV)/.installed setup.py $(NATIVE)
 	$(BIN)/python setup.py --quiet build_ext --inplace

@@ -35,8 +35,9 @@ def test_a_layer_takes_three_programs_which_fit_and_do_not_spill(arch, layers):
     instruction, shared_bytes = TARGETS[arch]
     compiled = {name: programs for name, *programs in map(json.loads, output.splitlines())}
     assert list(compiled) == layers
-    for name, (decode, merge, prefill) in compiled.items():
-        for program in (decode, merge, prefill):
+    for name, (decode, *merge, prefill) in compiled.items():
+        assert len(merge) == (0 if name == "gpt_oss" else 1), name  # Its window is too short to be split.
+        for program in (decode, *merge, prefill):
             assert program["spilled_bytes"] == 0, (name, program)
             assert program["shared_bytes"] <= shared_bytes, (name, program)
         assert decode["wide_async_loads"] and prefill["wide_async_loads"], name
