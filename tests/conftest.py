@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+# The models are tiny, and spinning threads starve the servers and workers that run beside them.
+torch.set_num_threads(1)
 
 
 def pytest_sessionstart():
