@@ -77,8 +77,8 @@ class DiskIndex:
                 self.totals = _totals(txn)
             self.size_bytes = self.totals.size_bytes
             self._env.set_mapsize(index_bytes(self.size_bytes))
-            # The last 64 KiB are for the lock files and the header.
-            room = self.size_bytes - index_bytes(self.size_bytes) - (64 << 10)
+            # The file system's map of a fragmented page file counts too, as do the lock files and the header.
+            room = self.size_bytes - index_bytes(self.size_bytes) - self.size_bytes // 256 - (64 << 10)
             self.capacity_bytes = room // EXTENT_BYTES * EXTENT_BYTES
         except BaseException:
             self._env.close()
