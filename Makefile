@@ -11,11 +11,12 @@ setup: build/.native
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,mooncake]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,grammar,mooncake]'
 	mkdir -p build && touch $@ build/.native
 
+# Installing has just built them, unless a source is newer.
 build/.native: $(VENV)/.installed setup.py $(NATIVE)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	test -z "$$(find setup.py cpp -newer $@ 2>&1)" || $(BIN)/python setup.py --quiet build_ext --inplace
 	mkdir -p build && touch $@
 
 system:
