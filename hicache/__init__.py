@@ -1,16 +1,17 @@
 """A tiered KV cache for LLM serving."""
 
 from hicache.cache import HiCache
-from hicache.errors import CacheFullError, ClosedError, HiCacheError, InputError
+from hicache.errors import CacheFullError, ClosedError, HiCacheError, InputError, RankError
 from hicache.spec import FullAttention, ModelSpec, RecurrentState, SlidingWindow
 from hicache.tiers import Worker
 from hicache.tiers.page_store import PageStore, Scope
 from hicache.tiers.stores import Store
-from hicache.tree import Hit, Index, Lease, Mailbox, PageTable, Step
+from hicache.tree import Event, Hit, Index, Lease, Mailbox, PageTable, Step
 
 __all__ = [
     "CacheFullError",
     "ClosedError",
+    "Event",
     "FullAttention",
     "HiCache",
     "HiCacheError",
@@ -22,6 +23,7 @@ __all__ = [
     "ModelSpec",
     "PageStore",
     "PageTable",
+    "RankError",
     "RecurrentState",
     "Scope",
     "SlidingWindow",

@@ -4,20 +4,25 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 from hicache.errors import InputError
+from hicache.group import Group
 from hicache.layout import Layout
-from hicache.sizes import plan_sizes
+from hicache.orders import Link
+from hicache.sizes import Sizes, plan_sizes
 from hicache.spec import ModelSpec
 from hicache.tiers import Worker
 from hicache.tiers.checks import parse_device
 from hicache.tiers.executor import Executor
 from hicache.tiers.memory import Views
 from hicache.tiers.stores import Store
-from hicache.tree import Index
+from hicache.tree import Event, Index
+from hicache.tree.ranks import Channel, Ranks
 
 _SMALLEST_STORED_PAGE = 16
 
@@ -40,36 +45,67 @@ class HiCache(Index):
         max_running: int | None = None,
         max_step_tokens: int = 65536,
         layerwise: bool = False,
+        group: "torch.distributed.ProcessGroup | Channel | None" = None,
+        rank_timeout_s: float = 60.0,
+        listener: Callable[[list[Event]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
         executor: Executor | None = None,
     ) -> None:
         layout = Layout(spec, page_size)
-        if store not in (None, "none") and page_size < _SMALLEST_STORED_PAGE:
+        has_store = store not in (None, "none")
+        if has_store and page_size < _SMALLEST_STORED_PAGE:
             raise InputError(
                 f"page_size is {page_size}, and a store needs {_SMALLEST_STORED_PAGE} or more; "
                 "raise it, or use no store"
             )
         device = parse_device(device)
-        sizes = plan_sizes(
-            layout, device=device, device_size=device_size, host_size=host_size, max_running=max_running
+        settings: dict[str, Any] = {
+            "write_policy": write_policy,
+            "prefetch_policy": prefetch_policy,
+            "eviction_policy": eviction_policy,
+            "max_step_tokens": max_step_tokens,
+            "layerwise": layerwise,
+        }
+        plan = partial(
+            plan_sizes, device=device, device_size=device_size, host_size=host_size, max_running=max_running
         )
-        shared: dict[str, Any] = {"page_size": page_size, "device": device, **vars(sizes)}
-        self._worker = Worker(spec, store=store, executor=executor, **shared)
-        try:
+        with ExitStack() as on_failure:
+
+            def open_worker(layout: Layout, sizes: Sizes) -> Worker:
+                self._worker = Worker(
+                    spec,
+                    page_size=page_size,
+                    device=device,
+                    store=store,
+                    block_bytes=layout.block_bytes,
+                    executor=executor,
+                    **vars(sizes),
+                )
+                on_failure.callback(self._worker.close)
+                return self._worker
+
+            link: Link
+            if group is None:
+                link = open_worker(layout, sizes := plan(layout))
+            else:
+                ranks = Group(group, rank_timeout_s)
+                uses = {"having a store": has_store, "having a listener": listener is not None}
+                shard = ranks.share(spec, page_size, store, settings | uses)
+                sizes = ranks.smallest(partial(plan, shard.layout, local_ranks=ranks.local_ranks))
+                link = Ranks(
+                    ranks.together(partial(open_worker, shard.layout, sizes)), ranks.channel, shard, clock
+                )
             super().__init__(
                 spec,
-                self._worker,
-                write_policy=write_policy,
-                prefetch_policy=prefetch_policy,
-                eviction_policy=eviction_policy,
-                max_step_tokens=max_step_tokens,
-                layerwise=layerwise,
+                link,
+                page_size=page_size,
+                device=device,
+                listener=listener,
                 clock=clock,
-                **shared,
+                **vars(sizes),
+                **settings,
             )
-        except BaseException:
-            self._worker.close()
-            raise
+            on_failure.pop_all()
         # Leases keep the traffic alive, so a dropped cache is freed once its last lease has gone too.
         self._when_dropped = weakref.finalize(self._traffic, _close_in_background, self._worker)
         self._when_dropped.atexit = False

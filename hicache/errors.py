@@ -15,3 +15,7 @@ class CacheFullError(HiCacheError):
 
 class ClosedError(HiCacheError):
     """The cache, lease or step has already ended."""
+
+
+class RankError(HiCacheError):
+    """Another rank has failed, or made other calls. Close the cache on every rank, and start again."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from hicache.errors import InputError
 from hicache.spec import Component, ModelSpec, Paged, require_count
 
 _ALIGN_BYTES = 16
@@ -52,29 +53,28 @@ class ComponentLayout:
 class Layout:
     """The block size of a model, and each component's place in blocks."""
 
-    def __init__(self, spec: ModelSpec, page_size: int) -> None:
+    def __init__(self, spec: ModelSpec, page_size: int, block_bytes: int | None = None) -> None:
         require_count("page_size", page_size)
         self.spec = spec
         self.page_size = page_size
-        self.block_bytes = self._choose_block_bytes()
+        if block_bytes is None:
+            block_bytes = self._choose_block_bytes()
+        else:
+            paged = (layer_bytes(c, page_size) for c in spec.components.values() if isinstance(c, Paged))
+            require_count("block_bytes", block_bytes, max(paged, default=1))
+            if block_bytes % _ALIGN_BYTES:
+                raise InputError(f"block_bytes is {block_bytes}; give a multiple of {_ALIGN_BYTES}")
+        self.block_bytes = block_bytes
         self.components = {name: self._place(c) for name, c in spec.components.items()}
-
-    def _layer(self, component: Component) -> tuple[list[tuple[str, int, tuple[int, ...]]], int]:
-        """Each tensor's name, offset and shape within one layer, and the layer's size."""
-        rows = (self.page_size,) if isinstance(component, Paged) else ()
-        tensors, end = [], 0
-        for name, (shape, dtype) in component.tensors.items():
-            offset = _round_up(end, dtype.itemsize)
-            tensors.append((name, offset, (*rows, *shape)))
-            end = offset + math.prod((*rows, *shape)) * dtype.itemsize
-        return tensors, _round_up(end, max(dtype.itemsize for _, dtype in component.tensors.values()))
 
     def _choose_block_bytes(self) -> int:
         """The largest block that wastes next to nothing, or else the one that wastes least."""
         components = self.spec.components.values()
-        paged = [(len(c.layer_ids), self._layer(c)[1]) for c in components if isinstance(c, Paged)]
+        paged = [
+            (len(c.layer_ids), layer_bytes(c, self.page_size)) for c in components if isinstance(c, Paged)
+        ]
         if not paged:
-            smallest = min(len(c.layer_ids) * self._layer(c)[1] for c in components)
+            smallest = min(len(c.layer_ids) * layer_bytes(c, self.page_size) for c in components)
             pieces = -(-smallest // _LARGEST_SNAPSHOT_BLOCK_BYTES)
             return _round_up(-(-smallest // pieces), _ALIGN_BYTES)
 
@@ -87,22 +87,38 @@ class Layout:
         return min((_round_up(size, _ALIGN_BYTES) for size in sizes), key=lambda b: (waste(b), -b))
 
     def _place(self, component: Component) -> ComponentLayout:
-        tensors, layer_bytes = self._layer(component)
+        tensors, size = _layer(component, self.page_size)
         layers = len(component.layer_ids)
         if isinstance(component, Paged):
-            per_group = self.block_bytes // layer_bytes
-            piece = per_group * layer_bytes
+            per_group = self.block_bytes // size
+            piece = per_group * size
         else:
             per_group, piece = layers, self.block_bytes
         fields = tuple(
-            Field(layer, name, i // per_group, i % per_group * layer_bytes + at, shape, dtype)
+            Field(layer, name, i // per_group, i % per_group * size + at, shape, dtype)
             for i, layer in enumerate(component.layer_ids)
             for (name, at, shape), (_, dtype) in zip(tensors, component.tensors.values(), strict=True)
         )
-        total = layers * layer_bytes
+        total = layers * size
         return ComponentLayout(
             component, fields, tuple(min(piece, total - i) for i in range(0, total, piece))
         )
+
+
+def layer_bytes(component: Component, page_size: int) -> int:
+    """The size of one layer of a page or snapshot."""
+    return _layer(component, page_size)[1]
+
+
+def _layer(component: Component, page_size: int) -> tuple[list[tuple[str, int, tuple[int, ...]]], int]:
+    """Each tensor's name, offset and shape within one layer, and the layer's size."""
+    rows = (page_size,) if isinstance(component, Paged) else ()
+    tensors, end = [], 0
+    for name, (shape, dtype) in component.tensors.items():
+        offset = _round_up(end, dtype.itemsize)
+        tensors.append((name, offset, (*rows, *shape)))
+        end = offset + math.prod((*rows, *shape)) * dtype.itemsize
+    return tensors, _round_up(end, max(dtype.itemsize for _, dtype in component.tensors.values()))
 
 
 def _round_up(value: int, unit: int) -> int:

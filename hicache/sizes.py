@@ -72,10 +72,11 @@ def plan_sizes(
     device_size: int | str,
     host_size: int | str,
     max_running: int | None = None,
+    local_ranks: int = 1,
 ) -> Sizes:
     """Settle "auto" by the memory that is free now, and refuse sizes that exceed it."""
     total, free = _host_memory()
-    ranks = _local_ranks()
+    ranks = max(local_ranks, _local_ranks())
     # Other ranks may or may not have taken their share yet, so only the total can be divided for certain.
     host_room = min(free, total // ranks)
     on_cpu = device.type == "cpu"

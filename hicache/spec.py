@@ -29,6 +29,8 @@ class Component:
     """Shape and dtype by name: of one token if paged, of one request if recurrent."""
     first_head: int = 0
     """Where this rank's heads begin in the whole model."""
+    replicated: bool = False
+    """Whether other ranks of the cache's group may hold these very heads, which are then stored once."""
     identity: str = ""
     """Set for state that other weights compute, such as a draft model's."""
 
@@ -64,10 +66,10 @@ class Component:
     def descriptor(self, page_size: int) -> bytes:
         """All that decides how this component's bytes are laid out."""
         tensors = [[name, list(shape), str(dtype)] for name, (shape, dtype) in self.tensors.items()]
-        fields = [*self._kind(), page_size, list(self.layer_ids), self.first_head, tensors, self.identity]
+        fields = [*self.kind(), page_size, list(self.layer_ids), self.first_head, tensors, self.identity]
         return json.dumps(fields, separators=(",", ":")).encode()
 
-    def _kind(self) -> list[str | int]:
+    def kind(self) -> list[str | int]:
         raise NotImplementedError
 
 
@@ -95,7 +97,7 @@ class Paged(Component):
 class FullAttention(Paged):
     """Layers that read every earlier token."""
 
-    def _kind(self) -> list[str | int]:
+    def kind(self) -> list[str | int]:
         return ["full"]
 
 
@@ -113,7 +115,7 @@ class SlidingWindow(Paged):
         """How many pages before a boundary the next token reads."""
         return max(1, -(-(self.window - 1) // page_size))
 
-    def _kind(self) -> list[str | int]:
+    def kind(self) -> list[str | int]:
         return ["window", self.window]
 
 
@@ -121,7 +123,7 @@ class SlidingWindow(Paged):
 class RecurrentState(Component):
     """Layers that fold all earlier tokens into a state of fixed size, which starts as zeros."""
 
-    def _kind(self) -> list[str | int]:
+    def kind(self) -> list[str | int]:
         return ["recurrent"]
 
 

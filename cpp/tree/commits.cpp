@@ -98,7 +98,8 @@ void Leases::commit(Lease& lease, const Tokens& tokens) {
 
   const bool recurrent = tree_.has(Component::kRecurrent);
   for (Node* node : Tree::path(lease.tip, before)) {
-    if (node->keep == Keep::kNo || (recurrent && !(snapshot && node == lease.tip))) continue;
+    if (node->keep == Keep::kNo || node->end < lease.kept_from) continue;
+    if (recurrent && !(snapshot && node == lease.tip)) continue;
     keep_windows(lease, node);
     keep_snapshots(lease, node);
     if (node->end <= lease.turn) lease.anchor = node->end;
@@ -111,6 +112,7 @@ void Leases::commit(Lease& lease, const Tokens& tokens) {
 
 // The end of the reply is a boundary too. It is only known to be the end now.
 void Leases::keep_last(Lease& lease) {
+  if (lease.tip->end < lease.kept_from) return;
   const bool at_tip = lease.rolling_at == lease.tip->end;
   if (at_tip || !tree_.has(Component::kRecurrent)) keep_windows(lease, lease.tip);
   if (at_tip || (lease.rolling_at >= 0 && !tree_.has(Component::kWindow))) {
@@ -119,6 +121,8 @@ void Leases::keep_last(Lease& lease) {
 }
 
 std::pair<Room, Lease*> Leases::fork(Lease& parent) {
+  if (parent.tip->end < parent.kept_from)
+    throw InputError("this lease lacks its window; commit up to its keep_from() before a fork");
   if (free_rows_.empty()) return {Room::kNone, nullptr};
   int64_t count = 0;
   for (const Component& c : tree_.components) count += c.paged() && !parent.open_page.empty() ? c.blocks : 0;
@@ -183,7 +187,7 @@ void Leases::vacate(Lease& lease, bool suspending) {
     part = {};
   }
   free_rows_.push_back(std::exchange(lease.row, 0));
-  lease.stage = Lease::kWaiting, lease.spoiled = false;
+  lease.stage = Lease::kWaiting, lease.spoiled = false, lease.kept_from = 0;
   lease.restored = lease.rolling_at = -1;
   lease.open_page.clear(), lease.loads.clear();
 

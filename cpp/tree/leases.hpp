@@ -45,6 +45,7 @@ struct Lease : Request {
   int turn = 0;    // where its next turn may part from it
   int anchor = 0;  // the boundary that supersedes those before it
   int hit = 0;
+  int kept_from = 0;       // it keeps no boundary before this, since it lacks their windows
   int restored = -1;       // the boundary whose state is in its row, while seated
   int rolling_at = -1;     // where the rolling snapshot was taken
   bool overwrite = false;  // the store gave it a bad page, and those after it were never checked

@@ -97,8 +97,8 @@ struct Core {
   Core(const std::vector<std::string>& names,
        const std::vector<std::tuple<Component::Kind, int, int>>& components, int page_size, int device_blocks,
        int host_blocks, const std::string& eviction_policy, WritePolicy write_policy, bool has_store,
-       int order_blocks, int interval, int64_t max_length, bool layerwise, const py::object& tables,
-       const py::function& chain)
+       int order_blocks, int interval, int64_t max_length, bool layerwise, bool events,
+       const py::object& tables, const py::function& chain)
       : names(names),
         arrays(tables),
         tree(components_of(components), page_size, device_blocks, host_blocks, eviction_policy,
@@ -106,7 +106,11 @@ struct Core {
         mover(tree, write_policy, has_store, order_blocks),
         hints(tree),
         leases(tree, mover, hints, py::len(tables.attr("rows")), interval),
-        steps(tree, mover, leases, tables_of(tables, names), max_length, layerwise) {}
+        steps(tree, mover, leases, tables_of(tables, names), max_length, layerwise) {
+    if (events)
+      tree.watched =
+          std::ranges::find(tree.components, Component::kFull, &Component::kind) - tree.components.begin();
+  }
 
   py::object convert(const Order& order, const py::str& identity) const {
     auto make = [&](const char* type, const auto&... fields) { return types.attr(type)(fields...); };
@@ -219,10 +223,19 @@ void bind_leases(py::class_<Core>& core) {
            })
       .def("unseat", by_id(&Leases::unseat))
       .def("prefetch", by_id(&Leases::prefetch))
+      .def("save",
+           [](Core& c, LeaseId id) {
+             const Lease& lease = c.leases.get(id);
+             c.mover.persist(c.tree.at(lease.goal, c.tree.match(lease.goal, lease.limit).pages));
+           })
       .def("loaded", by_id(&Leases::loaded))
       .def("settle", &Core::settle)
       .def("keep_branch",
            [](Core& c, LeaseId id, int page) { c.leases.keep_at(c.leases.get(id), page, Keep::kLandmark); })
+      .def("keep_from",
+           [](Core& c, LeaseId id, int page) {
+             c.leases.get(id).kept_from = std::max(c.leases.get(id).kept_from, page);
+           })
       .def("distrust_store", [](Core& c, LeaseId id) { c.leases.get(id).overwrite = true; })
       .def("common",
            [](Core& c, LeaseId a, LeaseId b) { return c.leases.common(c.leases.get(a), c.leases.get(b)); })
@@ -288,6 +301,17 @@ void bind_tiers(py::class_<Core>& core) {
                orders.append(c.convert(order, identity));
              return orders;
            })
+      .def("take_events",
+           [](Core& c) {
+             py::list events;
+             for (const Event& e : std::exchange(c.tree.events, {})) {
+               py::bytes tokens(reinterpret_cast<const char*>(e.tokens.data()),
+                                e.tokens.size() * sizeof(Token));
+               events.append(py::make_tuple(int(e.kind), int(e.tier), e.start, py::bytes(e.hashes),
+                                            py::bytes(e.parent), tokens, py::bytes(e.mark)));
+             }
+             return events;
+           })
       .def("complete",
            [](Core& c, OrderId id, int pages, bool faulted) { return c.mover.complete(id, pages, faulted); })
       .def("cancel", [](Core& c, OrderId id) { c.mover.cancel(id); })
@@ -328,11 +352,11 @@ PYBIND11_MODULE(_native, m) {
   py::class_<Core> core(m, "Tree");
   core.def(
       py::init<const std::vector<std::string>&, const std::vector<std::tuple<Component::Kind, int, int>>&,
-               int, int, int, const std::string&, WritePolicy, bool, int, int, int64_t, bool,
+               int, int, int, const std::string&, WritePolicy, bool, int, int, int64_t, bool, bool,
                const py::object&, const py::function&>(),
       py::kw_only(), "names"_a, "components"_a, "page_size"_a, "device_blocks"_a, "host_blocks"_a,
       "eviction_policy"_a, "write_policy"_a, "has_store"_a, "order_blocks"_a, "interval"_a, "max_length"_a,
-      "layerwise"_a, "tables"_a, "chain"_a);
+      "layerwise"_a, "events"_a, "tables"_a, "chain"_a);
   bind_leases(core);
   bind_steps(core);
   bind_hints(core);

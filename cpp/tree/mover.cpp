@@ -186,6 +186,16 @@ void Mover::touch(const Range& range) {
   }
 }
 
+void Mover::persist(Node* node) {
+  if (!has_store_ || !node->parent) return;
+  for (int c = 0; c < tree_.count(); c++) {
+    const Range range = tree_.needed(node, c);
+    // A superseded boundary is spare, and would not be written.
+    for (Tier tier : kMemories) tree_.each(range, tier, [&](Slot& slot) { tree_.renew(slot, false); });
+    touch(range), save(range, 0);
+  }
+}
+
 int64_t Mover::lacking(const Range& range) const {
   int64_t blocks = 0;
   tree_.each(range, kDevice, [&](Slot& slot) {

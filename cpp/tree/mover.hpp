@@ -55,6 +55,8 @@ class Mover {
   void save(const Range& range, int uses, bool overwrite = false);
   // Renews a range in the store, and rewrites what the store turns out to have lost.
   void touch(const Range& range);
+  // Does both, for all that the boundary at a node needs.
+  void persist(Node* node);
   // The caller has reserved the device blocks for these two, and pinned the host's.
   void load(const Range& range);
   void read(const Range& range, bool to_device);

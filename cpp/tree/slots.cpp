@@ -17,6 +17,17 @@ void Tree::unlist(Slot& slot) {
   slot.listed = false;
 }
 
+void Tree::announce(const Slot& slot) {
+  Node* node = slot.node;
+  Event event{slot.empty() ? Event::kRemoved : Event::kStored, slot.tier, node->start,
+              hashes(node, node->start)};
+  if (!slot.empty()) {
+    if (node->start) event.parent = hashes(node->parent, node->start - 1);
+    event.mark = node->mark, event.tokens = node->tokens;
+  }
+  events.push_back(std::move(event));
+}
+
 template <class Change>
 void Tree::update(Slot& slot, Change change) {
   Pool& blocks = pool(slot.tier);
@@ -24,7 +35,7 @@ void Tree::update(Slot& slot, Change change) {
     blocks.in_slots[slot.use()] += sign * std::ssize(slot.blocks);
     blocks.in_queues[slot.rank] += sign * slot.listed * std::ssize(slot.blocks);
   };
-  const bool stayed = slot.stays();
+  const bool stayed = slot.stays(), was_empty = slot.empty();
   account(-1);
   change();
   if (slot.pins) slot.leaving = false;
@@ -45,6 +56,7 @@ void Tree::update(Slot& slot, Change change) {
     Slot& before = slot.node->parent->states[slot.component].in[slot.tier];
     if (before.listed) queue_of(before).expose(before);
   }
+  if (slot.component == watched && was_empty != slot.empty() && !is_void(slot.node)) announce(slot);
 }
 
 void Tree::fill(Slot& slot, std::span<const Block> blocks) {

@@ -247,6 +247,7 @@ std::vector<Node*> Tree::subtree(Node* top) {
 }
 
 void Tree::clear() {
+  if (watched >= 0) events.push_back({Event::kCleared});
   std::vector<Node*> old = subtree(root_);
   for (Node* node : old) hold(node);
   release(root_);

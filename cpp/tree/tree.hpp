@@ -24,6 +24,16 @@ struct Match {
   int full_pages = 0;  // if only full attention counted
 };
 
+// A node's pages came to a tier or left it, or all was cleared.
+struct Event {
+  enum Kind { kStored, kRemoved, kCleared } kind;
+  Tier tier = kDevice;
+  int start = 0;
+  std::string hashes{};
+  std::string parent{}, mark{};  // these three only when stored
+  std::vector<Token> tokens{};
+};
+
 class Tree {
  public:
   Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
@@ -32,6 +42,8 @@ class Tree {
   const std::vector<Component> components;
   const int page_tokens;
   double now_s = 0;
+  int watched = -1;  // the component that makes events, if any
+  std::vector<Event> events;
 
   int count() const { return components.size(); }
   bool has(Component::Kind kind) const;
@@ -112,6 +124,7 @@ class Tree {
   Queue& queue_of(const Slot& slot) { return *tiers_[slot.tier].queues[slot.rank]; }
   static std::vector<Node*> subtree(Node* top);
   void unlist(Slot& slot);
+  void announce(const Slot& slot);
   template <class Change>
   void update(Slot& slot, Change change);
 

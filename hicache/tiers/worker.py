@@ -49,6 +49,7 @@ class Worker:
         device: str | torch.device = "cpu",
         store: str | Store | None = None,
         buffers: Buffers | None = None,
+        block_bytes: int | None = None,
         executor: Executor | None = None,
     ) -> None:
         require_count("device_blocks", device_blocks)
@@ -56,7 +57,7 @@ class Worker:
         require_count("max_running", max_running)
         self.device = parse_device(device)
         self.has_store = store is not None and store != "none"
-        self._layout = Layout(spec, page_size)
+        self._layout = Layout(spec, page_size, block_bytes)
         self._sizes = Sizes(device_blocks, host_blocks, max_running)
         # Staging is the end of the host arena, so that it is pinned and registered along with it.
         staging = staging_blocks(self._layout) if self.has_store else 0

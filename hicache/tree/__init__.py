@@ -1,5 +1,6 @@
 """Decides what matches, is evicted and moves. Touches no bytes."""
 
+from hicache.tree.events import Event
 from hicache.tree.hit import Hit
 from hicache.tree.index import Index
 from hicache.tree.lease import Lease
@@ -7,4 +8,4 @@ from hicache.tree.mailbox import Mailbox
 from hicache.tree.step import Step
 from hicache.tree.tables import PageTable
 
-__all__ = ["Hit", "Index", "Lease", "Mailbox", "PageTable", "Step"]
+__all__ = ["Event", "Hit", "Index", "Lease", "Mailbox", "PageTable", "Step"]

@@ -38,6 +38,7 @@ class Tree:
         interval: int,
         max_length: int,
         layerwise: bool,
+        events: bool,
         tables: Arrays,
         chain: Callable[[bytes, bytes, bytes], bytes],
     ) -> None:
@@ -71,11 +72,15 @@ class Tree:
 
     def unseat(self, lease: int, /) -> None: ...
     def prefetch(self, lease: int, boundary: int, /) -> None: ...
+    def save(self, lease: int, /) -> None:
+        """Write and renew in the store what its deepest resident boundary needs."""
+
     def loaded(self, lease: int, /) -> bool: ...
     def settle(self, lease: int, /) -> Found:
         """Let a seated lease run."""
 
     def keep_branch(self, lease: int, page: int, /) -> None: ...
+    def keep_from(self, lease: int, page: int, /) -> None: ...
     def distrust_store(self, lease: int, /) -> None:
         """Have the lease overwrite the stored pages that it computes again."""
 
@@ -111,6 +116,9 @@ class Tree:
     def pin(self, hint: int, prompt: Tokens, marks: Mapping[int, bytes], /) -> None: ...
     def drop_hint(self, hint: int, done: bool, /) -> None: ...
     def take_orders(self, identity: str, /) -> list[Order]: ...
+    def take_events(self) -> list[tuple[int, int, int, bytes, bytes, bytes, bytes]]:
+        """Each is its kind, tier, first page, hashes, parent's hash, tokens and mark."""
+
     def complete(self, order: int, pages: int, faulted: bool, /) -> int:
         """Return the page at which the order's success ends."""
 

@@ -19,6 +19,7 @@ from hicache.spec import FullAttention
 from hicache.tree._native import Tree
 from hicache.tree.hit import Found, MissReason, Totals, miss_reason
 from hicache.tree.patience import Patience
+from hicache.tree.ranks import Ranks
 from hicache.tree.traffic import Traffic
 
 ROOM_NOW, ROOM_LATER, ROOM_NONE = range(3)
@@ -40,6 +41,8 @@ class Search:
     since: float = math.inf
     """When it began to wait for transfers to make room."""
     deadline: float = math.inf
+    asked_at: float = math.inf
+    """When the deadline was set."""
     leader: "tuple[Claim, int] | None" = None
     ask: bool = True
     lookups: int = 0
@@ -86,6 +89,7 @@ class Admission:
         self._patience = patience
         self._layerwise = layerwise
         self._stall_s = stall_s
+        self._clock_stops = isinstance(traffic.link, Ranks)
         self._searches: dict[Claim, Search] = {}
         self._loading: list[Claim] = []
         self._prefetches: dict[int, int] = {}  # Lookup to lease.
@@ -140,9 +144,9 @@ class Admission:
         self.traffic.send()
 
     def poll(self, timeout_s: float, seat_waiting: bool = True) -> None:
-        now = self.clock()
+        before = self.clock()
         for search in self._searches.values():
-            timeout_s = min(timeout_s, max(0.0, search.deadline - now))
+            timeout_s = min(timeout_s, max(0.0, search.deadline - before))
         woken: set[Claim] = set()
         for order, done, good_end in self.traffic.receive(timeout_s):
             if isinstance(order, Lookup):
@@ -153,6 +157,9 @@ class Admission:
                 self._clears -= 1
         now = self.clock()
         for claim, search in list(self._searches.items()):
+            if self._clock_stops and search.asked_at == before:
+                # Ranks learn the time only in a poll, and the last may have been long before this wait began.
+                search.deadline += now - before
             if claim in woken or (seat_waiting and (search.leader or search.room != ROOM_NOW)):
                 self._advance(claim, search)
             if claim.stage == "waiting" and now >= search.deadline:
@@ -180,16 +187,16 @@ class Admission:
 
     def make_room(self, attempt: Callable[[], int]) -> bool:
         """Repeat an attempt that has returned ROOM_LATER, for a bounded time, while transfers end."""
-        began, room = self.clock(), ROOM_LATER
+        began, room = math.inf, ROOM_LATER  # It counts from the first poll, which brings ranks the time.
         while room == ROOM_LATER:
-            waited_s = self.clock() - began
+            waited_s = max(0.0, self.clock() - began)
             if waited_s >= min(_WRITE_GRACE_S, self._stall_s):
                 self.tree.cancel_device_writes()
             self.traffic.send()
             if waited_s >= self._stall_s and not (self._stall_s and self.traffic.copying):
                 break
             self.poll(POLL_S, seat_waiting=False)
-            room = attempt()
+            began, room = min(began, self.clock()), attempt()
         return room == ROOM_NOW
 
     def _find_leader(self, claim: Claim) -> tuple[Claim, int] | None:
@@ -224,7 +231,8 @@ class Admission:
             self._settle(claim, search)
         elif search.deadline == math.inf:
             pages = (search.found or search.limit) - resident
-            search.deadline = self.clock() + self._patience.budget_s(pages * self.page_size)
+            search.asked_at = self.clock()
+            search.deadline = search.asked_at + self._patience.budget_s(pages * self.page_size)
 
     def _wait_for_room(self, search: Search) -> None:
         now = self.clock()

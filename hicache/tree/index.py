@@ -3,22 +3,25 @@
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
 import torch
 
-from hicache.errors import InputError
+from hicache.errors import InputError, RankError
 from hicache.layout import ComponentLayout, Layout
 from hicache.orders import Link
 from hicache.spec import FullAttention, ModelSpec, Paged, SlidingWindow, require_count
 from hicache.tree import hashes
 from hicache.tree._native import Kind, Tree, WritePolicy
 from hicache.tree.admission import POLL_S, Admission, Claim
+from hicache.tree.events import Event, take_events
 from hicache.tree.hints import Hints
 from hicache.tree.hit import TIERS
 from hicache.tree.lease import Lease
 from hicache.tree.patience import Patience
+from hicache.tree.ranks import Ranks
 from hicache.tree.step import Step, Stepper
 from hicache.tree.tables import Tables
 from hicache.tree.tokens import Tokens, count_tokens
@@ -51,6 +54,7 @@ class Index:
         max_step_tokens: int = 65536,
         layerwise: bool = False,
         stall_s: float = 2.0,
+        listener: Callable[[list[Event]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         require_count("device_blocks", device_blocks)
@@ -61,7 +65,13 @@ class Index:
             raise InputError(
                 f"write_policy is {write_policy!r}; use one of {', '.join(WritePolicy.__members__)}"
             )
-        layout = Layout(spec, page_size)
+        ranks = link if isinstance(link, Ranks) else None
+        layout = ranks.layout if ranks else Layout(spec, page_size)
+        if listener and not any(isinstance(c, FullAttention) for c in layout.spec.components.values()):
+            raise InputError(
+                "events follow pages of full attention, and this model has none; ask for no events"
+            )
+        self._listener = listener
         self.spec = spec
         self.page_size = page_size
         self.device = torch.device(device)
@@ -74,7 +84,7 @@ class Index:
         )
         self._prefetches = link.has_store and host_blocks > 0
         self._writes_back = write_policy == "write_back" and link.has_store
-        patience = Patience(prefetch_policy, spec)
+        patience = Patience(prefetch_policy, layout.spec)
         tables = Tables(
             layout,
             self.device,
@@ -97,13 +107,17 @@ class Index:
             interval=max(-(-_INTERVAL_TOKENS // page_size), *(_INTERVAL_WINDOWS * s[2] for s in shapes)),
             max_length=self.max_tokens,
             layerwise=layerwise,
+            events=listener is not None,
             tables=tables.arrays,
             chain=partial(hashes.chain, page_size),
         )
         self._traffic = Traffic(self._tree, link, spec.identity)
-        self._admission = Admission(self._tree, self._traffic, layout, patience, clock, layerwise, stall_s)
+        now, time_prefill = (ranks.now, ranks.time_prefill) if ranks else (clock, patience.prefill.add)
+        if ranks:
+            ranks.follow(self._tree, patience.prefill)
+        self._admission = Admission(self._tree, self._traffic, layout, patience, now, layerwise, stall_s)
         self._hints = Hints(self._tree)
-        self._stepper = Stepper(self._admission, tables, patience.prefill)
+        self._stepper = Stepper(self._admission, tables, clock, time_prefill)
 
     def lease(
         self,
@@ -171,6 +185,25 @@ class Index:
             limit = max(0, min(length, self.max_tokens) - 1) // self.page_size
             self._admission.prefetch(self._tree.open_prefetch(tokens, marks, limit), limit)
 
+    def save(
+        self,
+        tokens: Tokens,
+        *,
+        salt: str | None = None,
+        adapter: str | None = None,
+        media: Mapping[int, str] | None = None,
+    ) -> Callable[[], bool]:
+        """Write what memory has of a prefix to the store now, whatever the write policy.
+
+        Returns a function that tells, between polls, whether those writes have ended. They may have failed.
+        """
+        length, marks = self._check_prompt(tokens, salt, adapter, media)
+        lease = self._tree.open_prefetch(tokens, marks, min(length, self.max_tokens) // self.page_size)
+        self._tree.save(lease)
+        self._tree.close(lease, self._admission.clock())
+        self._traffic.send()
+        return self._traffic.barrier()
+
     def pin(
         self,
         tokens: Tokens,
@@ -209,6 +242,8 @@ class Index:
         self._traffic.require_open()
         self._admission.poll(timeout_s)
         self._tick()
+        if self._listener and (events := take_events(self._tree)):
+            self._listener(events)
 
     def flush(self, timeout_s: float = 10.0) -> bool:
         """Wait for the transfers in flight, and return whether all of them ended."""
@@ -225,6 +260,7 @@ class Index:
         for tier in tiers:
             if tier not in _MEMORIES:
                 raise InputError(f"cannot evict {tier!r}; name 'device' or 'host', or call clear()")
+        self.poll()
         deadline = self._admission.clock() + timeout_s
         for number, tier in enumerate(_MEMORIES):
             if tier in tiers:
@@ -290,7 +326,8 @@ class Index:
         try:
             for claim in list(self._admission.claims.values()):
                 Lease(self._admission, claim).close()
-            self.evict(["device"] if self._writes_back else [], timeout_s)
+            with suppress(RankError):
+                self.evict(["device"] if self._writes_back else [], timeout_s)
         finally:
             self._traffic.closed = True
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Self
 
 from hicache.errors import CacheFullError, ClosedError, InputError
+from hicache.spec import require_count
 from hicache.tree.admission import ROOM_LATER, ROOM_NOW, Admission, Claim
 from hicache.tree.hit import Hit, to_hit
 
@@ -53,6 +54,12 @@ class Lease:
         cached snapshot at `length`, or none: it is not pinned, so order its copy before the next call.
         """
         return self._admission.tree.blocks(running_id(self, self._admission), component)
+
+    def keep_from(self, position: int) -> None:
+        """Keep no boundary before `position`: for an engine that commits pages whose windows it has freed."""
+        require_count("position", position, 0)
+        page = min(-(-position // self._admission.page_size), 2**31 - 1)
+        self._admission.tree.keep_from(running_id(self, self._admission), page)
 
     def wait(self) -> None:
         """Poll until the lease is ready. Raises `CacheFullError` if other leases hold the room."""

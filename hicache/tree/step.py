@@ -1,6 +1,6 @@
 """One forward of a batch: where its tokens go, and committing them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,7 +8,6 @@ import torch
 from hicache.errors import CacheFullError, ClosedError, InputError
 from hicache.tree.admission import ROOM_LATER, ROOM_NOW, Admission
 from hicache.tree.lease import Lease, running_id
-from hicache.tree.patience import Rate
 from hicache.tree.tables import PageTable, Tables
 from hicache.tree.tokens import Tokens
 
@@ -23,7 +22,7 @@ class Step:
     def __init__(self, stepper: "Stepper", batch: int, tokens: int) -> None:
         self._stepper = stepper
         self._batch, self._tokens = batch, tokens
-        self._began = stepper.admission.clock()
+        self._began = stepper.timer()
 
     @property
     def positions(self) -> torch.Tensor:
@@ -65,17 +64,23 @@ class Step:
         admission.tree.commit(tokens)
         stepper.open = None
         if self._tokens >= _PREFILL_TOKENS * self._batch:
-            stepper.prefill.add(self._tokens, admission.clock() - self._began)
+            stepper.time_prefill(self._tokens, stepper.timer() - self._began)
         admission.traffic.send()
 
 
 class Stepper:
     """Prepares steps, of which one is open at a time."""
 
-    def __init__(self, admission: Admission, tables: Tables, prefill: Rate) -> None:
+    def __init__(
+        self,
+        admission: Admission,
+        tables: Tables,
+        timer: Callable[[], float],
+        time_prefill: Callable[[int, float], None],
+    ) -> None:
         self.admission = admission
         self.tables = tables
-        self.prefill = prefill
+        self.timer, self.time_prefill = timer, time_prefill
         self.open: Step | None = None
 
     def prepare(

@@ -1,9 +1,22 @@
 """Carries the tree's orders to the tiers, and their completions back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from hicache.errors import ClosedError
-from hicache.orders import Backup, Cancel, Clone, Completion, Link, Load, Order, Restore, Snapshot
+from hicache.orders import (
+    Backup,
+    Cancel,
+    Clone,
+    Completion,
+    Link,
+    Load,
+    Order,
+    Restore,
+    Snapshot,
+    Touch,
+    Write,
+)
 from hicache.tree._native import Tree
 
 _UNANSWERED = (Cancel, Snapshot, Restore, Clone)
@@ -25,6 +38,17 @@ class Traffic:
     def copying(self) -> bool:
         """Whether a copy between memories is in flight. Unlike a store's work, it is sure to end."""
         return any(isinstance(order, Load | Backup) for order in self.in_flight.values())
+
+    def barrier(self) -> Callable[[], bool]:
+        """A function that tells whether the writes ordered so far have ended."""
+
+        def answers() -> Iterator[bool]:
+            for _ in range(2):  # A touch that finds a gap orders one more write.
+                ids = [id for id, order in self.in_flight.items() if isinstance(order, Write | Touch)]
+                while any(id in self.in_flight for id in ids):
+                    yield False
+
+        return partial(next, answers(), True)
 
     def send(self) -> None:
         if orders := self._tree.take_orders(self.identity):

@@ -84,6 +84,19 @@ def test_long_prompts_keep_a_sparse_interval(make, spec):
     assert model.cache.peek(prompt(17_000)[:16_000]) == 8192
 
 
+def test_no_boundary_is_kept_before_keep_from(make):
+    model = make(spec_of(kv=full(), local=window(20)), host_size=0)
+    for seed, position, kept in ((1, 0, [144, 160]), (2, 145, [0, 160]), (3, 161, [0, 0])):
+        request = model.open(tokens := prompt(165, seed))
+        with request.lease as lease:
+            lease.keep_from(position)
+            model.finish(request)
+            if position > 160:
+                with pytest.raises(InputError, match="lacks its window"):
+                    lease.fork()
+        assert [model.cache.peek(tokens[:end]) for end in (144, 160)] == kept
+
+
 def test_a_running_request_holds_only_its_window(make):
     model = make(spec_of(local=window(40)), device_size="128tok")
     request = model.open(prompt(3000))

@@ -4,10 +4,11 @@ from collections import Counter
 
 import pytest
 
-from hicache import Worker
+from hicache import RankError, Worker
 from hicache.orders import Completion, Restore
 from hicache.tree import hashes
 from hicache.tree._native import Tree
+from hicache.tree.ranks import Ranks
 from hicache.tree.traffic import Traffic
 from tests.rig.simulation import simulate
 
@@ -16,6 +17,28 @@ def test_a_brief_run_meets_every_tier_and_every_kind_of_miss():
     seen = sum((simulate(seed) for seed in range(12)), Counter())
     tiers, misses = {"device", "host", "store"}, {"diverged", "evicted", "state_missing", "corrupt"}
     assert set(seen) >= tiers | misses | {"store_slow", "store_down", "full"}
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_agree_whatever_befalls_each(ranks):
+    seen = sum((simulate(seed, 2500, ranks) for seed in range(ranks, ranks + 3)), Counter())
+    assert set(seen) >= {"device", "host", "store"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "name", "bug", "message"),
+    [
+        (Ranks, "now", lambda self: self._clock(), "differs from that of rank 0"),
+        (Completion, "merge", lambda self, other: max(self, other, key=lambda done: done.pages), "wrong"),
+    ],
+    ids=["each rank reads its own clock", "a page that one rank read counts for all"],
+)
+def test_a_planted_bug_between_ranks_is_caught(kind, name, bug, message, monkeypatch):
+    monkeypatch.setattr(kind, name, bug)
+    with pytest.raises((RankError, AssertionError), match=message):
+        for seed in range(30):
+            simulate(seed, 2500, ranks=2)
 
 
 def a_failed_read_counts_as_good(patch):

@@ -83,7 +83,7 @@ class FakeModel:
             for layer, tensors in (buffers or cache.buffers)(name).items():
                 for key, tensor in tensors.items():
                     view = tensor.flatten(1 if isinstance(component, RecurrentState) else 2).view(torch.uint8)
-                    place = zlib.crc32(f"{name} {layer} {key}".encode())
+                    place = zlib.crc32(f"{name} {layer} {key} {component.first_head}".encode())
                     self._layers.setdefault(layer, []).append((name, component, view.numpy(), place))
 
     def open(self, tokens, **options):

@@ -2,6 +2,7 @@
 
     python -m tests.rig.simulation --seed 17                        # one run
     python -m tests.rig.simulation --seed 0 --runs 2000             # ten million operations
+    python -m tests.rig.simulation --ranks 4                        # as four ranks, with delays of their own
 
 Each forward checks every byte that it reads, and the audit follows every operation.
 """
@@ -16,6 +17,7 @@ import torch
 from hicache import CacheFullError, FullAttention, HiCache, ModelSpec, RecurrentState, SlidingWindow
 from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle
+from tests.rig.ranks import Lockstep, by_heads, by_layers
 from tests.rig.store import FaultyStore
 
 OPERATIONS = 5000
@@ -43,9 +45,14 @@ WEIGHTS = {
 
 
 class Simulation:
-    def __init__(self, seed):
+    """`random` makes the engine's choices, the same on every rank. `chance` makes what befalls this one."""
+
+    def __init__(self, seed, store, group=None):
         self.random = rng = random.Random(seed)
-        self.store = FaultyStore()
+        self.group = group
+        self.chance = random.Random(f"{seed} {group.rank}") if group else rng
+        self.store = store
+        self.hits = []
         self.seen = Counter()
         self.history = [[]]
         self.identity = "weights"
@@ -59,17 +66,28 @@ class Simulation:
         self.components = {f"c{i}": kinds[kind]() for i, kind in enumerate(mix)}
         self.boot()
 
+    def shard(self):
+        """After each restart, the ranks may split the model in another way."""
+        spec, rng = ModelSpec(self.identity, self.components), self.random
+        if not self.group:
+            return spec
+        if rng.random() < 0.4:
+            return by_layers(spec, self.group.rank, random.Random(f"{rng.randrange(2)} {self.group.rank}"))
+        return by_heads(
+            spec, self.group.rank, replicated=[name for name in self.components if rng.random() < 0.3]
+        )
+
     def boot(self):
-        rng = self.random
-        self.spec = ModelSpec(self.identity, self.components)
+        rng, chance, whole = self.random, self.chance, ModelSpec(self.identity, self.components)
+        self.spec = self.shard()
         layerwise = rng.random() < 0.5
         self.sim = SimExecutor(
-            rng.getrandbits(32), store=self.store, lazy_model=layerwise and rng.random() < 0.7
+            chance.getrandbits(32), store=self.store, lazy_model=layerwise and rng.random() < 0.7
         )
-        request_bytes = 256 * self.spec.token_bytes + 2 * self.spec.state_bytes
+        request_bytes = 256 * whole.token_bytes + 2 * whole.state_bytes
         self.cache = HiCache(
             self.spec,
-            device_size=int(request_bytes * rng.choice([1.5, 2, 5])) + 8 * self.spec.state_bytes,
+            device_size=int(request_bytes * chance.choice([1.5, 2, 5])) + 8 * whole.state_bytes,
             host_size=int(request_bytes * rng.choice([0, 0.7, 2, 8])),
             store=self.store if rng.random() < 0.9 else None,
             write_policy=rng.choice(
@@ -80,6 +98,7 @@ class Simulation:
             max_running=6,
             max_step_tokens=2048,
             layerwise=layerwise,
+            group=self.group,
             clock=self.sim.now,
             executor=self.sim,
         )
@@ -93,7 +112,7 @@ class Simulation:
             getattr(self, name)()
             self.cache.audit()
         self.finish()
-        return self.seen
+        return self.seen, self.hits
 
     def finish(self):
         """With the store back, every request must come to its end."""
@@ -126,13 +145,13 @@ class Simulation:
         return [request for request in self.requests if request.lease.ready]
 
     def work(self):
-        self.sim.run(self.random.choice([1, 1, 3, 8]))
+        self.sim.run(self.chance.choice([1, 1, 3, 8]))
 
     def poll(self):
         self.cache.poll()
 
     def pass_time(self):
-        self.sim.advance(self.random.choice([0.01, 0.3, 3]))
+        self.sim.advance(self.chance.choice([0.01, 0.3, 3]))
 
     def open(self):
         if len(self.requests) < 7:
@@ -157,6 +176,7 @@ class Simulation:
 
     def end(self, request):
         self.history.append(request.tokens)
+        self.hits.append(request.lease.ready and request.lease.hit)
         self.requests.remove(request)
         request.lease.close()
 
@@ -223,14 +243,14 @@ class Simulation:
 
     def damage(self):
         if len(keys := list(self.store.objects)[-40:]) > 1:
-            rng, store = self.random, self.store
+            rng, store = self.chance, self.store
             key, other = rng.sample(keys, 2)
             if store.objects[key]:
                 harms = [store.drop, store.cut, lambda k: store.swap(k, other)]
                 rng.choice([*harms, lambda k: store.flip(k, rng.randrange(10_000))])(key)
 
     def outage(self):
-        kind = self.random.choice(["pause", "fail", "down", "full"])
+        kind = self.chance.choice(["pause", "fail", "down", "full"])
         if kind in ("down", "full"):
             setattr(self.store, kind, True)
         else:
@@ -257,11 +277,17 @@ class Simulation:
         self.boot()
 
 
-def simulate(seed, operations=OPERATIONS):
+def simulate(seed, operations=OPERATIONS, ranks=1):
+    store = FaultyStore()
     try:
-        return Simulation(seed).run(operations)
+        if ranks == 1:
+            return Simulation(seed, store).run(operations)[0]
+        first, *others = Lockstep(ranks).run(lambda group: Simulation(seed, store, group).run(operations))
+        assert others == [first] * len(others), "the ranks saw different hits"
+        return first[0]
     except Exception as error:
-        error.add_note(f"replay with: python -m tests.rig.simulation --seed {seed} --operations {operations}")
+        flags = f"--seed {seed} --operations {operations} --ranks {ranks}"
+        error.add_note(f"replay with: python -m tests.rig.simulation {flags}")
         raise
 
 
@@ -270,8 +296,9 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--operations", type=int, default=OPERATIONS)
+    parser.add_argument("--ranks", type=int, default=1)
     arguments = parser.parse_args()
     logging.disable(logging.ERROR)
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
-    seen = sum((simulate(seed, arguments.operations) for seed in seeds), Counter())
+    seen = sum((simulate(seed, arguments.operations, arguments.ranks) for seed in seeds), Counter())
     print(f"{len(seeds) * arguments.operations} operations passed: {dict(seen)}")
