@@ -20,20 +20,6 @@ from hicache.engine.server.service import Service
 ROOT = Path(__file__).parents[2]
 NO_HIT = {"device": 0, "host": 0, "store": 0}
 
-# The real program, which also audits its cache before it closes it.
-_AUDITED = """
-from hicache import HiCache
-from hicache.engine.server.cli import main
-
-def close(cache, close=HiCache.close):
-    cache.audit()
-    print("audit passed", flush=True)
-    close(cache)
-
-HiCache.close = close
-main()
-"""
-
 
 def until(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
@@ -87,14 +73,14 @@ class Client:
 
 
 @contextmanager
-def serving(model, *, key=None, max_requests=1024, shutdown_timeout_s=20, **options):
+def serving(model, *, key=None, max_requests=1024, shutdown_timeout_s=20, prefill=None, **options):
     options = {"device_size": "16384tok", "host_size": "32768tok", **options}
     with (
         bind("127.0.0.1", 0, guarded=False) as listener,
         model.open_cache(**options) as cache,
         Engine(model, cache) as engine,
     ):
-        service = Service("tiny", model, cache, engine, max_requests)
+        service = Service("tiny", model, cache, engine, max_requests, prefill=prefill)
         server = Server(create_app(service, api_key=key, host="127.0.0.1"), service, shutdown_timeout_s)
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", "tiny", key)
         client.service, client.server, client.listener = service, server, listener
@@ -124,7 +110,7 @@ def program(folder, home, *flags, key=None):
         "HICACHE_API_KEY": key or "",
         "PYTHONPATH": str(ROOT),
     }
-    command = [sys.executable, "-c", _AUDITED, "--model", folder, "--port", "0", *flags]
+    command = [sys.executable, "-m", "tests.server.audited", "--model", folder, "--port", "0", *flags]
     with log.open("w") as file:
         process = subprocess.Popen(command, env=variables, stdout=file, stderr=file)
 

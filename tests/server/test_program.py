@@ -4,13 +4,13 @@ import json
 import random
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
-import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -72,6 +72,12 @@ def test_a_conversation_outlives_kill_9_but_not_a_changed_weight(folder, tmp_pat
     [
         ([], "--model is missing"),
         (["--model", "m", "--api-key", ""], "--api-key must be"),
+        (["--model", "m", "--prefill-url", "http://127.0.0.1:1"], "--prefill-url needs --store"),
+        (
+            ["--model", "m", "--events-replay-url", "tcp://127.0.0.1:0"],
+            "--events-replay-url needs --events-url",
+        ),
+        (["--model", "m", "--events-url", "tcp://127.0.0.1:{port}"], "cannot bind the events' url"),
         (["--model", "m", "--port", "{port}"], "cannot listen on 127.0.0.1"),
     ],
 )
@@ -110,7 +116,8 @@ def test_sglangs_load_generator_runs_unchanged(folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_ten_thousand_requests_with_aborts(folder, model, tmp_path):
+def test_ten_thousand_requests_with_aborts(folder, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONMALLOC", "malloc")  # One heap for the objects of Python and of C++.
     prompts = [random_tokens(64, seed=i % 40) + random_tokens(1 + i % 30, seed=100 + i) for i in range(200)]
     expected = [output.tokens for output in cold(model, prompts, max_tokens=4)]
     flags = (
@@ -142,17 +149,19 @@ def test_ten_thousand_requests_with_aborts(folder, model, tmp_path):
                 timeout = httpx.Timeout(60, read=rng.uniform(0.001, 0.05))
                 server.http.post("/v1/completions", json=body | {"max_tokens": 1900}, timeout=timeout)
 
+    def heap_bytes():
+        before = len(server.log.read_text())
+        server.process.send_signal(signal.SIGUSR1)
+        return int(until(lambda: re.search(r"heap: (\d+) bytes", server.log.read_text()[before:]))[1])
+
     with program(folder, tmp_path, *flags) as server, ThreadPoolExecutor(16) as pool:
         memory = []
         for start in range(0, 10_000, 2000):
             list(pool.map(ask, range(start, start + 2000)))
             server.wait_until_idle()
-            info = psutil.Process(server.process.pid).memory_info()
-            memory.append(info.rss - info.shared)
+            memory.append(heap_bytes())
         stats = server.stats()
-        print(
-            "private MiB after each 2,000:", [round(size / 2**20, 1) for size in memory], stats["hit_tokens"]
-        )
+        print("MiB in use after each 2,000:", [round(size / 2**20, 2) for size in memory])
         assert min(stats["hit_tokens"].values()) > 0
         assert (stats["leases"], stats["engine"]["failures"]) == (0, 0)
         assert memory[-1] - memory[1] < 6 << 20

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.guard import Guard
+from hicache.engine.server.prefill import Prefill
 from hicache.engine.server.protocol import Body, Chat, CloseSession, Completion, Evict, Pin, Prefetch
 from hicache.engine.server.service import Service
 from hicache.engine.server.transport import GeneratedResponse, read_body
@@ -73,7 +74,8 @@ def _add_control(app: FastAPI, service: Service) -> None:
 
     def read_stats() -> dict[str, Any]:
         cache.poll()
-        return {**cache.stats(), "engine": service.engine.stats()}
+        prefill = service.remote.stats() if service.remote else None
+        return {**cache.stats(), "engine": service.engine.stats(), "prefill": prefill}
 
     async def flush(deadline: float) -> bool:
         # Waiting here, not on the engine's thread, lets other requests go on meanwhile.
@@ -119,6 +121,11 @@ def _add_control(app: FastAPI, service: Service) -> None:
     async def prefetch(request: Request) -> dict[str, Any]:
         await service.hint(await read_body(request, Prefetch), cache.prefetch)
         return {"prefetching": True}
+
+    @app.post("/cache/prefill")
+    async def prefill(request: Request) -> Response:
+        events = service.prefill(await read_body(request, Prefill))
+        return GeneratedResponse(events, stream=True, count=service.metrics.count)
 
     @app.post("/cache/pin")
     async def pin(request: Request) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import signal
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from hicache.engine.options import Options, new_program, run_program, shared_fla
 from hicache.engine.recorder import TraceRecorder
 
 program = new_program()
+_fleet_flag = partial(Option, metavar="URL", rich_help_panel="Several servers")
 
 
 @program.command()
@@ -36,12 +38,26 @@ def serve(
     record_trace: Annotated[
         Path | None, Option(metavar="FILE", help="Append each request, as hashes, for hicache-bench replay.")
     ] = None,
+    prefill_url: Annotated[
+        str | None, _fleet_flag(help="A server on the same store, which computes long prompts for this one.")
+    ] = None,
+    prefill_min_tokens: Annotated[
+        int, _fleet_flag(help="The fewest uncached tokens that go to --prefill-url.", metavar="N", min=1)
+    ] = 512,
+    events_url: Annotated[
+        str | None, _fleet_flag(help="Publish KV events for routers, such as on tcp://127.0.0.1:5557.")
+    ] = None,
+    events_replay_url: Annotated[
+        str | None, _fleet_flag(help="Where subscribers can ask for events that they missed.")
+    ] = None,
 ) -> None:
     """Serve a model over the OpenAI API, with a device tier, a host tier and a store behind it."""
     # The web framework is slow to import, and --help needs none of it.
     from hicache.engine.server.app import create_app
+    from hicache.engine.server.prefill import PrefillClient
     from hicache.engine.server.process import Server, bind, log_tiers, start_logging
     from hicache.engine.server.service import Service
+    from hicache.publisher import EventPublisher
 
     if options.model is None:
         raise InputError("--model is missing; give a hub name or a folder")
@@ -55,18 +71,39 @@ def serve(
     arguments = options.cache_arguments()
     if options.store is None:
         arguments["store"] = f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"
+    prefill = None
+    if prefill_url is not None:
+        prefill = PrefillClient(prefill_url, prefill_min_tokens, api_key)
+        arguments["prefetch_policy"] = _patient_policy(options)
+    if events_replay_url is not None and events_url is None:
+        raise InputError("--events-replay-url needs --events-url; give both")
     with (
+        nullcontext()
+        if events_url is None
+        else EventPublisher(events_url, replay_url=events_replay_url) as events,
         bind(host, port, guarded=api_key is not None) as listener,
         TraceRecorder(record_trace, options.page_size) if record_trace else nullcontext() as recorder,
     ):
         model = load_model(options.model, device=options.device, dtype=options.dtype)
-        with model.open_cache(**arguments) as cache, Engine(model, cache) as engine:
+        with model.open_cache(listener=events, **arguments) as cache, Engine(model, cache) as engine:
             log_tiers(cache.stats(), arguments.get("store"))
-            service = Service(options.model, model, cache, engine, max_requests, recorder)
+            service = Service(options.model, model, cache, engine, max_requests, recorder, prefill=prefill)
             app = create_app(service, api_key=api_key, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.
             sys.setswitchinterval(0.0005)
             Server(app, service, shutdown_timeout).run([listener])
+
+
+def _patient_policy(options: Options) -> str:
+    """A decode server loads what was computed for it, even where computing it again would be faster."""
+    if options.store in (None, "none"):
+        raise InputError("--prefill-url needs --store, with the store of the prefill server")
+    if options.prefetch_policy in ("auto", "best_effort"):
+        raise InputError(
+            f"--prefetch-policy is {options.prefetch_policy!r}, which may compute again what --prefill-url "
+            "computed; use wait_complete or timeout"
+        )
+    return options.prefetch_policy or "wait_complete"
 
 
 def main() -> None:

@@ -74,6 +74,8 @@ def _cache_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
         ("transfer_errors_total", "errors", "Transfers that failed."),
     ):
         yield _metric(name, text, {lane: stats[lane][key] for lane in _LANES}, "lane")
+    if stats["prefill"]:
+        yield _metric("remote_prefills_total", "Prompts sent to --prefill-url.", stats["prefill"], "outcome")
     if store:
         yield _metric("store_up", "Whether the store answers.", store["up"])
         yield _metric("store_errors_total", "Calls to the store that failed.", store["errors"])

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
@@ -20,6 +20,7 @@ from hicache.engine.server.choices import Choice, Piece
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.loop import EngineLoop
 from hicache.engine.server.metrics import Metrics
+from hicache.engine.server.prefill import Prefill, PrefillClient, compute_into_store
 from hicache.engine.server.protocol import (
     MAX_CHOICES,
     Addressed,
@@ -47,6 +48,7 @@ class Service:
         engine: Engine,
         max_requests: int,
         recorder: TraceRecorder | None = None,
+        prefill: PrefillClient | None = None,
     ) -> None:
         self.name, self.cache, self.engine = name, cache, engine
         self.loop = EngineLoop(engine, cache)
@@ -56,6 +58,7 @@ class Service:
         self.open_requests = 0
         self._max_requests, self._context_length = max_requests, model.context_length
         self._recorder = recorder
+        self.remote = prefill
         self._codec = Codec(model.tokenizer)
         # Two threads, so that one long text does not hold up the short ones.
         self._tokenizing = ThreadPoolExecutor(2, "hicache-tokenizer")
@@ -73,6 +76,16 @@ class Service:
                 with _refusing():
                     await self.loop.call(partial(tell, request.prompt, salt=request.salt))
 
+    async def prefill(self, body: Prefill) -> AsyncGenerator[dict[str, Any], None]:
+        """Compute prompts into the store, for a decode server."""
+        with self._admit(body, len(body.prompt)):
+            requests = await self._tokenize(
+                lambda: [self._checked(body, p, client=body.user) for p in self._prompts(body)]
+            )
+            async with aclosing(compute_into_store(body, requests, self.loop, self.cache)) as events:
+                async for event in events:
+                    yield event
+
     async def close_session(self, body: CloseSession) -> bool:
         self.check_model(body.model)
         return await self.loop.call(partial(self.cache.close_session, _session_name(body)))
@@ -88,6 +101,7 @@ class Service:
             reply = (ChatReply if chat else CompletionReply)(
                 self.name, self._codec, logprobs=scored, token_ids=body.return_token_ids
             )
+            sent = await self.remote.send(requests, self.loop, self.cache) if self.remote else {}
             pieces, left = [Piece() for _ in choices], len(choices)
             with self._recording(choices), self.loop.submit(requests) as job:
                 while left:
@@ -95,6 +109,8 @@ class Service:
                     choice, piece = choices[index], pieces[index]
                     if choice.finished:
                         continue
+                    if self.remote and output.hit and (promised := sent.pop(index, 0)):
+                        self.remote.settle(promised, output.hit)
                     if output.error:
                         raise ApiError(500, f"this request failed: {output.error}")
                     first = choice.hit is None
@@ -189,9 +205,9 @@ class Service:
         self.engine.check(request)
         return request
 
-    def _prompts(self, body: Completion | Chat | Prefetch) -> Iterator[list[int]]:
+    def _prompts(self, body: Completion | Chat | Prefetch | Prefill) -> Iterator[list[int]]:
         prompts: list[Prompt]
-        messages = None if isinstance(body, Completion) else body.messages
+        messages = None if isinstance(body, Completion | Prefill) else body.messages
         if messages:
             prompts = [self._codec.render([message.for_template() for message in messages])]
         else:
