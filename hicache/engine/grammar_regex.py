@@ -1,6 +1,7 @@
-"""From a regular expression, in Python's syntax, to an EBNF expression for whole matches of it.
+"""From a regular expression, in Python's syntax, to the body of an EBNF rule for whole matches of it.
 
-xgrammar has a converter, but it passes over anchors and escapes that it does not know.
+xgrammar passes over anchors and escapes that it does not know, so it is given the expression respelled with
+nothing but classes, groups and counts.
 """
 
 import json
@@ -9,7 +10,7 @@ import reprlib
 import warnings
 from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 from hicache import InputError
 
@@ -42,7 +43,7 @@ def literal(text: str) -> str:
 def repeat(expression: str, least: int, most: int | None) -> str:
     if most is None:
         return f"{expression}{{{least},}}" if least else f"{expression}*"
-    return f"{expression}{{{least},{min(most, MAX_REPEAT)}}}" if most else '""'
+    return f"{expression}{{{least},{min(most, MAX_REPEAT)}}}" if most else ""
 
 
 class Regex:
@@ -56,7 +57,7 @@ class Regex:
         except (re.error, OverflowError) as error:
             raise InputError(f"{self._subject}, which is no regular expression: {error}") from None
         if self._tree.state.flags & ~(re.UNICODE | re.VERBOSE | re.ASCII):
-            self._refuse("a flag")
+            raise self._unsupported("a flag")
 
     def fit(self, least: int, most: int | None) -> bool:
         """Narrow it to matches of such lengths, and say whether that could be done."""
@@ -75,14 +76,14 @@ class Regex:
         return bool(body.getwidth() == (1, 1) and fewest <= greatest)
 
     def ebnf(self) -> str:
-        return self._sequence(self._tree, first=True, last=True)
+        # As one automaton, it is up to a thousand times faster to match than as rules.
+        return f"Regex({literal(self._sequence(self._tree, first=True, last=True))})"
 
     def _sequence(self, items: Any, *, first: bool, last: bool) -> str:
-        parts = [
+        return "".join(
             self._item(str(kind), value, first=first and i == 0, last=last and i == len(items) - 1)
             for i, (kind, value) in enumerate(items)
-        ]
-        return parts[0] if len(parts) == 1 else "(" + (" ".join(parts) or '""') + ")"
+        )
 
     def _item(self, kind: str, value: Any, *, first: bool, last: bool) -> str:
         match kind:
@@ -95,33 +96,32 @@ class Regex:
             case "IN":
                 return self._class(_members(value))
             case "BRANCH":
-                return "(" + " | ".join(self._sequence(way, first=first, last=last) for way in value[1]) + ")"
+                return "(" + "|".join(self._sequence(way, first=first, last=last) for way in value[1]) + ")"
             case "SUBPATTERN" if not any(value[1:3]):
                 return self._sequence(value[3], first=first, last=last)
             case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, body = value
                 if least > MAX_REPEAT:
-                    self._refuse(f"a count over {MAX_REPEAT:,}")
+                    raise self._unsupported(f"a count over {MAX_REPEAT:,}")
                 inner = self._sequence(body, first=False, last=False)
-                return f"({repeat(inner, least, None if most > 2**31 else most)})"
+                return repeat(f"({inner})", least, None if most > 2**31 else most)
             case "AT" if (first and "BEGINNING" in str(value)) or (last and "END" in str(value)):
-                return '""'
-        self._refuse(_UNSUPPORTED.get(kind, "a special group"))
+                return ""
+        raise self._unsupported(_UNSUPPORTED.get(kind, "a special group"))
 
     def _class(self, ranges: Ranges) -> str:
-        # With escapes among its alternatives, a repeated class is a thousand times slower to match.
         excluded = [*_complement(ranges), _SURROGATES, *(_NEED_ESCAPES if self._quoted else ())]
         if plain := _complement(excluded):
-            # xgrammar is fast on a wide class only if it is written as a negation.
-            mark, shown = ("^", _complement(plain)) if plain[-1][1] == _LAST else ("", plain)
-            return f"[{mark}{''.join(f'{_escape(low)}-{_escape(high)}' for low, high in shown)}]"
-        escaped = [chr(code) for low, high in ranges for code in range(low, high + 1) if code < 0x80]
-        if not escaped:
-            self._refuse("a class with no character")
-        return "(" + " | ".join(literal(json.dumps(c)[1:-1]) for c in escaped) + ")"
+            return f"[{''.join(f'{_spell(low)}-{_spell(high)}' for low, high in plain)}]"
+        escapes = [
+            json.dumps(chr(code))[1:-1] for low, high in ranges for code in range(low, min(high, 0x7F) + 1)
+        ]
+        if not escapes:
+            raise self._unsupported("a class with no character")
+        return "(" + "|".join("".join(_spell(ord(c)) for c in escape) for escape in escapes) + ")"
 
-    def _refuse(self, what: str) -> NoReturn:
-        raise InputError(f"{self._subject}, but {what} is not supported; write it without")
+    def _unsupported(self, what: str) -> InputError:
+        return InputError(f"{self._subject}, but {what} is not supported; write it without")
 
 
 def _members(items: Any) -> Ranges:
@@ -146,3 +146,7 @@ def _complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 def _escape(code: int) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
+
+
+def _spell(code: int) -> str:
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)

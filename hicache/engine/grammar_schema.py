@@ -202,7 +202,7 @@ class Rules:
                 raise InputError(
                     f"{part.path} is not supported beside these length limits; put both in a pattern"
                 )
-            return self.rule(rf'"\"" {regex.ebnf()} "\""')
+            return self.rule(rf'"\"" {self.rule(regex.ebnf())} "\""')
         # Counting escapes too would make matching a thousand times slower.
         end = "json_tail" if most is None else r'"\""'
         return self.rule(rf'"\"" {repeat(_PLAIN, least, least if most is None else most)} {end}')

@@ -136,7 +136,7 @@ def _checked(kind: str, source: Any) -> str:
 
 
 class _Compiler:
-    """The process in `grammar_compiler`, which all models share. It is started on demand, and if it has died."""
+    """The process in `grammar_compiler`, which all models share. It starts on demand, again if it died."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
