@@ -13,7 +13,8 @@ from starlette.exceptions import HTTPException
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.guard import Guard
 from hicache.engine.server.prefill import Prefill
-from hicache.engine.server.protocol import Body, Chat, CloseSession, Completion, Evict, Pin, Prefetch
+from hicache.engine.server.protocol import Body, CloseSession, Evict, Pin, Prefetch
+from hicache.engine.server.router import Chat, Completion, add_discovery
 from hicache.engine.server.service import Service
 from hicache.engine.server.transport import GeneratedResponse, read_body
 
@@ -26,6 +27,7 @@ def create_app(service: Service, *, api_key: str | None, host: str) -> FastAPI:
     _add_errors(app, service)
     _add_openai(app, service)
     _add_control(app, service)
+    add_discovery(app, service)
     return app
 
 
