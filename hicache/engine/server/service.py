@@ -49,6 +49,7 @@ class Service:
         max_requests: int,
         recorder: TraceRecorder | None = None,
         prefill: PrefillClient | None = None,
+        require_salt: bool = False,
     ) -> None:
         self.name, self.cache, self.engine = name, cache, engine
         self.loop = EngineLoop(engine, cache)
@@ -57,7 +58,7 @@ class Service:
         self.max_length = engine.max_length
         self.open_requests = 0
         self._max_requests, self._context_length = max_requests, model.context_length
-        self._recorder = recorder
+        self._recorder, self._require_salt = recorder, require_salt
         self.remote = prefill
         self._codec = Codec(model.tokenizer)
         # Two threads, so that one long text does not hold up the short ones.
@@ -137,6 +138,11 @@ class Service:
     def _admit(self, body: Addressed, count: int) -> Iterator[None]:
         self.loop.check()
         self.check_model(body.model)
+        if self._require_salt and not body.cache_salt:
+            way_out = "through sglang-router, send a chat's as metadata.cache_salt"
+            raise ApiError(
+                400, f"cache_salt is missing, and this server requires one; {way_out}", "cache_salt"
+            )
         if count > (most := min(MAX_CHOICES, self._max_requests)):
             raise ApiError(400, f"n times the number of prompts is {count}; it must be at most {most}", "n")
         if self.open_requests + count > self._max_requests:
