@@ -1,11 +1,13 @@
 """A model that is loaded, described and checked. Any number of engines can share one."""
 
+import copy
 import hashlib
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 
@@ -15,6 +17,7 @@ from hicache.engine.packing import pack_linear_layers
 from hicache.engine.probe import probe, stock_logits
 from hicache.identity import digest, stamps
 
+DRAFT_PREFIX = "draft_"
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = logging.getLogger(__name__)
@@ -29,6 +32,7 @@ class Model:
         config = module.config.get_text_config()
         self.name: str = name or config.model_type
         self.tokenizer = tokenizer
+        self.draft: Model | None = None
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.vocab_size: int = config.vocab_size
@@ -52,6 +56,33 @@ class Model:
                 self.name,
                 self.context_length,
             )
+
+    def with_draft(self, draft: "Model") -> Self:
+        """This model with a smaller one that guesses its tokens. One cache keeps the state of both."""
+        if self.draft or draft.draft:
+            raise InputError(f"draft is {draft.name!r}, but one of the two has a draft already; use just one")
+        if draft.device != self.device:
+            raise InputError(f"draft is on {draft.device}; load it on {self.device}, with the model")
+        if self.tokenizer is None or draft.tokenizer is None:
+            alike = self.vocab_size == draft.vocab_size
+        else:
+            alike = self.tokenizer.get_vocab() == draft.tokenizer.get_vocab()
+        if not alike:
+            raise InputError(
+                f"draft model {draft.name!r} has another vocabulary than {self.name!r}; "
+                "use one with the same tokenizer"
+            )
+        both = copy.copy(self)
+        both.draft = draft
+        added = {
+            DRAFT_PREFIX + name: replace(component, identity=draft.spec.identity)
+            for name, component in draft.spec.components.items()
+        }
+        both.spec = ModelSpec(self.spec.identity, {**self.spec.components, **added})
+        if draft.context_length < self.context_length:
+            both.context_length = draft.context_length
+            logger.warning("The context ends at %d tokens, with that of %s", draft.context_length, draft.name)
+        return both
 
     def open_cache(self, **options: Any) -> HiCache:
         """A cache for this model. `options` are those of `HiCache`."""

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from hicache import Hit, InputError
+from hicache.engine.grammar import Grammar
 
 MAX_LOGPROBS = 20
+MAX_REPLIES = 128
+MAX_CHOICES = 1024
 MAX_SESSION_LENGTH = 1024  # The cache would refuse more, but only in the middle of a step.
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
@@ -18,6 +21,9 @@ class Request:
 
     prompt: Sequence[int]
     max_tokens: int | None = 16
+    n: int = 1
+    choices: Sequence[Sequence[int]] | None = None
+    grammar: Grammar | None = None
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -37,6 +43,7 @@ class Request:
     def __post_init__(self) -> None:
         for name, least, most in (
             ("max_tokens", 0, 2**31 - 1),
+            ("n", 1, MAX_REPLIES),
             ("top_k", 0, 2**31 - 1),
             ("priority", 1 - 2**31, 2**31 - 1),
             ("seed", -(2**63), 2**64 - 1),
@@ -44,7 +51,7 @@ class Request:
             ("prompt_logprobs", 0, MAX_LOGPROBS),
         ):
             value = getattr(self, name)
-            if value is None and name not in ("top_k", "priority"):
+            if value is None and name not in ("n", "top_k", "priority"):
                 continue
             if type(value) is not int or not least <= value <= most:
                 raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}")
@@ -64,6 +71,16 @@ class Request:
                 raise InputError(f"{name} is of type {type(value).__name__}; it must be text")
         if self.session and len(self.session) > MAX_SESSION_LENGTH:
             raise InputError(f"session has {len(self.session)} characters; give at most {MAX_SESSION_LENGTH}")
+        if not isinstance(self.grammar, Grammar | None):
+            raise InputError(f"grammar is of type {type(self.grammar).__name__}; compile one with Grammars")
+        if self.choices is None:
+            return
+        if not isinstance(self.choices, Sequence) or isinstance(self.choices, str):
+            raise InputError(f"choices is of type {type(self.choices).__name__}; give lists of token ids")
+        if not 1 <= len(self.choices) <= MAX_CHOICES:
+            raise InputError(f"choices has {len(self.choices)} entries; give from 1 to {MAX_CHOICES}")
+        if self.n > 1 or self.grammar is not None:
+            raise InputError("choices are scored, not sampled; leave out n and grammar")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +95,19 @@ class Logprob:
 
 @dataclass(slots=True)
 class Output:
-    """What one step added to a request or, from `generate`, all that it got."""
+    """What one step added to a reply or choice or, from `generate`, all that it got."""
 
     id: int
     hit: Hit | None
     """None only if the request failed before its prefix was looked up."""
+    index: int = 0
+    """Which of the request's replies or choices this is."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     """One for each of `tokens`, if asked for."""
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     """One for each prompt token but the first, if asked for. They all come with the first output."""
+    score: float | None = None
+    """Of a choice: the mean log-probability of its tokens."""
     finish_reason: FinishReason | None = None
     error: Exception | None = None

@@ -36,10 +36,12 @@ class Runner:
         tuned: bool = True,
         max_batch: int = 256,
         step_tokens: int = 2048,
+        prefix: str = "",
     ) -> None:
-        self._network = network
+        """With a `prefix` to its components' names, the network runs on parts of steps, so with no graphs."""
+        self._network, self._prefix = network, prefix
         self._device, self._page_size = cache.device, cache.page_size
-        self._buffers = {name: cache.buffers(name) for name in network.components}
+        self._buffers = {name: cache.buffers(prefix + name) for name in network.components}
         self._graphs: Graphs | None = None
         self.attention: Attention = paged_attention
         self.paths: dict[str, str | None] = {"attention": "torch", "forward": "eager", "fallback_cause": None}
@@ -100,7 +102,7 @@ class Runner:
         # The plain attention reads the lengths on the host, so no graph can hold it.
         triton = self._attempt(use_triton, disabled == "triton", "Attention uses plain torch, with no graphs")
         self._rehearse(largest, self.attention)
-        if triton:
+        if triton and not self._prefix:
             self._attempt(use_graphs, disabled == "graphs", "Decode runs eagerly, with no CUDA graphs")
 
     def _attempt(self, use: Callable[[], None], disabled: bool, otherwise: str) -> bool:

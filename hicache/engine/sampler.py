@@ -5,14 +5,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hicache import InputError
 from hicache.engine.job import Job
 from hicache.engine.request import Logprob
 
 _GREEDY_BELOW = 1e-5
 
 
+def mask(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
+    """The logits without what each job's grammar forbids. A job whose grammar raises has failed."""
+    matchers = [(i, job.matcher) for i, job in enumerate(jobs) if job.matcher and not job.finish_reason]
+    masked = logits.to(torch.float32, copy=True) if matchers else logits
+    for i, matcher in matchers:
+        try:
+            matcher.mask(masked[i])
+        except InputError as error:
+            jobs[i].fail(error)
+    return masked
+
+
 def sample(logits: Tensor, jobs: Sequence[Job]) -> list[int]:
-    """A token for each job, from its row of finite logits. Neither argument is changed."""
+    """A token for each job, from its row of logits. Neither argument is changed."""
     penalized = [
         i
         for i, job in enumerate(jobs)

@@ -68,9 +68,12 @@ class WaitingLine:
         self._level = self._clients[job.request.client].served
         self._leave(job)
 
-    def charge(self, jobs: list[Job], tokens: int) -> None:
-        for job in jobs:
-            self._clients[job.request.client].served += tokens
+    def join(self, job: Job) -> None:
+        """Count a branch of a job that has had its turn."""
+        self._clients[job.request.client].open += 1
+
+    def charge(self, job: Job, tokens: int) -> None:
+        self._clients[job.request.client].served += tokens
 
     def forget(self, job: Job) -> None:
         """The job has ended, whether it was still waiting or not."""

@@ -14,6 +14,8 @@ from tests.engine.models import tiny_model
 
 PAGE = 16
 TOLERANCE = 2e-4
+# Full attention alone, with windows, and with recurrent state.
+KINDS = ["llama", "gemma2", "bamba"]
 
 
 @functools.cache
@@ -48,15 +50,15 @@ def generate_with_logits(engine, prompts, max_tokens=3, **fields):
 
     def spy(logits, jobs):
         for row, job in zip(logits, jobs, strict=True):
-            rows.setdefault(job.id, []).append(row.clone())
+            rows.setdefault((job.id, job.index), []).append(row.clone())
         return sampler.sample(logits, jobs)
 
-    with mock.patch("hicache.engine.engine.sample", spy):
+    with mock.patch("hicache.engine.replies.sample", spy):
         outputs = engine.generate(
             Request(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, **fields) for prompt in prompts
         )
-    assert [output.error for output in outputs] == [None] * len(prompts)
-    return outputs, [torch.stack(rows[output.id]) for output in outputs]
+    assert [output.error for output in outputs] == [None] * len(prompts) * fields.get("n", 1)
+    return outputs, [torch.stack(rows[output.id, output.index]) for output in outputs]
 
 
 def logit_error(stock, prompt, output, logits):
@@ -66,10 +68,22 @@ def logit_error(stock, prompt, output, logits):
 def exact(engine, stock, prompts, max_tokens=3, *, tolerance=TOLERANCE, **fields):
     """Generate, and require every step's logits to equal the stock one-shot forward's."""
     outputs, logits = generate_with_logits(engine, prompts, max_tokens, **fields)
-    for prompt, output, rows in zip(prompts, outputs, logits, strict=True):
+    each = [prompt for prompt in prompts for _ in range(fields.get("n", 1))]
+    for prompt, output, rows in zip(each, outputs, logits, strict=True):
         assert len(output.tokens) == max_tokens
         assert logit_error(stock, prompt, output, rows) < tolerance
     return outputs
+
+
+def poisoned(family, effect):
+    """A model on which `effect` strikes the embedding of token 1, which `random_tokens` never gives."""
+    module = tiny_model(family)
+    module.get_input_embeddings().register_forward_hook(lambda _, ids, output: effect(ids[0] == 1, output))
+    return Model(module, family)
+
+
+def make_nan(where, output):
+    return output.masked_fill(where[..., None], torch.nan)
 
 
 def drain(engine):

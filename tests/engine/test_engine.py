@@ -9,7 +9,7 @@ import torch
 from hicache import CacheFullError, ClosedError, InputError
 from hicache.engine import Engine, Model, Request
 from tests.engine.models import random_tokens, tiny_model
-from tests.engine.rig import drain, exact, only, pair, running, stock_logits
+from tests.engine.rig import drain, exact, make_nan, only, pair, poisoned, running, stock_logits
 
 PROMPT = random_tokens(50)
 
@@ -135,7 +135,7 @@ def test_a_bad_prompt_is_refused_and_the_engine_goes_on(fields, message):
 
 
 def test_misuse_is_refused(engine):
-    for options in ({"order": "random"}, {"max_batch": 0}, {"step_tokens": 1.5}):
+    for options in ({"order": "random"}, {"max_batch": 0}, {"step_tokens": 1.5}, {"speculate": 65}):
         with pytest.raises(InputError, match=f"^{next(iter(options))} is "):
             Engine(engine.model, engine.cache, **options)
     engine.add(Request(prompt=PROMPT))
@@ -162,17 +162,6 @@ def test_an_abort_at_any_step_leaves_the_others_exact(family):
             assert {output.id for output in later} == {follower}
             tokens = [token for output in outputs + later if output.id == follower for token in output.tokens]
             assert tokens == stock_logits(stock, prompt + tokens)[49:-1].argmax(-1).tolist()
-
-
-def poisoned(family, effect):
-    """A model on which `effect` strikes the embedding of token 1, which `random_tokens` never gives."""
-    module = tiny_model(family)
-    module.get_input_embeddings().register_forward_hook(lambda _, ids, output: effect(ids[0] == 1, output))
-    return Model(module, family)
-
-
-def make_nan(where, output):
-    return output.masked_fill(where[..., None], torch.nan)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "lfm3"])

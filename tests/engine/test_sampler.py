@@ -22,7 +22,7 @@ LOGITS = torch.tensor([[0.5, 2.0, -1.0, 1.5, 1.0, -math.inf, 0.0]])
 def job(prompt=(0,), reply=(), draw=0.0, **fields):
     result = Job(0, Request(prompt=prompt, **fields), np.array(prompt, np.int32), 100, frozenset())
     result.tokens += reply
-    result.draw = draw
+    result._draws = [draw]
     return result
 
 
@@ -88,6 +88,10 @@ def test_a_row_does_not_depend_on_its_batch():
         ("temperature", "hot"),
         ("top_p", 1.1),
         ("top_k", None),
+        ("n", 0),
+        ("n", 129),
+        ("grammar", "[a-z]+"),
+        ("choices", "ab"),
         ("presence_penalty", 3),
         ("frequency_penalty", -math.inf),
         ("repetition_penalty", 0),
