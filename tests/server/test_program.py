@@ -164,7 +164,7 @@ def test_ten_thousand_requests_with_aborts(folder, model, tmp_path, monkeypatch)
         print("MiB in use after each 2,000:", [round(size / 2**20, 2) for size in memory])
         assert min(stats["hit_tokens"].values()) > 0
         assert (stats["leases"], stats["engine"]["failures"]) == (0, 0)
-        assert memory[-1] - memory[1] < 6 << 20
+        assert memory[-1] - memory[1] < 3 << 20
         server.process.terminate()
         assert server.process.wait(60) == 0
         assert "audit passed" in server.log.read_text()
