@@ -2,7 +2,7 @@
 
 It imports xgrammar once, and forks for each grammar, which then has its own limits on time and memory. Its
 standard input is a socket. Each message on it carries another socket, which gives a pickled `(pieces, kind,
-source)` and takes a pickled `(error, compiled)`. It ends with its parent.
+source, limit_s)` and takes a pickled `(error, compiled)`. It ends with its parent.
 """
 
 import json
@@ -74,6 +74,7 @@ def _try_out(grammar: Grammar) -> None:
 
 def _answer(connection: socket.socket) -> None:
     signal.alarm(grammars.COMPILE_WALL_S)
+    os.nice(5)  # The engine goes first.
     memory = psutil.Process().memory_info().vms + grammars.COMPILE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (memory, resource.getrlimit(resource.RLIMIT_AS)[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

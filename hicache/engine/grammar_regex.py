@@ -7,6 +7,7 @@ nothing but classes, groups and counts.
 import json
 import re
 import reprlib
+import unicodedata
 import warnings
 from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
@@ -20,11 +21,18 @@ Ranges: TypeAlias = list[tuple[int, int]]
 
 _LAST = 0x10FFFF
 _SURROGATES = (0xD800, 0xDFFF)
+_SAME_LENGTH = [(0, 0x7FF), (0x800, 0xFFFF), (0x10000, _LAST)]
 _NEED_ESCAPES = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
 _CATEGORIES = {
     "DIGIT": [(0x30, 0x39)],
     "WORD": [(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)],
     "SPACE": [(code, code) for code in range(0x3001) if chr(code).isspace()],
+}
+# Dialects differ on these, so neither a category nor its opposite has them.
+_DISPUTED = {
+    "DIGIT": [(code, code + 9) for code in range(0x80, 0x20000) if unicodedata.decimal(chr(code), 1) == 0],
+    "WORD": [(0x80, _LAST)],
+    "SPACE": [(0xFEFF, 0xFEFF)],
 }
 _UNSUPPORTED = {
     "ASSERT": "a lookaround",
@@ -111,8 +119,10 @@ class Regex:
 
     def _class(self, ranges: Ranges) -> str:
         excluded = [*_complement(ranges), _SURROGATES, *(_NEED_ESCAPES if self._quoted else ())]
-        if plain := _complement(excluded):
-            return f"[{''.join(f'{_spell(low)}-{_spell(high)}' for low, high in plain)}]"
+        # Given a class with several lengths of UTF-8, xgrammar accepts overlong forms, which are no text.
+        parts = [_complement([*excluded, *_complement([alike])]) for alike in _SAME_LENGTH]
+        if classes := ["".join(f"{_spell(low)}-{_spell(high)}" for low, high in p) for p in parts if p]:
+            return f"([{']|['.join(classes)}])"
         escapes = [
             json.dumps(chr(code))[1:-1] for low, high in ranges for code in range(low, min(high, 0x7F) + 1)
         ]
@@ -126,13 +136,15 @@ class Regex:
 
 def _members(items: Any) -> Ranges:
     ranges: Ranges = []
+    negated = str(items[0][0]) == "NEGATE"
     for kind, value in items:
         if str(kind) == "CATEGORY":
-            category = _CATEGORIES[str(value).rpartition("_")[2]]
-            ranges += _complement(category) if "NOT" in str(value) else category
+            name, opposite = str(value).rpartition("_")[2], "NOT" in str(value)
+            category = _CATEGORIES[name] + (_DISPUTED[name] if opposite != negated else [])
+            ranges += _complement(category) if opposite else category
         elif str(kind) != "NEGATE":
             ranges.append(value if str(kind) == "RANGE" else (value, value))
-    return _complement(ranges) if str(items[0][0]) == "NEGATE" else ranges
+    return _complement(ranges) if negated else ranges
 
 
 def _complement(ranges: Iterable[tuple[int, int]]) -> Ranges:

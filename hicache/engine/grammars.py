@@ -68,12 +68,12 @@ class Grammars:
                 future.add_done_callback(lambda done: self._keep(key, done))
         return future
 
-    @property
-    def compiling(self) -> int:
-        return len(self._cache) - len(self._sizes)
+    def knows(self, kind: str, source: Any) -> bool:
+        """Whether `submit` would start nothing."""
+        return (kind, _checked(kind, source)) in self._cache
 
     def _check_support(self, kind: str) -> None:
-        if not all(map(importlib.util.find_spec, ("xgrammar", "jsonschema"))):
+        if not all(map(importlib.util.find_spec, ("xgrammar", "jsonschema", "referencing"))):
             raise InputError(f"{kind} needs the extra named grammar; run pip install 'hicache[grammar]'")
         if self._model.tokenizer is None:
             raise InputError(f"{kind} needs a tokenizer, and this model's folder has none; add one")
