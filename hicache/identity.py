@@ -8,6 +8,8 @@ from pathlib import Path
 
 import platformdirs
 
+__all__ = ["Stamps", "digest", "stamps"]
+
 Stamps = dict[Path, tuple[int, ...]]
 
 _SETTINGS = ("config.json", "*quant*.json", "adapter_*", "*.py")

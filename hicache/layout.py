@@ -13,6 +13,8 @@ import torch
 from hicache.errors import InputError
 from hicache.spec import Component, ModelSpec, Paged, require_count
 
+__all__ = ["Layout"]
+
 _ALIGN_BYTES = 16
 _TOLERATED_WASTE = 0.02
 _LARGEST_SNAPSHOT_BLOCK_BYTES = 1 << 20

@@ -18,6 +18,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
+__all__ = [
+    "Backup",
+    "Cancel",
+    "Clear",
+    "Clone",
+    "Completion",
+    "Link",
+    "Load",
+    "Lookup",
+    "Order",
+    "Read",
+    "Restore",
+    "Snapshot",
+    "Touch",
+    "Write",
+]
+
 HASH_BYTES = 32
 
 Fault: TypeAlias = Literal["missing", "corrupt", "down", "dropped", "cancelled"]

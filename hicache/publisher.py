@@ -18,6 +18,8 @@ import zmq
 from hicache.errors import InputError
 from hicache.tree import Event
 
+__all__ = ["EventPublisher"]
+
 _MEDIUMS = {"device": "GPU", "host": "CPU"}
 _MOST_BATCHES = 10_000
 _MOST_BYTES = 64 << 20

@@ -17,6 +17,8 @@ from hicache.errors import InputError
 from hicache.layout import Layout
 from hicache.spec import Paged, require_count
 
+__all__ = ["Sizes", "format_bytes", "parse_bytes", "plan_sizes"]
+
 _GIB = 1 << 30
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
