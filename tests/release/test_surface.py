@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,7 @@ def test_only_public_names_are_imported_by(package):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Import):
                 private += [(file.name, a.name) for a in node.names if a.name.startswith("hicache.")]
-            elif isinstance(node, ast.ImportFrom) and node.module.startswith("hicache"):
-                if not node.module.startswith(f"hicache.{package}"):
-                    public = importlib.import_module(node.module).__all__ if node.module in MODULES else ()
-                    private += [(file.name, a.name) for a in node.names if a.name not in public]
+            elif isinstance(node, ast.ImportFrom) and re.match(rf"hicache(?!\.{package})", node.module):
+                public = importlib.import_module(node.module).__all__ if node.module in MODULES else ()
+                private += [(file.name, a.name) for a in node.names if a.name not in public]
     assert private == []
