@@ -11,11 +11,13 @@ from hicache import FullAttention
 from hicache.bench import plots, report
 from hicache.bench.bounds import belady_tokens
 from hicache.bench.report import JsonPath, PlotPath
+from hicache.bench.routing import Routing
 from hicache.bench.scenario import BlockSize, Scenario, TracePath, format_size
 from hicache.bench.simulation import DEFAULT_POLICY, Tiers
 from hicache.engine.options import Options, shared_flags
 
 _DEVICE_SHARE = 20
+_MAX_SERVERS = 1024
 
 
 @shared_flags
@@ -25,34 +27,44 @@ def replay(
     trace: TracePath,
     block_size: BlockSize = None,
     sessions: Annotated[bool, Option("--sessions", help="Hint at each session, and at its end.")] = False,
+    servers: Annotated[
+        int, Option(min=1, max=_MAX_SERVERS, metavar="N", help="Servers, which share only the store.")
+    ] = 1,
+    routing: Annotated[Routing, Option(help="As sglang-router's --policy.")] = "cache_aware",
+    copies: Annotated[
+        int, Option(min=1, max=_MAX_SERVERS, metavar="N", help="Run N copies of the trace side by side.")
+    ] = 1,
     json_file: JsonPath = None,
     plot: PlotPath = None,
 ) -> None:
     """Run a trace through the real index and eviction policy, with no model and no page bytes.
 
     Sizes are in tokens or, with --model, in bytes. So is --store, since no store is opened. By default the
-    device holds a twentieth of the trace's distinct pages, with no host tier and no store.
+    devices hold a twentieth of the trace's distinct pages, with no host tier and no store.
     """
     report.check_writable("--json", json_file)
     plots.check_path(plot)
-    scenario = Scenario.load(context, trace, block_size, options)
+    scenario = Scenario.load(context, trace, block_size, options, copies)
     loaded = scenario.trace
-    tiers = scenario.tiers(
-        max(loaded.longest_tokens, loaded.distinct_pages * loaded.page_size // _DEVICE_SHARE)
-    )
+    share = loaded.distinct_pages * loaded.page_size // (_DEVICE_SHARE * servers)
+    tiers = scenario.tiers(max(loaded.longest_tokens, share), servers)
     policy = options.eviction_policy or DEFAULT_POLICY
     runs = []
     for name, hinted in dict.fromkeys([(policy, sessions), ("lru", False)]):
-        outcome = scenario.run(tiers, eviction_policy=name, sessions=hinted)
+        outcome = scenario.run(tiers, routing=routing, eviction_policy=name, sessions=hinted)
         runs.append(
             {
                 "name": name + " + sessions" * hinted,
                 "hit_rate": scenario.rate(sum(outcome.hit_tokens.values())),
                 "hit_tokens": outcome.hit_tokens,
+                "prompt_tokens_by_server": outcome.prompt_tokens_by_server,
+                "bytes_per_s": outcome.bytes_per_s if options.model else None,
             }
         )
     scenario.warn_of_cuts(outcome)
     result = scenario.summary(tiers) | {
+        "servers": servers,
+        "routing": routing,
         "hit_rate": runs[0]["hit_rate"],
         "hit_tokens": runs[0]["hit_tokens"],
         "lru": runs[-1]["hit_rate"],
@@ -69,14 +81,19 @@ def _belady(scenario: Scenario, tiers: Tiers) -> float | None:
     """With all tiers as one memory, and with windows and snapshots free. No policy can do better."""
     parts = scenario.layout.components.values()
     if page_blocks := sum(part.blocks for part in parts if isinstance(part.component, FullAttention)):
-        return scenario.rate(belady_tokens(scenario.trace, sum(vars(tiers).values()) // page_blocks))
+        return scenario.rate(belady_tokens(scenario.trace, tiers.total_blocks // page_blocks))
     return None
 
 
 def _describe_tiers(result: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{tier} {format_size(size)}" for tier, size in result["sizes"].items() if any(size.values())
-    )
+    several = result["servers"] > 1
+    each = f"{result['servers']} x " * several
+    sizes = [
+        f"{tier} {each * (tier != 'store')}{format_size(size)}"
+        for tier, size in result["sizes"].items()
+        if any(size.values())
+    ]
+    return ", ".join(sizes + [f"{result['routing']} routing"] * several)
 
 
 def _print(result: dict[str, Any]) -> None:
@@ -94,3 +111,8 @@ def _print(result: dict[str, Any]) -> None:
     console = Console(highlight=False)
     console.width = max(console.width, 120)  # A narrow terminal may wrap the table, but must not cut digits.
     console.print(f"Tiers: {_describe_tiers(result)}\n", table)
+    if (rates := result["runs"][0]["bytes_per_s"]) and result["sizes"]["store"]["bytes"]:
+        read, write = (
+            f"{rates[lane]['mean'] / 1e9:.3g} ({rates[lane]['peak'] / 1e9:.3g})" for lane in ("read", "write")
+        )
+        console.print(f"\nStore, in GB/s (and in the busiest minute): read {read}, write {write}")

@@ -37,7 +37,9 @@ class Scenario:
     options: Options
 
     @classmethod
-    def load(cls, context: Context, path: Path, block_size: int | None, options: Options) -> "Scenario":
+    def load(
+        cls, context: Context, path: Path, block_size: int | None, options: Options, copies: int = 1
+    ) -> "Scenario":
         for flag in ("device_size", "host_size", "store"):
             size = _size_of(flag, getattr(options, flag))
             if not options.model and size != "0" and not size.lower().endswith("tok"):
@@ -49,7 +51,7 @@ class Scenario:
         page_size = options.page_size if source and source.name != "DEFAULT" else None
         trace = read_trace(
             path, lambda: Codec(load_tokenizer(options.model or DEFAULT_MODEL)), block_size, page_size
-        )
+        ).times(copies)
         if not trace.distinct_pages:
             raise InputError(
                 f"no request in {path} fills a page of {trace.page_size} tokens, so nothing could hit; "
@@ -71,7 +73,7 @@ class Scenario:
         """Blocks in one page of all paged components."""
         return sum(p.blocks for p in self.layout.components.values() if isinstance(p.component, Paged))
 
-    def tiers(self, default_device_tokens: int) -> Tiers:
+    def tiers(self, default_device_tokens: int, servers: int = 1) -> Tiers:
         """The sizes that the flags give. Without one, there is no host tier and no store."""
         options, layout = self.options, self.layout
         device_size = options.device_size or f"{default_device_tokens + layout.page_size}tok"
@@ -80,7 +82,7 @@ class Scenario:
             store = count_blocks(layout, device_size=device_size, host_size=_size_of("store", options.store))
         except InputError as error:
             raise InputError(str(error).replace("host_size", "store", 1)) from None
-        return Tiers(sizes.device_blocks, sizes.host_blocks, store.host_blocks)
+        return Tiers(sizes.device_blocks, sizes.host_blocks, store.host_blocks, servers)
 
     def run(self, tiers: Tiers, **overrides: Any) -> Outcome:
         names = ("write_policy", "prefetch_policy", "eviction_policy")
@@ -104,7 +106,7 @@ class Scenario:
             "prompt_tokens": trace.input_tokens,
             "page_size": trace.page_size,
             "working_set_tokens": trace.distinct_pages * trace.page_size,
-            "sizes": {name.removesuffix("_blocks"): self.size(count) for name, count in vars(tiers).items()},
+            "sizes": {tier: self.size(getattr(tiers, f"{tier}_blocks")) for tier in report.TIERS},
             "ceiling": self.rate(ceiling_tokens(trace)),
         }
 

@@ -6,7 +6,7 @@ Whatever the source, a request is a list of page numbers, and equal numbers mean
 import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 
@@ -27,6 +27,8 @@ _MAX_TIMESTAMP = 2**53
 _CHAT_PAGE_TOKENS = 16
 _CHAT_START_GAP_S = 1.0
 _CHAT_PAUSE_S = 60.0
+_COPY_SPREAD_S = 60.0
+_MAX_PAGES = 2**31
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +59,22 @@ class Trace:
     @property
     def longest_tokens(self) -> int:
         return max(max(a.input_tokens, len(a.pages) * self.page_size) for a in self.arrivals)
+
+    def times(self, copies: int) -> "Trace":
+        """So many copies side by side, with no prefix or session in common.
+
+        Their starts are spread over a minute. In lockstep, round-robin would give each its own servers.
+        """
+        if copies * self.distinct_pages > _MAX_PAGES:
+            raise InputError(f"--copies is {copies}; give at most {_MAX_PAGES // self.distinct_pages:,}")
+        arrivals = list(self.arrivals)
+        for copy in range(1, copies):
+            delay_s, first = _COPY_SPREAD_S * copy / copies, copy * self.distinct_pages
+            for a in self.arrivals:
+                session = None if a.session is None else (copy, a.session)
+                arrivals.append(replace(a, time_s=a.time_s + delay_s, pages=a.pages + first, session=session))
+        arrivals.sort(key=lambda arrival: arrival.time_s)
+        return Trace(arrivals, self.page_size, copies * self.distinct_pages)
 
 
 def read_trace(
