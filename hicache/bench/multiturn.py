@@ -168,7 +168,13 @@ def _on_server(url: str, options: Options, plan: _Plan, concurrency: int) -> dic
         # New prompts each time, for a server that knows no salt.
         workload = plan.workload(tokenizer, len(tokenizer), None, seed=secrets.randbits(32))
         report.say(f"{_describe(workload, options)}, against {server.name}")
-        run = _play("server", workload, ServerTarget(server, Codec(tokenizer), concurrency), options)
+        target = ServerTarget(server, Codec(tokenizer), concurrency)
+        if not (target.takes_ids or plan.recorded):
+            raise InputError(
+                f"{server.name} takes prompts only as text, from which random tokens do not come back "
+                "the same; give --conversations FILE"
+            )
+        run = _play("server", workload, target, options)
     return _result({"model": server.model, "url": server.name}, workload, options, [run], baseline=None)
 
 

@@ -99,15 +99,15 @@ class Server:
 class ServerTarget:
     def __init__(self, server: Server, codec: Codec, concurrency: int) -> None:
         self._server, self._codec, self._concurrency = server, codec, concurrency
-        # A short request warms the server up, and shows which of the common extensions it takes.
-        salt = {"cache_salt": secrets.token_hex(8)}
+        # Short requests warm the server up, and show what it takes. The salt is first, as it may be required.
         self._extensions: dict[str, Any] = {}
+        salt = {"cache_salt": secrets.token_hex(8)}
+        self.takes_ids = self._takes([0], salt) or self._takes([0], {})
         for extension in (salt, {"ignore_eos": True}, {"return_token_ids": True}):
-            try:
-                self._complete({"prompt": [0], "max_tokens": 1, **extension})
-            except HiCacheError:
-                continue
-            self._extensions |= extension
+            if self._takes([0] if self.takes_ids else "a", self._extensions | extension):
+                self._extensions |= extension
+        if not self.takes_ids:
+            self._complete({"prompt": "a", "max_tokens": 1, **self._extensions})
 
     def send(self, turns: Sequence[Turn], workload: Workload) -> Iterator[Reply]:
         body = {"max_tokens": workload.output_len, **self._extensions}
@@ -115,9 +115,9 @@ class ServerTarget:
             body.pop("ignore_eos", None)
 
         def ask(turn: Turn) -> Reply:
-            tokens, ttft_s, details = self._complete(
-                {**body, "prompt": turn.prompt.tolist(), "user": str(turn.client)}
-            )
+            ids = turn.prompt.tolist()
+            prompt = ids if self.takes_ids else self._codec.decode(ids, special=True)
+            tokens, ttft_s, details = self._complete({**body, "prompt": prompt, "user": str(turn.client)})
             by_tier = details.get("cached_by_tier") or {}
             return Reply(turn, tokens, ttft_s, details.get("cached_tokens"), by_tier)
 
@@ -127,6 +127,13 @@ class ServerTarget:
                 yield future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+
+    def _takes(self, prompt: list[int] | str, fields: dict[str, Any]) -> bool:
+        try:
+            self._complete({"prompt": prompt, "max_tokens": 1, **fields})
+        except HiCacheError:
+            return False
+        return True
 
     def _complete(self, body: dict[str, Any]) -> tuple[list[int], float, dict[str, Any]]:
         """The reply, the time to its first token, and the details of its usage."""

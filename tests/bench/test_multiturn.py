@@ -176,7 +176,7 @@ def test_a_server_with_no_extensions_and_no_usage_is_measured_too(bench, folder)
             [run] = bench(f"--url 127.0.0.1:{server.server_port} {SMALL}")["runs"]
         finally:
             server.shutdown()
-    assert prompts == [30, 30, 63, 63]
+    assert prompts == [1, 30, 30, 63, 63]
     assert (run["hit_rate"], run["outputs_match"]) == (None, None)
     assert "hit rate is unknown" in bench.out
 
