@@ -30,9 +30,7 @@ class Backend(HiCacheStorage):
         options = config.extra_config
         require_known(options, _OPTIONS, WHERE)
         if not isinstance(url := options.get("store"), str):
-            raise InputError(
-                f'store is {url!r}; set "store" in {WHERE} to a URL such as disk:///var/cache/kv'
-            )
+            raise InputError(f'store is {url!r}; set "store" in {WHERE} to a URL such as disk://~/kv-cache')
         if config.dcp_size > 1 or config.unified_suffixes or config.unified_pool_plans:
             raise InputError(
                 "hicache keys pages by rank; drop --dcp-size and --hicache-storage-key-scheme unified"
