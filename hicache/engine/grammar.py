@@ -91,7 +91,7 @@ class Matcher:
         if self._stopped:
             return False
         if token in self._stops:
-            self._stopped = self._parser.is_completed()
+            self._stopped = bool(self._parser.is_completed())
             return self._stopped
         if not (self._vocabulary.pieces[token] and self._timed(self._parser.accept_token, token)):
             return False

@@ -159,7 +159,9 @@ class _Compiler:
         variables = {**os.environ, **threads, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         command = [sys.executable, "-P", "-m", "hicache.engine.grammar_compiler"]
         with theirs:
-            self._process = subprocess.Popen(command, stdin=theirs, env=variables, start_new_session=True)
+            self._process = subprocess.Popen(
+                command, stdin=theirs.fileno(), env=variables, start_new_session=True
+            )
         self._control.settimeout(_START_S)
         if not self._control.recv(1):
             raise HiCacheError("the process that compiles grammars did not start; see its error above")

@@ -29,22 +29,41 @@ class Codec:
     def longest_token_chars(self) -> int:
         return max(map(len, self._required().get_vocab()))
 
-    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """The text that asks for the assistant's next message."""
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], *, continued: bool = False, **variables: Any
+    ) -> str:
+        """The text that asks for the assistant's message or, if `continued`, for more of the last one."""
         if not self._required().chat_template:
             raise InputError("messages need a chat template, and this model has none; use one that has")
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **variables
+                list(messages),
+                tokenize=False,
+                add_generation_prompt=not continued,
+                continue_final_message=continued,
+                **variables,
             )
-        except jinja2.TemplateError as error:
-            raise InputError(f"messages were refused by the model's chat template: {error}") from None
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            reason = str(error)[:200]
+            raise InputError(f"messages were refused by the model's chat template: {reason}") from None
         return text
 
     def encode(self, text: str, *, rendered: bool = False) -> list[int]:
         """A template has already put its special tokens into `rendered` text."""
         tokens: list[int] = self._required().encode(text, add_special_tokens=not rendered, verbose=False)
         return tokens
+
+    def continuations(self, prompt: list[int], texts: Sequence[str]) -> tuple[list[int], list[list[int]]]:
+        """The prompt's tokens that no text changes, and each text's, as spelled together with the prompt."""
+        context = self.decode(prompt[-4 * _CONTEXT_TOKENS :], special=True)
+        alone, *wholes = (self.encode(context + text, rendered=True) for text in ("", *texts))
+        shared = 0
+        while shared < len(alone) and all(whole[shared:-1][:1] == [alone[shared]] for whole in wholes):
+            shared += 1
+        kept = len(prompt) - len(alone[shared:])
+        if kept < 1 or prompt[kept:] != alone[shared:]:
+            return prompt, [self.encode(text, rendered=True) for text in texts]
+        return prompt[:kept], [whole[shared:] for whole in wholes]
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         if self._tokenizer is None:

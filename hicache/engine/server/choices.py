@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from hicache import Hit
 from hicache.engine import Logprob, Output, Request
+from hicache.engine.server.tools import Call, CallStream, extend
 from hicache.engine.text import Codec, TextStream
 
 
@@ -20,24 +21,36 @@ class Token:
 class Piece:
     text: str = ""
     tokens: list[Token] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    score: float | None = None
     finish_reason: str | None = None
 
     def extend(self, later: "Piece") -> None:
         self.text += later.text
         self.tokens += later.tokens
-        self.finish_reason = later.finish_reason
+        extend(self.calls, later.calls)
+        self.score, self.finish_reason = later.score, later.finish_reason
 
 
 class Choice:
     """A token is given out with its text, so that neither ids nor log-probabilities leak a stop string."""
 
-    def __init__(self, request: Request, codec: Codec, stops: list[str], *, continues_prompt: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        codec: Codec,
+        stops: list[str],
+        *,
+        continues_prompt: bool,
+        end_tokens: frozenset[int],
+        calls: CallStream | None,
+    ) -> None:
         self.request = request
         self.hit: Hit | None = None
         self.tokens: list[int] = []
         """All that were generated, up to the one that ended the reply."""
         self.finished = False
-        self._codec = codec
+        self._codec, self._end_tokens, self._calls = codec, end_tokens, calls
         self._stream = TextStream(codec, stops, request.prompt if continues_prompt else ())
         self._held: deque[Token] = deque()
         self._echoed_chars = self._given_chars = 0
@@ -61,13 +74,13 @@ class Choice:
 
     def add(self, output: Output) -> Piece:
         self.hit = output.hit
-        stream, piece = self._stream, Piece(finish_reason=output.finish_reason)
+        stream, piece = self._stream, Piece(score=output.score, finish_reason=output.finish_reason)
         for i, token in enumerate(output.tokens):
             self.tokens.append(token)
             offset = self._echoed_chars + stream.decoded_chars
             self._held.append(Token(token, offset, output.logprobs[i] if output.logprobs else None))
             # The token that ends a reply is no part of its text.
-            if output.finish_reason != "stop" or i < len(output.tokens) - 1:
+            if output.finish_reason != "stop" or token not in self._end_tokens:
                 piece.text += stream.add(token)
             if stream.stopped:
                 break
@@ -80,4 +93,8 @@ class Choice:
         everything = self.finished and not stream.stopped
         while self._held and (everything or self._held[0].offset < self._given_chars):
             piece.tokens.append(self._held.popleft())
+        if self._calls:
+            piece.text, piece.calls = self._calls.add(piece.text, last=self.finished)
+            if piece.finish_reason == "stop" and self._calls.complete:
+                piece.finish_reason = "tool_calls"
         return piece

@@ -108,15 +108,16 @@ class EngineLoop:
             yield job
         finally:
             self._jobs.discard(job)
-            self.abort(job, *range(len(requests)))
+            self._inbox.put(lambda: self._remove(job))
 
-    def abort(self, job: Job, *indices: int) -> None:
-        def run() -> None:
-            for id_ in (job.ids[i] for i in indices if i < len(job.ids)):
-                if self._owners.pop(id_, None):
-                    self._engine.abort(id_)
+    def abort(self, output: Output) -> None:
+        """End the one reply that an output belongs to."""
+        self._inbox.put(lambda: self._engine.abort(output.id, output.index))
 
-        self._inbox.put(run)
+    def _remove(self, job: Job) -> None:
+        for id_ in job.ids:
+            del self._owners[id_]
+            self._engine.abort(id_)
 
     def _add(self, job: Job, requests: Sequence[Request]) -> None:
         for index, request in enumerate(requests):
@@ -144,7 +145,7 @@ class EngineLoop:
     def _step(self) -> None:
         news = []
         for output in self._engine.step():
-            job, index = self._owners.pop(output.id) if output.finish_reason else self._owners[output.id]
+            job, index = self._owners[output.id]
             news.append((job, (index, output)))
         if news and not self.failure:
             self._events.call_soon_threadsafe(_deliver, news)

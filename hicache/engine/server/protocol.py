@@ -5,6 +5,7 @@ The ranges of the sampling parameters are the engine's.
 """
 
 import reprlib
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -18,11 +19,14 @@ MAX_CHOICES = 128
 MAX_LABEL_CHARS = 256
 MAX_STOPS = 16
 MAX_MESSAGES = 4096
+MAX_TOOLS = 128
+MAX_SCORED_CHARS = 1 << 18
 
 # These change no answer.
 _IGNORED = {
     "metadata",
-    "parallel_tool_calls",
+    "parsed",
+    "parsed_arguments",
     "prompt_cache_key",
     "safety_identifier",
     "service_tier",
@@ -36,7 +40,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
     "tools": [[]],
     "tool_calls": [[]],
     "annotations": [[]],
@@ -46,6 +49,8 @@ Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_LABEL_CHARS)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Prompt = str | list[int]
+Text = Annotated[str, Field(min_length=1)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
 
 class Body(BaseModel):
@@ -63,10 +68,75 @@ class Body(BaseModel):
         }
 
 
+class NamedSchema(Body):
+    name: Label = ""
+    description: str = ""
+    strict: bool = True
+    value: Annotated[dict[str, Any], Field(alias="schema")]
+
+
+class ResponseFormat(Body):
+    type: Literal["json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check_pair(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != bool(self.json_schema):
+            field = "response_format.json_schema"
+            raise ApiError(400, f"{field} goes with the type json_schema, and with no other", field)
+        return self
+
+    def to_schema(self) -> dict[str, Any]:
+        return self.json_schema.value if self.json_schema else {"type": "object"}
+
+
+class FunctionName(Body):
+    name: Name
+
+
+class Function(FunctionName):
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: Annotated[bool, Field(exclude=True)] = True
+
+    def to_schema(self) -> dict[str, Any]:
+        return self.parameters or {"properties": {}}
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Invocation(FunctionName):
+    arguments: str
+
+
+class ToolCall(Body):
+    id: Label
+    type: Literal["function"] = "function"
+    function: Invocation
+    index: Annotated[int, Field(exclude=True)] = 0
+
+
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: Label | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
+    tool_call_id: Label | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_calls_stand_alone(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("tool_calls") and data.get("content") is None:
+            return data | {"content": ""}
+        return data
 
     @field_validator("content", mode="before")
     @classmethod
@@ -83,6 +153,7 @@ class Message(Body):
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
 class Addressed(Body):
@@ -137,11 +208,36 @@ class Generation(Addressed):
     return_token_ids: bool = False
     user: Label = ""
     session_id: Label | None = None
+    response_format: ResponseFormat | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    score_choices: (
+        Annotated[list[Text], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)] | None
+    ) = None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _list_stops(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check_one_form(self) -> "Generation":
+        if len(forms := self.forms) > 1:
+            raise ApiError(400, f"{forms[1]} cannot be given with {forms[0]}; give one", forms[1])
+        if self.score_choices and (self.n > 1 or self.stop or getattr(self, "echo", False)):
+            raise ApiError(400, "score_choices samples nothing; leave out n, stop and echo", "score_choices")
+        return self
+
+    @property
+    def forms(self) -> list[str]:
+        """The fields that say what a reply may be."""
+        names = ("response_format", "regex", "ebnf", "choice", "score_choices")
+        return [name for name in names if getattr(self, name) is not None]
+
+    @property
+    def choices_per_prompt(self) -> int:
+        return len(self.score_choices) if self.score_choices else self.n
 
 
 class Completion(Generation, WithPrompts):
@@ -156,6 +252,39 @@ class Chat(Generation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    continue_final_message: bool = False
+    tools: Tools = []
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _name_the_ways(cls, given: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(given)
+        except ValidationError:
+            raise ValueError(
+                'give none, auto, required or {"type": "function", "function": {"name": ...}}'
+            ) from None
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> "Chat":
+        names = [tool.function.name for tool in self.tools]
+        for i, name in enumerate(names):
+            if name in names[:i]:
+                raise ApiError(400, f"tools[{i}] is a second {name!r}; give each its own name", f"tools[{i}]")
+        if isinstance(self.tool_choice, NamedTool) and (name := self.tool_choice.function.name) not in names:
+            raise ApiError(400, f"tool_choice names {name!r}, which is not among tools", "tool_choice")
+        if self.tool_choice == "required" and not names:
+            raise ApiError(400, "tool_choice is required, but there are no tools; give some", "tool_choice")
+        if self.may_call and (other := set(self.forms) - {"response_format"}):
+            name = other.pop()
+            raise ApiError(400, f"{name} cannot be given with tools, unless tool_choice is none", name)
+        return self
 
     @model_validator(mode="after")
     def _check_pairs(self) -> "Chat":
@@ -170,6 +299,7 @@ class Chat(Generation):
 
 class Prefetch(Addressed, WithPrompts):
     messages: Messages | None = None
+    tools: Tools = []
 
     @model_validator(mode="after")
     def _check_one(self) -> "Prefetch":

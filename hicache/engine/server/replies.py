@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from hicache.engine.server.choices import Piece, Token
+from hicache.engine.server.tools import Call
 from hicache.engine.text import Codec
 
 # JSON has no minus infinity. This is what OpenAI sends for it.
@@ -40,6 +41,8 @@ class CompletionReply:
             "logprobs": self._scores(piece.tokens) if self._logprobs else None,
             "finish_reason": piece.finish_reason,
         }
+        if piece.score is not None:
+            choice["score"] = max(piece.score, _LEAST_LOGPROB)
         if self._token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
         return choice
@@ -73,7 +76,11 @@ class ChatReply(CompletionReply):
     def _content(self, index: int, piece: Piece, *, streamed: bool) -> dict[str, Any]:
         role = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
-        return {"delta" if streamed else "message": {**role, "content": piece.text}}
+        message: dict[str, Any] = {**role, "content": piece.text}
+        if piece.calls:
+            calls = [_call(call) | ({"index": call.index} if streamed else {}) for call in piece.calls]
+            message |= {"content": piece.text or None, "tool_calls": calls}
+        return {"delta" if streamed else "message": message}
 
     def _scores(self, tokens: list[Token]) -> dict[str, Any]:
         content = [
@@ -87,3 +94,9 @@ class ChatReply(CompletionReply):
     def _score(self, token: int, logprob: float) -> dict[str, Any]:
         name, data = self._name(token), list(self._codec.piece(token))
         return {"token": name, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
+
+
+def _call(call: Call) -> dict[str, Any]:
+    if call.id is None:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

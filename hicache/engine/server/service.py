@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import re
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,15 +13,17 @@ from pathlib import PurePath
 from typing import Any, TypeVar
 
 from hicache import HiCache, InputError
-from hicache.engine import Engine, Model, Request
+from hicache.engine import Engine, Model, Output, Request
 from hicache.engine.recorder import TraceRecorder
 from hicache.engine.server.choices import Choice, Piece
+from hicache.engine.server.constraints import Constraints
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.loop import EngineLoop
 from hicache.engine.server.metrics import Metrics
 from hicache.engine.server.prefill import Prefill, PrefillClient, compute_into_store
 from hicache.engine.server.protocol import (
     MAX_CHOICES,
+    MAX_SCORED_CHARS,
     Addressed,
     Chat,
     CloseSession,
@@ -31,6 +32,7 @@ from hicache.engine.server.protocol import (
     Prompt,
 )
 from hicache.engine.server.replies import ChatReply, CompletionReply
+from hicache.engine.server.tools import CallStream, Template
 from hicache.engine.server.usage import Sessions, usage
 from hicache.engine.text import Codec
 
@@ -60,7 +62,8 @@ class Service:
         self._max_requests, self._context_length = max_requests, model.context_length
         self._recorder, self._require_salt = recorder, require_salt
         self.remote = prefill
-        self._codec = Codec(model.tokenizer)
+        self._codec, self._end_tokens = Codec(model.tokenizer), model.eos_token_ids
+        self._template, self._constraints = Template(self._codec), Constraints(model)
         # Two threads, so that one long text does not hold up the short ones.
         self._tokenizing = ThreadPoolExecutor(2, "hicache-tokenizer")
 
@@ -95,9 +98,12 @@ class Service:
         """Yield the whole reply or, for a stream, its events. Closing this aborts the request."""
         arrived = time.perf_counter()
         chat = isinstance(body, Chat)
-        with self._admit(body, body.n * (1 if isinstance(body, Chat) else len(body.prompt))):
+        each = body.choices_per_prompt
+        with self._admit(body, each * (1 if isinstance(body, Chat) else len(body.prompt))):
             requests = await self._tokenize(lambda: self._requests(body, address))
-            choices = [Choice(r, self._codec, body.stop, continues_prompt=not chat) for r in requests]
+            if grammar := await self._constraints.grammar(body, requests[0].client):
+                requests = [replace(request, grammar=grammar) for request in requests]
+            choices = [self._choice(body, request) for request in requests for _ in range(each)]
             scored = requests[0].logprobs is not None
             reply = (ChatReply if chat else CompletionReply)(
                 self.name, self._codec, logprobs=scored, token_ids=body.return_token_ids
@@ -106,33 +112,51 @@ class Service:
             pieces, left = [Piece() for _ in choices], len(choices)
             with self._recording(choices), self.loop.submit(requests) as job:
                 while left:
-                    index, output = await job.next()
+                    number, output = await job.next()
+                    index = number * each + output.index
                     choice, piece = choices[index], pieces[index]
                     if choice.finished:
                         continue
-                    if self.remote and output.hit and (promised := sent.pop(index, 0)):
+                    if self.remote and output.hit and (promised := sent.pop(number, 0)):
                         self.remote.settle(promised, output.hit)
-                    if output.error:
-                        raise ApiError(500, f"this request failed: {output.error}")
+                    _raise_failure(body, output)
                     first = choice.hit is None
                     if first:
                         self.metrics.first_token.observe(time.perf_counter() - arrived)
                         if isinstance(body, Completion) and body.echo:
-                            echo = partial(choice.echo, body.prompt[index // body.n], output.prompt_logprobs)
+                            echo = partial(choice.echo, body.prompt[number], output.prompt_logprobs)
                             piece.extend(await self._tokenize(echo))
                     piece.extend(choice.add(output))
+                    if body.score_choices:
+                        # Its tokens may begin with the end of the prompt.
+                        piece.text, piece.finish_reason = body.score_choices[output.index], "stop"
                     if choice.finished:
                         left -= 1
-                        self.loop.abort(job, index)
-                    if body.stream and (first or piece.text or choice.finished):
+                        self.loop.abort(output)
+                    if body.stream and (first or piece.text or piece.calls or choice.finished):
                         pieces[index] = Piece()
                         yield reply.event(index, piece)
-            counts = usage(choices, body.n, self._divergence(body, address, choices[0]), self.cache.page_size)
+            counts = usage(choices, each, self._divergence(body, address, choices[0]), self.cache.page_size)
             self.metrics.duration.observe(time.perf_counter() - arrived)
             if not body.stream:
                 yield reply.whole(pieces, counts)
             elif body.stream_options.include_usage:
                 yield reply.usage_event(counts)
+
+    def _choice(self, body: Completion | Chat, request: Request) -> Choice:
+        calls, continues = None, True
+        if isinstance(body, Chat):
+            calls = CallStream(text_is_json=bool(body.response_format)) if body.may_call else None
+            # A grammar counts a first token's leading space, which some tokenizers drop from a text's start.
+            continues = body.continue_final_message or request.grammar is not None
+        return Choice(
+            request,
+            self._codec,
+            body.stop,
+            continues_prompt=continues,
+            end_tokens=self._end_tokens,
+            calls=calls,
+        )
 
     @contextmanager
     def _admit(self, body: Addressed, count: int) -> Iterator[None]:
@@ -184,23 +208,38 @@ class Service:
         sampling = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
         requests = []
         for prompt in self._prompts(body):
-            max_tokens = body.max_tokens
-            if max_tokens is None and isinstance(body, Completion):
+            max_tokens, choices = body.max_tokens, None
+            if body.score_choices:
+                prompt, choices = self._continuations(body, prompt, body.score_choices)
+                max_tokens = 0
+            elif max_tokens is None and isinstance(body, Completion) and not body.forms:
                 max_tokens = min(_DEFAULT_MAX_TOKENS, max(1, self.max_length - len(prompt)))
-            first = self._checked(
+            request = self._checked(
                 body,
                 prompt,
-                **body.model_dump(include={*sampling, "seed", "ignore_eos", "priority"}),
+                **body.model_dump(include={*sampling, "n", "seed", "ignore_eos", "priority"}),
                 max_tokens=max_tokens,
+                choices=choices,
                 top_k=max(0, body.top_k),
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
                 client=body.user or body.cache_salt or address,
                 session=_session_name(body) if body.session_id else None,
             )
-            seeds = [None if body.seed is None else (body.seed + i) % 2**64 for i in range(1, body.n)]
-            requests += [first, *(replace(first, seed=seed) for seed in seeds)]
+            requests.append(request)
         return requests
+
+    def _continuations(
+        self, body: Addressed, prompt: list[int], texts: list[str]
+    ) -> tuple[list[int], list[list[int]]]:
+        self._checked(body, prompt)
+        if (size := sum(map(len, texts))) > MAX_SCORED_CHARS:
+            raise InputError(f"score_choices has {size:,} characters; give at most {MAX_SCORED_CHARS:,}")
+        prompt, choices = self._codec.continuations(prompt, texts)
+        for i, choice in enumerate(choices):
+            if not 0 < len(choice) <= (room := self.max_length - len(prompt)):
+                raise InputError(f"score_choices[{i}] has {len(choice):,} tokens; from 1 to {room:,} fit")
+        return prompt, choices
 
     def _checked(self, body: Addressed, prompt: list[int], **fields: Any) -> Request:
         request = Request(prompt=prompt, salt=body.cache_salt or None, **{"max_tokens": 0, **fields})
@@ -213,9 +252,10 @@ class Service:
 
     def _prompts(self, body: Completion | Chat | Prefetch | Prefill) -> Iterator[list[int]]:
         prompts: list[Prompt]
-        messages = None if isinstance(body, Completion | Prefill) else body.messages
-        if messages:
-            prompts = [self._codec.render([message.for_template() for message in messages])]
+        messages = None
+        if isinstance(body, Chat | Prefetch) and (messages := body.messages):
+            continued = isinstance(body, Chat) and body.continue_final_message
+            prompts = [self._template.render(messages, body.tools, continued=continued)]
         else:
             prompts = body.prompt  # type: ignore[union-attr]
         for prompt in prompts:
@@ -247,7 +287,14 @@ def _refusing() -> Iterator[None]:
         yield
     except InputError as error:
         # The library's messages begin with the field's name.
-        raise ApiError(400, str(error), re.split(r"\W", str(error))[0]) from None
+        raise ApiError(400, str(error), str(error).partition(" ")[0]) from None
+
+
+def _raise_failure(body: Completion | Chat, output: Output) -> None:
+    if isinstance(output.error, InputError):
+        raise ApiError(400, str(output.error), next(iter(body.forms), "tools"))
+    if output.error:
+        raise ApiError(500, f"this request failed: {output.error}")
 
 
 def _session_name(body: Completion | Chat | CloseSession) -> str:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hicache import Hit
 from hicache.engine.server.choices import Choice
 
 TIERS = ("device", "host", "store")
@@ -45,9 +44,9 @@ class Sessions:
 
 
 def usage(choices: Sequence[Choice], n: int, diverged_at: int | None, page_size: int) -> dict[str, Any]:
-    """A prompt counts once, with the hit that it had before its other choices could help."""
+    """A prompt counts once, however many choices it has."""
     groups = [choices[i : i + n] for i in range(0, len(choices), n)]
-    hits = [min((c.hit for c in group if c.hit is not None), key=_tokens) for group in groups]
+    hits = [hit for group in groups if (hit := group[0].hit) is not None]
     reason = hits[0].miss_reason
     own = diverged_at is not None and 0 <= diverged_at - hits[0].tokens < page_size
     if reason in ("diverged", "never_seen"):
@@ -59,13 +58,9 @@ def usage(choices: Sequence[Choice], n: int, diverged_at: int | None, page_size:
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {
-            "cached_tokens": sum(map(_tokens, hits)),
+            "cached_tokens": sum(hit.tokens for hit in hits),
             "cached_by_tier": {tier: sum(hit.by_tier.get(tier, 0) for hit in hits) for tier in TIERS},
             "miss_reason": reason,
             "diverged_at": diverged_at if reason == "diverged" else None,
         },
     }
-
-
-def _tokens(hit: Hit) -> int:
-    return hit.tokens

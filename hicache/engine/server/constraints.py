@@ -1,0 +1,69 @@
+"""Gets a request its grammar. Waiting holds up no other request, and no client takes every compiler."""
+
+import asyncio
+import re
+import time
+from typing import Any
+
+from hicache import InputError
+from hicache.engine import Model
+from hicache.engine.grammar import Grammar
+from hicache.engine.grammars import MAX_COMPILING, Grammars
+from hicache.engine.server.errors import ApiError
+from hicache.engine.server.protocol import Chat, Completion, NamedTool
+
+TURN_TIMEOUT_S = 60.0
+
+
+class Constraints:
+    def __init__(self, model: Model) -> None:
+        self._grammars = Grammars(model)
+        self._compiling: dict[asyncio.Future[Grammar], str] = {}
+        """Whose each one is. A client that leaves does not get its turn back early."""
+
+    async def grammar(self, body: Completion | Chat, client: str) -> Grammar | None:
+        if (wanted := _wanted(body)) is None:
+            return None
+        try:
+            return await self._compile(*wanted, client)
+        except InputError as error:
+            message = re.sub(r"^schema\b", "response_format.json_schema.schema", str(error))
+            raise ApiError(400, message, "tools" if message.startswith("tools") else body.forms[0]) from None
+
+    async def _compile(self, kind: str, source: Any, client: str) -> Grammar:
+        deadline, compiling = time.monotonic() + TURN_TIMEOUT_S, self._compiling
+        while (new := not self._grammars.knows(kind, source)) and not self._has_turn(client):
+            timeout = deadline - time.monotonic()
+            if not (await asyncio.wait(compiling, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
+                raise ApiError(429, "other grammars are still compiling; try again later")
+        future = asyncio.wrap_future(self._grammars.submit(kind, source))
+        future.add_done_callback(self._forget)
+        if new:
+            compiling[future] = client
+        await asyncio.wait([future])  # Unlike awaiting it, this never cancels it for the others.
+        if isinstance(error := future.exception(), InputError):
+            raise InputError(str(error))  # Raising the cached error itself would keep every request's frames.
+        return future.result()
+
+    def _has_turn(self, client: str) -> bool:
+        clients = list(self._compiling.values())
+        return len(clients) < MAX_COMPILING and clients.count(client) < MAX_COMPILING // 2
+
+    def _forget(self, future: asyncio.Future[Grammar]) -> None:
+        self._compiling.pop(future, None)
+        future.exception()  # asyncio logs an error that nobody took, and this one quotes a client's text.
+
+
+def _wanted(body: Completion | Chat) -> tuple[str, Any] | None:
+    schema = body.response_format.to_schema() if body.response_format else None
+    if isinstance(body, Chat) and body.may_call:
+        only = body.tool_choice.function.name if isinstance(body.tool_choice, NamedTool) else None
+        return "tools", {
+            "tools": {tool.function.name: tool.function.to_schema() for tool in body.tools},
+            "only": only,
+            "required": body.tool_choice != "auto",
+            "parallel": body.parallel_tool_calls and not only,
+            "otherwise": schema,
+        }
+    given = {"schema": schema, "regex": body.regex, "ebnf": body.ebnf, "choice": body.choice}
+    return next(((kind, source) for kind, source in given.items() if source is not None), None)
