@@ -1,0 +1,57 @@
+"""A backend in this process: the server's own service, with no socket before it."""
+
+import os
+import sys
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
+from typing import Any
+
+from hicache import HiCacheError, InputError
+from hicache.engine import Engine, load_model
+from hicache.engine.server.errors import ApiError
+from hicache.engine.server.protocol import Chat, Completion, parse
+from hicache.engine.server.service import Service
+from hicache.lang.backend import Backend, refusal
+from hicache.lang.expressions import check_fields
+
+_LAST_STEP_S = 120.0
+
+
+class Local(Backend):
+    """Loads a model, with a cache of the default size, or uses an idle engine until it is closed."""
+
+    def __init__(self, source: str | os.PathLike[str] | Engine, /, **fields: Any) -> None:
+        check_fields(fields)
+        self._owned = ExitStack()
+        if isinstance(source, Engine):
+            engine = source
+        else:
+            model = load_model(source)
+            engine = Engine(model, self._owned.enter_context(model.open_cache()))
+        if engine.busy:
+            raise InputError("the engine has open requests; give an idle one")
+        self._service = Service(engine.model.name, engine.model, engine.cache, engine, sys.maxsize)
+        super().__init__(fields)
+        self.submit(self._start()).result()
+
+    async def _start(self) -> None:
+        self._service.loop.start()
+
+    async def _events(self, body: bytes, *, chat: bool) -> AsyncGenerator[dict[str, Any], None]:
+        try:
+            request = parse(Chat, body) if chat else parse(Completion, body)
+            async with aclosing(self._service.complete(request, "")) as events:
+                async for event in events:
+                    yield event
+        except ApiError as error:
+            raise refusal(error.status, str(error)) from None
+
+    async def _release(self) -> None:
+        if not self._service.loop.failure:
+            # The engine's thread has aborted the cancelled requests by the time that it gets to this.
+            await self._service.loop.call(lambda: None)
+        if not self._service.loop.join(_LAST_STEP_S):
+            raise HiCacheError(
+                f"the engine has been in one step for {_LAST_STEP_S:g} s; its cache stays open"
+            )
+        self._owned.close()
