@@ -13,6 +13,9 @@ from hicache.engine.jump import jump
 from hicache.engine.model import Model
 from hicache.engine.request import Request
 
+# Each branch has a list of the prompt's tokens, at 8 bytes for each.
+_MOST_BRANCH_TOKENS = 1 << 25
+
 
 class Intake:
     def __init__(self, model: Model, max_length: int, *, jump_forward: bool) -> None:
@@ -28,6 +31,11 @@ class Intake:
             raise InputError("prompt is empty; give at least one token")
         if request.grammar is not None and len(request.grammar.pieces) != self._model.vocab_size:
             raise InputError("grammar was compiled for another vocabulary; use Grammars(model)")
+        name, count = ("n", request.n) if request.choices is None else ("choices", len(request.choices))
+        if count > (most := _MOST_BRANCH_TOKENS // len(prompt)):
+            raise InputError(
+                f"{name} asks for {count} branches of {len(prompt)} prompt tokens; ask for at most {most}"
+            )
         if request.choices is None:
             reply = 1 if request.max_tokens is None else request.max_tokens
             self._require_room(prompt, reply, f"max_tokens is {reply}", "ask for fewer")
@@ -50,9 +58,9 @@ class Intake:
         if request.prompt_logprobs is not None:
             job.targets = job.tokens[1:]
         if choices:
-            job.branches = [_score(new(index), choice) for index, choice in enumerate(choices)]
+            job.branches = [_score(new(index, job), choice) for index, choice in enumerate(choices)]
         elif request.n > 1:
-            job.branches = [self._constrain(new(index)) for index in range(request.n)]
+            job.branches = [self._constrain(new(index, job)) for index in range(request.n)]
         else:
             self._constrain(job)
         return job

@@ -9,9 +9,6 @@ from hicache import Hit, Lease
 from hicache.engine.grammar import Matcher
 from hicache.engine.request import FinishReason, Logprob, Output, Request
 
-# The last tokens of a reply that a jump may spell anew. They are not given out until more have come.
-SEAM_TOKENS = 4
-
 
 class Job:
     """`tokens` is the prompt and the reply so far. The lease has state for all but at least the last."""
@@ -24,18 +21,19 @@ class Job:
         max_length: int,
         stops: frozenset[int],
         index: int = 0,
+        stem: "Job | None" = None,
     ) -> None:
         self.id, self.index = id, index
         self.request = request
         self.prompt = prompt
-        self.tokens: list[int] = prompt.tolist()
+        self.tokens: list[int] = stem.tokens.copy() if stem else prompt.tolist()  # Copies share the ints.
         self.max_length = max_length
         self.stops = stops
         self.finish_reason: FinishReason | None = "length" if len(prompt) >= max_length else None
         """Once it is set, nothing more is sampled, and the next output is the last."""
         self.error: Exception | None = None
         self.given = len(prompt)
-        """Tokens before this have been given out, and never change."""
+        """Tokens before this have been given out."""
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []
         """These two go out with the next output."""
@@ -63,6 +61,10 @@ class Job:
 
         self.matcher: Matcher | None = None
         self.jumps = False
+        self.final = len(prompt)
+        """No jump changes the tokens before this."""
+        self.at_seam = False
+        """No token has gone beyond the last forced text yet."""
         self.hint: int | None = None
         """The token that a jump expects next."""
 
@@ -107,7 +109,7 @@ class Job:
         output = Output(self.id, self.hit, self.index, finish_reason=self.finish_reason, error=self.error)
         if self.error:
             return output
-        end = len(self.tokens) - (SEAM_TOKENS if self.jumps and not self.finish_reason else 0)
+        end = self.final if self.jumps and not self.finish_reason else len(self.tokens)
         if end <= self.given and not self.finish_reason:
             return None
         output.tokens, self.given = self.tokens[self.given : end], end

@@ -26,6 +26,15 @@ def pair(family="llama"):
     return Model(tiny_model(family), family), tiny_model(family)
 
 
+@functools.cache
+def blurred(family):
+    """A draft model that is right about two times in three."""
+    module, generator = tiny_model(family), torch.Generator().manual_seed(1)
+    head = module.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight + 0.025 * torch.randn(320, 64, generator=generator))
+    return Model(module, f"blurred {family}")
+
+
 @contextlib.contextmanager
 def running(model, *, engine=None, **options):
     """An engine on a cache of its own, which must pass the audit and hold nothing at the end."""

@@ -127,6 +127,11 @@ def test_a_fault_ends_its_own_choice_or_in_the_prompt_every_one(family):
         assert [(o.index, type(o.error)) for o in outputs] == [(i, FloatingPointError) for i in range(3)]
 
 
+def test_too_many_branches_of_a_long_prompt_are_refused():
+    with running(pair()[0]) as engine, pytest.raises(InputError, match=r"^choices asks for 1024 .* 838$"):
+        engine.check(Request(prompt=[5] * 40_000, choices=[[5]] * 1024))
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -1,6 +1,5 @@
 """Drafts from n-grams and from a draft model change the number of steps, and nothing else."""
 
-import functools
 from collections import Counter
 
 import pytest
@@ -9,18 +8,20 @@ import torch
 from hicache import InputError
 from hicache.engine import Model, Request, speculation
 from tests.engine.models import random_tokens, tiny_model, tiny_tokenizer
-from tests.engine.rig import KINDS, drain, exact, make_nan, only, pair, poisoned, running, stock_logits
+from tests.engine.rig import (
+    KINDS,
+    blurred,
+    drain,
+    exact,
+    make_nan,
+    only,
+    pair,
+    poisoned,
+    running,
+    stock_logits,
+)
 
 PROMPTS = [random_tokens(count, seed=count) for count in (37, 16, 5)]
-
-
-@functools.cache
-def blurred(family):
-    """A draft model that is right about two times in three."""
-    module, generator = tiny_model(family), torch.Generator().manual_seed(1)
-    head = module.get_output_embeddings()
-    head.weight = torch.nn.Parameter(head.weight + 0.025 * torch.randn(320, 64, generator=generator))
-    return Model(module, f"blurred {family}")
 
 
 def replies(model, prompts=PROMPTS, max_tokens=40, **fields):
