@@ -15,9 +15,11 @@ from hicache import InputError
 from hicache.engine import Engine, load_model
 from hicache.engine.options import Options, new_program, run_program, shared_flags
 from hicache.engine.recorder import TraceRecorder
+from hicache.engine.speculation import MOST_GUESSES
 
 program = new_program()
 _fleet_flag = partial(Option, metavar="URL", rich_help_panel="Several servers")
+_speculation_flag = partial(Option, rich_help_panel="Speculation")
 
 
 @program.command()
@@ -38,6 +40,27 @@ def serve(
     record_trace: Annotated[
         Path | None, Option(metavar="FILE", help="Append each request, as hashes, for hicache-bench replay.")
     ] = None,
+    speculate: Annotated[
+        int | None,
+        _speculation_flag(
+            help="The most tokens to guess in a step: from a request's own n-grams, or by --draft-model.",
+            min=0,
+            max=MOST_GUESSES,
+            metavar="N",
+            show_default="0, or 8 with --draft-model",
+        ),
+    ] = None,
+    draft_model: Annotated[
+        str | None, _speculation_flag(help="A smaller model with the same tokenizer.", metavar="NAME")
+    ] = None,
+    require_salt: Annotated[
+        bool,
+        _fleet_flag(
+            "--require-salt",
+            help="Refuse prompts with no cache_salt, which sglang-router drops from chats.",
+            metavar=None,
+        ),
+    ] = False,
     prefill_url: Annotated[
         str | None, _fleet_flag(help="A server on the same store, which computes long prompts for this one.")
     ] = None,
@@ -85,9 +108,23 @@ def serve(
         TraceRecorder(record_trace, options.page_size) if record_trace else nullcontext() as recorder,
     ):
         model = load_model(options.model, device=options.device, dtype=options.dtype)
-        with model.open_cache(listener=events, **arguments) as cache, Engine(model, cache) as engine:
+        if draft_model is not None:
+            model = model.with_draft(load_model(draft_model, device=options.device, dtype=options.dtype))
+        with (
+            model.open_cache(listener=events, **arguments) as cache,
+            Engine(model, cache, speculate=speculate) as engine,
+        ):
             log_tiers(cache.stats(), arguments.get("store"))
-            service = Service(options.model, model, cache, engine, max_requests, recorder, prefill=prefill)
+            service = Service(
+                options.model,
+                model,
+                cache,
+                engine,
+                max_requests,
+                recorder,
+                prefill=prefill,
+                require_salt=require_salt,
+            )
             app = create_app(service, api_key=api_key, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.
             sys.setswitchinterval(0.0005)

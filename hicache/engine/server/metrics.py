@@ -55,6 +55,12 @@ def _cache_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
     yield _metric("misses_total", "Requests that hit less than they could.", stats["misses"], "reason")
     for name in ("steps", "computed_tokens", "generated_tokens", "preemptions"):
         yield _metric(f"{name}_total", f"The engine's {name.replace('_', ' ')}.", engine[name])
+    for name, text in (
+        ("forced_tokens", "Generated tokens that a grammar forced, and that took no step."),
+        ("drafted_tokens", "Tokens guessed from n-grams or by the draft model."),
+        ("accepted_tokens", "Guesses that stood."),
+    ):
+        yield _metric(f"{name}_total", text, engine[name])
     depths = {state: engine[state] for state in ("waiting", "running")}
     yield _metric("queue_depth", "Requests in the engine.", depths, "state")
     yield _metric("write_queue_bytes", "Bytes on their way to the store.", stats["write_queue_bytes"])
