@@ -2,7 +2,9 @@
 
 import json
 
-from bench import engine, scheduler
+import pytest
+
+from bench import engine, scheduler, speculation
 from tests.engine.models import save_tiny_model
 
 
@@ -16,3 +18,13 @@ def test_the_engine_benchmark_reports_every_comparison(tmp_path):
 def test_prefix_order_hits_more_than_arrival_order():
     rates = scheduler.hit_rate(scheduler.small_model(), 0.1)
     assert rates["prefix"] > 1.5 * rates["arrival"]
+
+
+@pytest.mark.slow
+def test_the_speculation_benchmark_turns_each_feature_on_for_one_side(tmp_path):
+    folder, report = str(save_tiny_model(tmp_path / "model", num_hidden_layers=1)), tmp_path / "report.json"
+    speculation.main(["--model", folder, "--draft-model", folder, "--max-tokens", "6", "--json", str(report)])
+    figures = json.loads(report.read_text())
+    assert list(figures) == ["extraction", "copying", "writing"]
+    for name, count in zip(figures, ["forced_tokens", "accepted_tokens", "accepted_tokens"], strict=True):
+        assert figures[name]["on"][count] > figures[name]["off"][count] == 0
