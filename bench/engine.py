@@ -115,7 +115,7 @@ def never_hit(model, args, draw):
 
 def split_time(engine, steps):
     """A function of prompts that gives the seconds in all, and those outside the forward."""
-    forward, inside = engine.runner.forward, []
+    forward, inside = engine._runner.forward, []
 
     def timed(*arguments):
         start = now(engine.model.device)
@@ -128,7 +128,7 @@ def split_time(engine, steps):
         total = sum(time_engine(engine, prompts, steps))
         return total, total - sum(inside)
 
-    engine.runner.forward = timed
+    engine._runner.forward = timed
     return run
 
 

@@ -99,7 +99,7 @@ def step_time(model, scale):
 
             return call
 
-        engine.runner.forward = timed(engine.runner.forward, "forward")
+        engine._runner.forward = timed(engine._runner.forward, "forward")
         engine.step, cache.poll = timed(engine.step, "step"), timed(cache.poll, "own")
         for name in ("add", "schedule", "remove"):
             setattr(engine._scheduler, name, timed(getattr(engine._scheduler, name), "own"))

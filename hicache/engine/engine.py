@@ -59,7 +59,7 @@ class Engine:
         self.model = model
         self.cache = cache
         self.max_length = min(model.context_length, cache.max_tokens)
-        self.runner = Runner(model.network, cache, max_batch=max_batch, step_tokens=step_tokens)
+        self._runner = Runner(model.network, cache, max_batch=max_batch, step_tokens=step_tokens)
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )
@@ -111,7 +111,7 @@ class Engine:
         """Run one batch, and return the news of each reply that has any."""
         self.cache.poll()
         try:
-            plan = self._scheduler.schedule(self.runner.pad_to, self._speculator.propose)
+            plan = self._scheduler.schedule(self._runner.pad_to, self._speculator.propose)
             if plan is None:
                 self._wait()
                 return []
@@ -165,7 +165,7 @@ class Engine:
             **self._counts,
             "drafted_tokens": self._speculator.drafted,
             "accepted_tokens": self._speculator.accepted,
-            **self.runner.paths,
+            **self._runner.paths,
         }
 
     def close(self) -> None:
@@ -188,7 +188,7 @@ class Engine:
         """If it raises, the jobs keep what was sampled, and their chunks can be computed again."""
         if self._drafter:
             self._drafter.guess(step, chunks)
-        logits = self.runner.forward(
+        logits = self._runner.forward(
             step,
             [chunk.tokens for chunk in chunks],
             [chunk.end + chunk.guesses for chunk in chunks],

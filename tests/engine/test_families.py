@@ -89,11 +89,11 @@ def test_both_sides_of_a_fork(family):
     with running(model) as engine, engine.cache.lease(shared) as lease:
         lease.wait()
         step = engine.cache.prepare([lease], [37])
-        engine.runner.forward(step, [shared], [37], [1])
+        engine._runner.forward(step, [shared], [37], [1])
         step.commit([shared])
         with lease.fork() as branch:
             step = engine.cache.prepare([lease, branch], [9, 9])
-            logits = engine.runner.forward(step, tails, [46, 46], [9, 9])
+            logits = engine._runner.forward(step, tails, [46, 46], [9, 9])
             step.commit(tails)
     expected = torch.cat([stock_logits(stock, shared + tail)[37:] for tail in tails])
     assert (logits - expected).abs().max() < TOLERANCE
@@ -110,7 +110,7 @@ def test_control_a_hit_that_lost_one_component_is_noticed(family, kind):
     prompt = HISTORY + random_tokens(2, 2)
     with running(model) as engine:
         exact(engine, stock, [HISTORY + random_tokens(14, 1)], 2)
-        forward = engine.runner.forward
+        forward = engine._runner.forward
 
         def forgetful(step, *arguments):
             for name, component in model.spec.components.items():
@@ -120,7 +120,7 @@ def test_control_a_hit_that_lost_one_component_is_noticed(family, kind):
                         pool[at] = 0
             return forward(step, *arguments)
 
-        engine.runner.forward = forgetful
+        engine._runner.forward = forgetful
         [output], [logits] = generate_with_logits(engine, [prompt], 1)
         assert output.hit.by_tier == only("device", 64)
         assert logit_error(stock, prompt, output, logits) > 20 * TOLERANCE
@@ -164,7 +164,7 @@ def test_a_decode_forward_never_waits_for_the_device(family):
         a.wait(), b.wait()
         step = engine.cache.prepare([a, b], [1, 1])
         buffers = {name: engine.cache.buffers(name) for name in model.spec.components}
-        batch = Batch(step, [1, 1], [1, 1], buffers, engine.runner.attention, capturing=True)
+        batch = Batch(step, [1, 1], [1, 1], buffers, engine._runner.attention, capturing=True)
         tokens = torch.tensor([5, 6])
         with SyncSpy() as spy:
             logits = model.network(tokens, batch)

@@ -78,13 +78,26 @@ def test_a_batch_is_padded_to_its_bucket_and_padding_touches_no_sequence(cuda):
     config = {"num_hidden_layers": 2, "num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}
     model, stock = Model(tiny_model("lfm2", **config), "hybrid"), tiny_model("lfm2", **config)
     with tuned(model, max_running=5) as engine:
-        assert [engine.runner.pad_to([1] * n) for n in range(1, 7)] == [1, 2, 4, 4, 5, 0]
-        assert engine.runner.pad_to([1, 2]) == 0
+        assert [engine._runner.pad_to([1] * n) for n in range(1, 7)] == [1, 2, 4, 4, 5, 0]
+        assert engine._runner.pad_to([1, 2]) == 0
         assert [capture["pool"] for capture in cuda.captures] == [None, (0, 1), (0, 1), (0, 1)]
         assert cuda.calls[:4] == ["side waits", "capture", "model waits", "replay"]
         cuda.calls.clear()
         exact(engine, stock, [random_tokens(3 + i, i) for i in range(3)])
         assert cuda.calls == ["replay"] * 2
+
+
+@pytest.mark.slow
+def test_forks_and_drafts_run_eagerly_between_replays(cuda):
+    config = {"num_hidden_layers": 2, "num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}
+    model, stock = Model(tiny_model("lfm2", **config), "hybrid"), tiny_model("lfm2", **config)
+    with tuned(model.with_draft(model), max_running=4) as engine:
+        assert paths(engine) == TUNED
+        cuda.calls.clear()
+        # No draft crosses the edge of a page or the end of a reply, so those two steps are padded replays.
+        exact(engine, stock, [random_tokens(15)], 6, n=3, temperature=1, seed=0)
+        assert cuda.calls.count("replay") == 2
+        assert engine.stats()["accepted_tokens"] == engine.stats()["drafted_tokens"] > 0
 
 
 def test_starting_on_a_cache_in_use_counts_nothing_and_spoils_nothing(cuda, small):
@@ -220,7 +233,7 @@ def test_a_bucket_without_room_runs_eagerly(cuda, small, caplog, monkeypatch):
     run_out_of_memory(monkeypatch, lambda tokens, batch: batch.capturing and tokens > 1)
     with tuned(small[0]) as engine:
         assert paths(engine) == TUNED and "graph of 2 requests" in caplog.text
-        assert (engine.runner.pad_to([1]), engine.runner.pad_to([1, 1])) == (1, 0)
+        assert (engine._runner.pad_to([1]), engine._runner.pad_to([1, 1])) == (1, 0)
         exact(engine, small[1], [random_tokens(3, 1), random_tokens(4, 2)])
 
 
@@ -239,7 +252,7 @@ def test_experts_get_graphs_for_small_batches_only(cuda, monkeypatch):
     monkeypatch.setattr(Graphs, "_check", lambda *_: None)
     model = Model(tiny_model("phimoe", **SMALL), "experts")
     with tuned(model, max_running=8) as engine:
-        assert (engine.runner.pad_to([1] * 4), engine.runner.pad_to([1] * 5)) == (4, 0)
+        assert (engine._runner.pad_to([1] * 4), engine._runner.pad_to([1] * 5)) == (4, 0)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_full_queue_is_refused_until_it_has_room(model):
 def test_a_failing_request_ends_alone(model, monkeypatch):
     [expected] = cold(model, [PROMPT], max_tokens=100)
     with serving(model) as server:
-        runner = server.service.engine.runner
+        runner = server.service.engine._runner
         forward = runner.forward
 
         def poisoned(step, tokens, *rest):
