@@ -37,6 +37,11 @@ class Interpreter:
         def call(function, *arguments, **options):
             return interpreter.InterpretedFunction(function.fn).rewrite()(*arguments, **options)
 
+        # Triton 3.6 turns a scalar into an index in a way that NumPy has since refused.
+        def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+            patch(tensor, scope)
+            scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
         # The interpreter keeps bfloat16 as integers, which it multiplies as such, and it rounds toward zero.
         def widen(handle):
             if handle.dtype != tl.bfloat16:
@@ -51,6 +56,7 @@ class Interpreter:
             bits = torch.tensor(handle.data).bfloat16().view(torch.uint16).numpy()
             return interpreter.TensorHandle(bits, tl.bfloat16)
 
+        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
         monkeypatch.setattr(builder, "create_dot", lambda self, a, b, *r: dot(self, widen(a), widen(b), *r))
         monkeypatch.setattr(builder, "create_fp_trunc", round_to_nearest)
         monkeypatch.setattr(triton.JITFunction, "run", run)
