@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -76,7 +77,14 @@ class SchedulerSide:
             **policy,
         )
         self._capacity_tokens = self.index.free_tokens
+        self._chunk_tokens = self._floor(config.scheduler_config.max_num_batched_tokens) + self._page_size
         log.info("hicache: %d host blocks per worker, pages of %d tokens", pool.blocks, self._page_size)
+        if self.index.max_tokens < self._floor(config.model_config.max_model_len):
+            log.warning(
+                "hicache: host_size is %r, so only the first %d tokens of a sequence are kept, of up to %d; "
+                "raise it to keep them all",
+                *(options.host_size, self.index.max_tokens, config.model_config.max_model_len),
+            )
 
     def arrive(self, request: Request) -> None:
         """Start the prefetch, unless the queue would then crowd the running requests out of the host tier."""
@@ -129,8 +137,8 @@ class SchedulerSide:
         for part in self._parts if tokens else ():
             host = lease.blocks(part.name)[-(tokens // self._page_size) :]
             device = [tables[part.group][part.position(page)] for page in range(end - len(host), end)]
-            if pairs := [pair for pair in zip(device, host, strict=True) if pair[0]]:
-                self.traffic.load(request.request_id, part.name, *map(list, zip(*pairs, strict=True)))
+            if any(device):
+                self.traffic.load(request.request_id, part.name, *_present(device, host))
 
     def tiers(self, request: Request, tokens: int) -> dict[str, int]:
         """Where the last `tokens` of a hit came from."""
@@ -222,30 +230,47 @@ class SchedulerSide:
         lease, request = track.lease, track.request
         if not (lease and lease.ready and lease.length == track.tried > 0):
             lease = self._catch_up(track, end)
-        track.tried, start = end, lease.length
-        if not self._recurrent:
-            end = min(end, start + self.index.free_tokens)
-        if not lease.ready or not start < end <= self.index.max_tokens:
+        track.tried = end
+        if not lease.ready:
             return
+        if self._recurrent:
+            if self._extend(lease, request, end, tables):
+                # vLLM has chosen this boundary. Left alone, the lease would roll its snapshot on to the next.
+                lease.suspend()
+                lease.resume()
+            return
+        # In chunks, since a step takes blocks for all its window pages, and vLLM's own hit may be long.
+        while self._extend(
+            lease, request, min(end, lease.length + min(self._chunk_tokens, self.index.free_tokens)), tables
+        ):
+            pass
+
+    def _extend(self, lease: Lease, request: Request, end: int, tables: Sequence[list[int]] | None) -> bool:
+        """Back up the pages from the lease's end to `end`, and return whether that was possible."""
+        start = lease.length
+        if not start < end <= self.index.max_tokens:
+            return False
         pages = range(start // self._page_size, end // self._page_size)
         sources = {part.name: self._sources(request, part, pages, tables) for part in self._parts}
-        if not all(all(blocks) for blocks in sources.values()):
-            return
+        for part in self._parts:
+            if all(blocks := sources[part.name]):
+                continue
+            if self._recurrent or part.kind == "full":
+                return False
+            # vLLM's own hit ran past ours, and it holds only the last window of that.
+            last_gone = pages.stop - 1 - blocks[::-1].index(0)
+            lease.keep_from((last_gone + 1 + part.reach) * self._page_size)
         try:
             step = self.index.prepare([lease], [end - start])
         except CacheFullError:
-            return
+            return False
         for part in self._parts:
-            if part.kind != "recurrent":
-                device = sources[part.name]
-                self.traffic.back_up(part.name, device, lease.blocks(part.name)[-len(device) :])
+            if part.kind != "recurrent" and any(device := sources[part.name]):
+                self.traffic.back_up(part.name, *_present(device, lease.blocks(part.name)[-len(device) :]))
         step.commit([request.all_token_ids[start:end]])
         self.traffic.gather(sources)
         self.counts["saved_tokens"] += end - start
-        if self._recurrent:
-            # vLLM has chosen this boundary. Left alone, the lease would roll its snapshot on to the next.
-            lease.suspend()
-            lease.resume()
+        return True
 
     def _sources(
         self, request: Request, part: Part, pages: range, tables: Sequence[list[int]] | None
@@ -266,6 +291,11 @@ def _close(track: Track) -> None:
     if track.lease:
         track.lease.close()
     track.lease = None
+
+
+def _present(device: list[int], host: list[int]) -> tuple[list[int], list[int]]:
+    """Both lists, without the pages that vLLM has no block for."""
+    return list(compress(device, device)), list(compress(host, device))
 
 
 def _stand_in(part: Part, page_size: int, pool: Pool) -> FullAttention | SlidingWindow | RecurrentState:

@@ -112,8 +112,9 @@ def test_requests_that_arrive_together_save_their_shared_prefix_once(model):
     engine.audit()
 
 
-def test_a_host_tier_smaller_than_the_prompt_keeps_its_head(store):
+def test_a_host_tier_smaller_than_the_prompt_keeps_its_head_and_says_so(store, caplog):
     engine = Engine("full", store, host_blocks=6)
+    assert f"only the first {6 * PAGE} tokens of a sequence are kept, of up to 1024" in caplog.text
     engine.ask(PROMPT, 20)
     engine.forget(host=True)
     assert engine.ask(PROMPT).hit == {"store": 6 * PAGE}
@@ -132,14 +133,33 @@ def test_a_hit_that_finds_no_room_does_not_hold_its_request_back(store):
     engine.audit()
 
 
-def test_windows_that_vllm_has_freed_are_never_published():
-    engine = Engine("window")
-    engine.ask(PROMPT)
-    engine.index.evict("device", 0)
-    saved = engine.counts["saved_tokens"]
-    longer = engine.ask(PROMPT + tokens(2 * PAGE, 2))
+@pytest.mark.parametrize("model", ["window", "only_window", "uneven"])
+def test_a_request_is_saved_after_vllms_own_hit_but_not_the_windows_that_vllm_has_freed(model, store):
+    engine = Engine(model, store)
+    history = PROMPT + tokens(8 * PAGE, 1)
+    engine.ask(history)
+    engine.index.clear()
+    # A queued request makes the end of its prompt a boundary, whose window vLLM no longer holds.
+    with engine.index.lease(PROMPT):
+        longer = engine.ask(history + tokens(2 * PAGE, 2))
     assert engine.computed[longer.request_id] == 2 * PAGE + 1
-    assert engine.counts["saved_tokens"] == saved
+    engine.forget(host=True)
+    assert engine.ask(PROMPT).hit == {}
+    engine.forget(host=True)
+    assert engine.ask(list(longer.all_token_ids)).hit == {"store": 20 * PAGE}
+    engine.audit()
+
+
+@pytest.mark.parametrize("model", ["window", "uneven"])
+def test_requests_whose_system_prompt_hits_in_vllm_are_saved(model):
+    engine = Engine(model)
+    prompts = [PROMPT + tokens(6 * PAGE, seed) for seed in range(1, 6)]
+    for prompt in prompts[:-1]:
+        last = engine.ask(prompt)
+    assert (last.hit, engine.computed[last.request_id]) == ({}, 6 * PAGE + 1)
+    for prompt, pages in zip(prompts, [16, 16, 16, 16, 10], strict=True):
+        engine.forget()
+        assert engine.ask(prompt).hit == {"host": pages * PAGE}
     engine.audit()
 
 
