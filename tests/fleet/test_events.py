@@ -171,6 +171,7 @@ print(json.dumps([msgspec.to_builtins(event) for batch in batches for event in b
 
 
 @pytest.mark.plugins
+@pytest.mark.timeout(1200)  # It may be the first to need the environment.
 @pytest.mark.parametrize(
     ("peer", "module"), [(VLLM, "vllm.distributed"), (SGLANG, "sglang.srt.disaggregation")]
 )

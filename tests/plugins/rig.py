@@ -1,5 +1,6 @@
 """Real engines and Redis in a network namespace that has only loopback, reached from outside it."""
 
+import fcntl
 import functools
 import http.client
 import json
@@ -14,6 +15,8 @@ from pathlib import Path
 
 from bench.peers import ROOT
 from bench.servers import ISOLATED, wait_until
+
+PATIENT = "timeout_s=30"  # A busy machine must not pass for a store that is down.
 
 # A socket stays in the namespace that it was made in, whoever holds it.
 _LEND_SOCKETS = """
@@ -53,7 +56,7 @@ class Network(ExitStack):
     def redis(self, folder, port=6379):
         command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", folder]
         server = self.start(command, port=port, log=Path(folder, f"redis-{port}.log")).wait_ready()
-        server.url = f"redis://127.0.0.1:{port}"
+        server.url = f"redis://127.0.0.1:{port}?{PATIENT}"
         return server
 
     def run(self, command, **options):
@@ -141,6 +144,10 @@ def receive(connection):
     return json.loads(text) if "json" in reply.getheader("Content-Type", "") else text
 
 
+def disk(folder):
+    return f"disk://{folder}/store?size=256MiB&{PATIENT}"
+
+
 def documented(page, language, containing):
     """The one block of code in docs/`page` that contains this text."""
     blocks = [
@@ -155,7 +162,9 @@ def installed_with_hicache(peer):
     pip = ["-m", "pip", "install", "--dry-run", "--quiet", "--report", "-", ROOT]
     # Without the checkout on its path, where pip would take it for installed.
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    report = json.loads(subprocess.check_output([peer.python(), *pip], env=environment))
+    with (ROOT / "setup.py").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # pip writes into the checkout, and the engines' tests may overlap.
+        report = json.loads(subprocess.check_output([peer.python(), *pip], env=environment))
     return {item["metadata"]["name"].lower() for item in report["install"]}
 
 

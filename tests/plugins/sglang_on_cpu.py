@@ -85,6 +85,7 @@ torch.ops.sgl_kernel = AbsentOperators()
 torch.cpu.Stream.synchronize = torch.cpu.Stream.wait_event = nothing
 torch.Tensor.pin_memory = lambda tensor: tensor
 common._cuda_host_register = nothing
+base.HostKVCache.pin_memory = property(lambda _: False, nothing)
 snapshots.track_mamba_states_if_needed = take_snapshots
 mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
 base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0

@@ -5,6 +5,7 @@ Starts are slow, so each model's server is restarted once and then shared. A col
 
 import http.client
 import itertools
+import re
 import signal
 import uuid
 
@@ -14,7 +15,7 @@ import pytest
 from bench.peers import ROOT, SGLANG
 from bench.servers import wait_until
 from tests.engine.models import random_tokens, save_tiny_model
-from tests.plugins.rig import installed_with_hicache, python_with_hicache
+from tests.plugins.rig import disk, installed_with_hicache, python_with_hicache
 from tests.plugins.sglang_rig import PAGE, Sglang, answer, environment
 
 pytestmark = [pytest.mark.plugins, pytest.mark.timeout(1200)]
@@ -74,7 +75,7 @@ def restarted(request, network, redis, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     pools, config = MODELS[request.param]
     model = save_tiny_model(folder / "model", request.param, **config)
-    engine = Sglang(network, folder, model, f"disk://{folder}/store?size=64MiB")
+    engine = Sglang(network, folder, model, disk(folder))
     request.addfinalizer(engine.server.kill)
     assert f"pools={pools}," in engine.ready().server.log()
     engine.family, engine.folder, engine.before = request.param, folder / "store", {}
@@ -103,7 +104,7 @@ def engine(restarted, redis):
 
 def test_after_a_restart_the_disk_serves_the_prompt(on_disk):
     assert_store_serves(on_disk, *on_disk.before["disk"])
-    assert "hicache store: read_pages=" in on_disk.server.log()
+    wait_until(lambda: re.search("hicache store: read_pages=[1-9]", on_disk.server.log()), "the log")
 
 
 def test_pages_that_rotted_on_disk_are_recomputed_and_replaced(on_disk):
@@ -159,16 +160,19 @@ def test_it_serves_on_while_redis_is_dead_and_hits_again_after(engine, redis):
 
 
 def test_a_preempted_request_resumes_exactly(engine):
-    prompt = new_prompt()
-    expected = cold(engine, prompt, 100)
-    running = engine.send_and_wait_for_decode(prompt, 100, rid="preempted")
     # With recurrent state, SGLang refuses to flush while the preempted request waits.
     flush = engine.family != "lfm3"
-    engine.preempt(flush=flush)
-    result = answer(running)
-    assert result.retractions >= 1 and result.matches(expected)
-    if flush:
-        assert "prefetch success req=preempted" in engine.server.log()
+
+    def preempted():
+        prompt = new_prompt()
+        expected = cold(engine, prompt, 100)
+        running = engine.send_and_wait_for_decode(prompt, 100, rid="preempted")
+        engine.preempt(flush=flush)
+        result = answer(running)
+        assert result.matches(expected)
+        return result.retractions and (not flush or "prefetch success req=preempted" in engine.server.log())
+
+    wait_until(preempted, "a preemption before the request's end", 120)
 
 
 def test_requests_aborted_while_reading_or_running_leave_the_pages_whole(engine, redis):
@@ -185,10 +189,9 @@ def test_requests_aborted_while_reading_or_running_leave_the_pages_whole(engine,
     assert_store_recovers(engine, prompt, expected)
 
 
-@pytest.mark.parametrize("restarted", ["llama"], indirect=True)
 def test_other_weights_under_the_same_name_never_hit(restarted, redis):
-    engine, (prompt, old) = restarted, restarted.before["disk"]
-    save_tiny_model(engine.model, seed=1)
+    engine, (prompt, old), config = restarted, restarted.before["disk"], MODELS[restarted.family][1]
+    save_tiny_model(engine.model, engine.family, seed=1, **config)
     new = store(engine.restart(), prompt)
     assert new.cached == 0 and not new.matches(old)
     assert_store_serves(engine, prompt, new)
@@ -196,7 +199,7 @@ def test_other_weights_under_the_same_name_never_hit(restarted, redis):
     # And the first ones again, this time without a restart.
     engine.attach(store=redis.url, identity="step 1")
     store(engine, prompt)
-    save_tiny_model(engine.model, seed=0)
+    save_tiny_model(engine.model, engine.family, seed=0, **config)
     engine.server.request("/update_weights_from_disk", {"model_path": str(engine.model)})
     for _ in range(2):
         result = store(engine, prompt)

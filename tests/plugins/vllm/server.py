@@ -85,7 +85,7 @@ class Vllm:
             metrics = self.metrics()
             return not metrics["hicache_open_orders"] and not metrics["num_requests_running"]
 
-        wait_until(idle, "the transfers")
+        wait_until(idle, "the transfers", 120)
 
     def metrics(self):
         values = Counter()

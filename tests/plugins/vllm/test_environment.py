@@ -8,7 +8,7 @@ from bench.peers import ROOT
 from bench.vllm_peer import VLLM
 from tests.plugins.rig import installed_with_hicache, python_with_hicache
 
-pytestmark = pytest.mark.plugins
+pytestmark = [pytest.mark.plugins, pytest.mark.timeout(1200)]
 
 
 def test_the_connector_under_vllms_own_scheduler(models, network):

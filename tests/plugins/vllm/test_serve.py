@@ -2,22 +2,31 @@
 
 import re
 import shutil
+from contextlib import closing
 
 import pytest
 
 from bench.servers import wait_until
 from tests.engine.models import random_tokens, save_tiny_model
+from tests.plugins.rig import disk
 from tests.plugins.vllm.conftest import SHAPE
 from tests.plugins.vllm.server import PAGE, Vllm
 
-pytestmark = pytest.mark.plugins
+pytestmark = [pytest.mark.plugins, pytest.mark.timeout(1200)]
 
 PROMPTS = [random_tokens(6 * PAGE + 20, seed) for seed in range(4)]
 STORED = {"store": 6 * PAGE}
 
 
-def disk(folder):
-    return f"disk://{folder}/pages?size=64MiB"
+def assert_other_weights_miss(network, folder, family, prompt, old):
+    """Save them over the model in `folder`, whose disk store has the prompt."""
+    save_tiny_model(folder / "model", family, seed=1, **SHAPE)
+    engine = Vllm(network, folder, folder / "model", disk(folder)).ready()
+    answer = engine.ask(prompt, len(old.tokens))
+    assert answer.hit == {}
+    assert answer.tokens != old.tokens
+    answer.assert_equals(engine.ask(prompt, len(old.tokens), cache_salt="cold"))
+    engine.stop()
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +100,15 @@ def test_a_preempted_request_resumes_from_the_host(world):
 def test_an_aborted_request_leaves_right_pages(world):
     engine, prompt = world[2], random_tokens(6 * PAGE + 20, 20)
     cold = engine.ask(prompt, cache_salt="cold")
-    before = engine.metrics()
-    connection = engine.send(prompt, 290, stream=True)
-    reply = connection.getresponse()
-    reply.readline()
-    reply.close()
-    connection.close()
-    engine.settle()
-    assert (engine.metrics() - before)["generation_tokens_total"] < 290
+
+    def aborted():
+        before = engine.metrics()
+        with closing(engine.send(prompt, 290, stream=True)) as connection, connection.getresponse() as reply:
+            reply.readline()
+        engine.settle()
+        return (engine.metrics() - before)["generation_tokens_total"] < 290
+
+    wait_until(aborted, "an abort before the request's end", 120)
     answer = engine.ask(prompt)
     assert answer.hit == {"host": 6 * PAGE}
     answer.assert_equals(cold)
@@ -137,23 +147,18 @@ def test_other_weights_under_the_same_name_miss(world, network):
     folder, cold, *engines = world
     for engine in engines:
         engine.stop()
-    save_tiny_model(folder / "model", seed=1, **SHAPE)
-    engine = Vllm(network, folder, folder / "model", disk(folder)).ready()
-    answer = engine.ask(PROMPTS[3])
-    assert answer.hit == {}
-    assert answer.tokens != cold[3].tokens
-    answer.assert_equals(engine.ask(PROMPTS[3], cache_salt="cold"))
-    engine.stop()
+    assert_other_weights_miss(network, folder, "llama", PROMPTS[3], cold[3])
 
 
 @pytest.mark.parametrize(("family", "reply"), [("gemma3_text", {"store": PAGE}), ("lfm3", {})])
-def test_a_hybrid_model_hits_on_disk_and_in_redis_after_a_restart(
+def test_a_hybrid_model_hits_on_disk_and_in_redis_after_a_restart_but_not_with_other_weights(
     family, reply, models, network, redis, tmp_path
 ):
     def start():
-        engines = [Vllm(network, tmp_path, models[family], store) for store in (disk(tmp_path), redis.url)]
+        engines = [Vllm(network, tmp_path, model, store) for store in (disk(tmp_path), redis.url)]
         return [engine.ready() for engine in engines]
 
+    model = shutil.copytree(models[family], tmp_path / "model")
     for engine in start():
         cold = engine.ask(PROMPTS[0], 20)
         assert cold.hit == {}
@@ -171,3 +176,4 @@ def test_a_hybrid_model_hits_on_disk_and_in_redis_after_a_restart(
         assert turn.hit == {"host": 6 * PAGE, **reply}
         turn.assert_equals(cold_turn)
         engine.stop()
+    assert_other_weights_miss(network, tmp_path, family, PROMPTS[0], cold)

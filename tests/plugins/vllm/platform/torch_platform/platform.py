@@ -1,3 +1,5 @@
+import os
+
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
@@ -9,6 +11,8 @@ class TorchPlatform(CpuPlatform):
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.parallel_config.worker_cls = "torch_platform.kernels.CPUWorker"
         super().check_and_update_config(vllm_config)
+        # Back to vLLM's default. Spawned, each process would repeat the same slow imports.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
     @classmethod
     def get_cpu_architecture(cls):
