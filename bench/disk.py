@@ -27,7 +27,7 @@ def lookup_cost(folder):
                 keys = map(index_key, SCOPE.keys([b"%d" % i for i in range(first, first + 250)]))
                 with index.changing():
                     places = index.reserve(b"t", 250, 1, lambda *_: True)
-                    index.publish(b"t", 1, zip(keys, places, strict=True))
+                    index.publish(b"t", 1, ((key, 0, place) for key, place in zip(keys, places, strict=True)))
         stores[count] = PageStore(url)
     seconds = {count: [] for count in stores}
     for _ in range(400):

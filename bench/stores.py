@@ -43,9 +43,9 @@ PAGE_BYTES = PAGE * TOKEN_BYTES
 
 
 @contextmanager
-def contender(library, url, tokens):
+def contender(library, tokens, url, *options):
     python = LMCACHE.python() if library == "lmcache" else sys.executable
-    command = [python, Path(__file__).with_name("stores_contender.py"), library, url, str(tokens)]
+    command = [python, Path(__file__).with_name("stores_contender.py"), library, url, str(tokens), *options]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     print(f"Starting {library} on {url}", file=sys.stderr)
     with ExitStack() as stack:
@@ -113,21 +113,27 @@ def measure(kind, tokens, rounds):
         if kind == "disk":
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             url = f"disk://{folder}/hicache?size=64GiB"
-            peers = {"local_disk": f"{folder}/local", "fs://": f"fs://127.0.0.1:0{folder}/fs"}
+            (folder / "fs_direct").mkdir()
+            peers = {
+                "local_disk": [f"{folder}/local"],
+                "local_disk, O_DIRECT": [f"{folder}/local_direct", "use_odirect"],
+                "fs://": [f"fs://127.0.0.1:0{folder}/fs"],
+                "fs://, O_DIRECT": [f"fs://127.0.0.1:0{folder}/fs_direct", "fs_connector_use_odirect"],
+            }
             turns, settle = {"raw": lambda seed: raw_file(folder, data, seed)}, os.sync
         elif kind == "redis":
             server, target = stack.enter_context(Redis()), data.copy()
             url = server.url
-            peers = {f"{name}://": url.replace("redis", name) for name in ("redis", "resp", "valkey")}
+            peers = {f"{name}://": [url.replace("redis", name)] for name in ("redis", "resp", "valkey")}
             turns, settle = {"raw": lambda _: raw_socket(data, target)}, lambda: server.ask("FLUSHALL")
         else:
             servers = stack.enter_context(Mooncake(f"{3 * data.nbytes >> 20}MB"))
             url, peers, turns = servers.url, {}, {}
-        turns["hicache"] = stack.enter_context(contender("hicache", url, tokens))
+        turns["hicache"] = stack.enter_context(contender("hicache", tokens, url))
         if kind == "mooncake":  # After hicache, which has set the environment of Mooncake's client.
             turns["raw"], settle = stack.enter_context(raw_mooncake(servers.master.port, data))
-        for name, peer_url in peers.items():
-            turns[f"LMCache {name}"] = stack.enter_context(contender("lmcache", peer_url, tokens))
+        for name, arguments in peers.items():
+            turns[f"LMCache {name}"] = stack.enter_context(contender("lmcache", tokens, *arguments))
         rates, names = {name: [] for name in turns}, list(turns)
         for seed in range(rounds + 1):
             for name in names[seed % len(names) :] + names[: seed % len(names)]:

@@ -1,4 +1,4 @@
-"""One side of bench/stores.py, in a process of its own: `stores_contender.py LIBRARY URL TOKENS`.
+"""One side of bench/stores.py, in a process of its own: `stores_contender.py LIBRARY URL TOKENS [OPTION]`.
 
 For each seed on its input, it stores an engine's KV, wipes the tensor, loads the KV back, and prints the
 seconds of both. Each side hashes its tokens and looks them up within that time.
@@ -69,7 +69,7 @@ def hicache(url, kv):
     return write, read
 
 
-def lmcache(url, kv):
+def lmcache(url, kv, *options):
     from lmcache.inprocess.v1.cache_engine import LMCacheEngineBuilder
     from lmcache.inprocess.v1.config import LMCacheEngineConfig
     from lmcache.inprocess.v1.gpu_connector.mock_gpu_connector import MockGPUConnector
@@ -89,6 +89,7 @@ def lmcache(url, kv):
                 rows[:, :, start:end].copy_(memory.tensor)
 
     backend = {"remote_url": url} if "://" in url else {"local_disk": url, "max_local_disk_size": 64}
+    backend["extra_config"] = {"save_chunk_meta": False} | dict.fromkeys(options, True) if options else None
     staging_gib = 3 * kv.nbytes / 2**30
     engine = LMCacheEngineBuilder.get_or_create(
         "bench",
@@ -107,7 +108,7 @@ def lmcache(url, kv):
         engine.store(ids)
         while engine.lookup(ids) < len(ids):
             assert time.monotonic() < deadline
-            time.sleep(0.005)
+            time.sleep(0.002)
 
     def read(tokens):
         assert engine.retrieve(tokens.tolist()).all()
@@ -121,13 +122,13 @@ def timed(function, *arguments):
     return time.perf_counter() - started
 
 
-def main(library, url, count):
+def main(library, url, count, *options):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # Whatever a library prints is no answer.
     # The first page is hicache's null block.
     kv = torch.empty(2, LAYERS, PAGE + int(count), HEADS * HEAD_DIM, dtype=torch.bfloat16)
     kv.view(torch.int64).random_()
-    write, read = {"hicache": hicache, "lmcache": lmcache}[library](url, kv)
+    write, read = {"hicache": hicache, "lmcache": lmcache}[library](url, kv, *options)
     original = kv[:, :, PAGE:].view(torch.int16).clone()
     print("null", file=answers)
     for seed in sys.stdin:

@@ -1,10 +1,11 @@
 #include "crc32c.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
 #if defined(__x86_64__)
-#include <nmmintrin.h>
+#include <immintrin.h>
 #define CRC_TARGET __attribute__((target("sse4.2")))
 #define CRC_WORD _mm_crc32_u64
 #define CRC_AVAILABLE __builtin_cpu_supports("sse4.2")
@@ -82,6 +83,56 @@ CRC_TARGET uint32_t advance_in_hardware(uint32_t state, const uint8_t* data, siz
 }
 #endif
 
+#ifdef __x86_64__
+// Carry-less multiplication folds 128 bytes at a time onto the next 128. It works on the registers that a
+// copy loads anyway, so the sum hides behind the wait for memory.
+constexpr size_t kFoldBytes = 128;
+constexpr size_t kLeastFoldedBytes = 4 * kFoldBytes;
+
+bool can_fold(size_t bytes) {
+  return bytes >= kLeastFoldedBytes && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq");
+}
+
+// x to this power, modulo the polynomial.
+consteval int64_t power(int exponent) {
+  uint32_t state = 0x80000000;
+  while (exponent--) state = (state >> 1) ^ (state & 1 ? 0x82F63B78 : 0);
+  return state;
+}
+
+enum class Copy { kNone, kCached, kStreamed };
+
+template <Copy copy>
+[[gnu::target("avx2")]] __m256i load(uint8_t* target, const uint8_t* source, size_t at) {
+  const __m256i value = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + at));
+  if (copy == Copy::kCached) _mm256_storeu_si256(reinterpret_cast<__m256i*>(target + at), value);
+  if (copy == Copy::kStreamed) _mm256_stream_si256(reinterpret_cast<__m256i*>(target + at), value);
+  return value;
+}
+
+template <Copy copy>
+[[gnu::target("avx2,vpclmulqdq")]] uint32_t fold(uint32_t state, uint8_t* target, const uint8_t* source,
+                                                 size_t bytes) {
+  constexpr int64_t low = power(8 * kFoldBytes + 31), high = power(8 * kFoldBytes - 33);
+  const __m256i factors = _mm256_set_epi64x(high, low, high, low);
+  __m256i sums[4];
+  for (int i = 0; i < 4; ++i) sums[i] = load<copy>(target, source, 32 * i);
+  sums[0] ^= _mm256_set_epi64x(0, 0, 0, state);
+  size_t at = kFoldBytes;
+  for (; at + kFoldBytes <= bytes; at += kFoldBytes) {
+    for (int i = 0; i < 4; ++i) {
+      sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
+                _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^ load<copy>(target, source, at + 32 * i);
+    }
+  }
+  uint8_t rest[2 * kFoldBytes];
+  std::memcpy(rest, sums, kFoldBytes);
+  std::memcpy(rest + kFoldBytes, source + at, bytes - at);
+  if (copy != Copy::kNone) std::memcpy(target + at, rest + kFoldBytes, bytes - at);
+  return advance_in_hardware(0, rest, kFoldBytes + bytes - at);
+}
+#endif
+
 }  // namespace
 
 uint32_t crc32c_portable(uint32_t crc, const void* data, size_t bytes) {
@@ -89,10 +140,40 @@ uint32_t crc32c_portable(uint32_t crc, const void* data, size_t bytes) {
 }
 
 uint32_t crc32c(uint32_t crc, const void* data, size_t bytes) {
+#ifdef __x86_64__
+  if (can_fold(bytes)) return ~fold<Copy::kNone>(~crc, nullptr, static_cast<const uint8_t*>(data), bytes);
+#endif
 #ifdef CRC_WORD
   if (CRC_AVAILABLE) return ~advance_in_hardware(~crc, static_cast<const uint8_t*>(data), bytes);
 #endif
   return crc32c_portable(crc, data, bytes);
+}
+
+uint32_t crc32c_copy(uint32_t crc, void* target, const void* source, size_t bytes) {
+#ifdef __x86_64__
+  if (can_fold(bytes))
+    return ~fold<Copy::kCached>(~crc, static_cast<uint8_t*>(target), static_cast<const uint8_t*>(source),
+                                bytes);
+#endif
+  return crc32c(crc, std::memcpy(target, source, bytes), bytes);
+}
+
+uint32_t crc32c_stream(uint32_t crc, void* target, const void* source, size_t bytes) {
+#ifdef __x86_64__
+  const size_t head = std::min<size_t>(bytes, -reinterpret_cast<uintptr_t>(target) % 64);
+  if (can_fold(bytes - head)) {
+    return ~fold<Copy::kStreamed>(~crc32c_copy(crc, target, source, head),
+                                  static_cast<uint8_t*>(target) + head,
+                                  static_cast<const uint8_t*>(source) + head, bytes - head);
+  }
+#endif
+  return crc32c_copy(crc, target, source, bytes);
+}
+
+void end_streams() {
+#ifdef __x86_64__
+  _mm_sfence();
+#endif
 }
 
 }  // namespace hicache

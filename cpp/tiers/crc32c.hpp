@@ -10,4 +10,10 @@ namespace hicache {
 uint32_t crc32c(uint32_t crc, const void* data, size_t bytes);
 uint32_t crc32c_portable(uint32_t crc, const void* data, size_t bytes);
 
+// Both copy the bytes that they sum. A stream writes past the CPU's cache, which spares reading the target
+// first. Other threads are sure to see it only after `end_streams`.
+uint32_t crc32c_copy(uint32_t crc, void* target, const void* source, size_t bytes);
+uint32_t crc32c_stream(uint32_t crc, void* target, const void* source, size_t bytes);
+void end_streams();
+
 }  // namespace hicache

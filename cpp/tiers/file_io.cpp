@@ -2,101 +2,148 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
-#include <memory>
 #include <string>
+
+#include "crc32c.hpp"
 
 namespace hicache {
 namespace {
 
-constexpr int kMaxVectors = 1024;
-constexpr int64_t kSectorBytes = 4096;
+constexpr int64_t kCachedPieceBytes = 256 << 10;  // Stays in a core's own cache.
 
-template <class Call>
-int transfer(Call call, int fd, std::vector<Span> memory, std::span<const Span> file) {
-  std::erase_if(memory, [](const Span& span) { return span.bytes == 0; });
-  auto next = memory.begin();
-  for (Span range : file) {
-    while (range.bytes > 0 && next != memory.end()) {
-      iovec vectors[kMaxVectors];
-      int count = 0;
-      int64_t room = range.bytes;
-      for (auto span = next; span != memory.end() && room > 0 && count < kMaxVectors; ++span) {
-        int64_t bytes = std::min(room, span->bytes);
-        vectors[count++] = {reinterpret_cast<void*>(span->start), static_cast<size_t>(bytes)};
-        room -= bytes;
+// The objects as one stream of bytes: where it lies in the file, and what it is in memory.
+class Stream {
+ public:
+  explicit Stream(std::span<FileObject> objects) {
+    for (FileObject& object : objects) {
+      int64_t padding = 0;
+      for (const Span& range : object.file) {
+        if (ranges_.empty() || ranges_.back().start + ranges_.back().bytes != range.start) {
+          ranges_.push_back({range.start, 0});
+        }
+        ranges_.back().bytes += range.bytes;
+        padding += range.bytes;
       }
-      int64_t moved = call(fd, vectors, count, range.start);
-      if (moved < 0 && errno == EINTR) continue;
-      if (moved <= 0) return moved < 0 ? errno : ENODATA;
-      range = {range.start + moved, range.bytes - moved};
-      while (moved > 0 && moved >= next->bytes) moved -= next++->bytes;
-      if (moved > 0) *next = {next->start + moved, next->bytes - moved};
+      for (const Span& span : object.memory) {
+        parts_.push_back({reinterpret_cast<char*>(span.start), span.bytes, &object.sum});
+        padding -= span.bytes;
+      }
+      parts_.push_back({nullptr, padding, nullptr});
     }
   }
-  return next == memory.end() ? 0 : ENODATA;
+
+  // Calls move(piece) for each piece of the file in turn, up to the first error.
+  template <class Move>
+  int for_pieces(int64_t most_bytes, Move move) const {
+    for (const Span& range : ranges_) {
+      for (int64_t at = range.start, end = at + range.bytes; at < end;) {
+        // The page cache keeps a piece as one folio only if it is aligned.
+        const int64_t bytes = end - at <= most_bytes ? end - at : most_bytes - at % most_bytes;
+        if (const int error = move(Span{at, bytes})) return error;
+        at += bytes;
+      }
+    }
+    return 0;
+  }
+
+  // Calls copy(memory, buffer, bytes, sum) for each part of the next bytes. Padding has no sum.
+  template <class Copy>
+  void for_parts(char* buffer, int64_t bytes, Copy copy) {
+    while (bytes) {
+      const Part& part = parts_[next_];
+      const int64_t taken = std::min(bytes, part.bytes - done_);
+      copy(part.sum ? part.memory + done_ : nullptr, buffer, taken, part.sum);
+      buffer += taken, bytes -= taken, done_ += taken;
+      if (done_ == part.bytes) ++next_, done_ = 0;
+    }
+  }
+
+ private:
+  struct Part {
+    char* memory;
+    int64_t bytes;
+    uint32_t* sum;
+  };
+  std::vector<Span> ranges_;
+  std::vector<Part> parts_;
+  size_t next_ = 0;
+  int64_t done_ = 0;
+};
+
+template <class Call>
+int transfer(Call call, int fd, char* bytes, Span range) {
+  for (int64_t done = 0; done < range.bytes;) {
+    const int64_t moved = call(fd, bytes + done, range.bytes - done, range.start + done);
+    if (moved > 0) {
+      done += moved;
+    } else if (moved == 0 || errno != EINTR) {
+      return moved < 0 ? errno : ENODATA;
+    }
+  }
+  return 0;
 }
 
 #ifdef __linux__
 bool is_cached(int fd, int64_t offset) {
-  void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, fd, offset - offset % getpagesize());
-  if (page == MAP_FAILED) return true;
   unsigned char resident = 1;
+  void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, fd, offset);
+  if (page == MAP_FAILED) return true;
   mincore(page, 1, &resident);
   munmap(page, 1);
   return resident & 1;
 }
 
-// As preadv, for a file opened with O_DIRECT, which wants whole sectors in aligned memory.
-ssize_t read_through_sectors(int fd, const iovec* vectors, int count, int64_t offset) {
-  struct alignas(kSectorBytes) Buffer {
-    char bytes[1 << 20];
-  };
-  thread_local const std::unique_ptr<Buffer> buffer(new Buffer);
-  size_t wanted = 0;
-  for (int i = 0; i < count; ++i) wanted += vectors[i].iov_len;
-  size_t rounded = std::min(sizeof(Buffer), (wanted + kSectorBytes - 1) / kSectorBytes * kSectorBytes);
-  ssize_t got = pread(fd, buffer->bytes, rounded, offset), copied = 0;
-  for (int i = 0; i < count && copied < got; ++i) {
-    size_t bytes = std::min<size_t>(vectors[i].iov_len, got - copied);
-    std::memcpy(vectors[i].iov_base, buffer->bytes + copied, bytes);
-    copied += bytes;
-  }
-  return got < 0 ? got : copied;
-}
-
-// Filling the page cache is several times slower than the disk. False leaves the work to a plain read.
-bool read_if_cold(int fd, std::span<const Span> memory, std::span<const Span> file) {
-  if (file.empty() || is_cached(fd, file[0].start)) return false;
-  int direct = open(("/proc/self/fd/" + std::to_string(fd)).c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
-  if (direct < 0) return false;
-  int error = transfer(read_through_sectors, direct, {memory.begin(), memory.end()}, file);
-  close(direct);
-  return !error;
+// Filling the page cache is several times slower than the disk. Negative if a plain read should do.
+int open_if_cold(int fd, int64_t offset) {
+  if (is_cached(fd, offset)) return -1;
+  return open(("/proc/self/fd/" + std::to_string(fd)).c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
 }
 #else
-bool read_if_cold(int, std::span<const Span>, std::span<const Span>) { return false; }
+int open_if_cold(int, int64_t) { return -1; }
 #endif
 
 }  // namespace
 
-int read_object(int fd, std::span<const Span> memory, std::span<const Span> file) noexcept {
-  if (read_if_cold(fd, memory, file)) return 0;
-  return transfer(preadv, fd, {memory.begin(), memory.end()}, file);
+Buffer::Buffer() {
+#ifdef MADV_HUGEPAGE
+  madvise(bytes, sizeof bytes, MADV_HUGEPAGE);
+#endif
 }
 
-int write_object(int fd, std::span<const Span> memory, std::span<const Span> file) noexcept {
-  // Ending inside a sector would make the kernel read the rest of it from the disk first.
-  static const char zeros[kSectorBytes] = {};
-  int64_t bytes = 0;
-  for (const Span& span : memory) bytes += span.bytes;
-  std::vector<Span> padded(memory.begin(), memory.end());
-  padded.push_back({reinterpret_cast<int64_t>(zeros), -bytes & (kSectorBytes - 1)});
-  return transfer(pwritev, fd, std::move(padded), file);
+int read_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcept {
+  const int direct = open_if_cold(fd, objects[0].file[0].start);
+  Stream stream(objects);
+  const int error = stream.for_pieces(direct < 0 ? kCachedPieceBytes : kBufferBytes, [&](Span piece) {
+    if (direct < 0 || transfer(pread, direct, buffer.bytes, piece)) {
+      if (const int error = transfer(pread, fd, buffer.bytes, piece)) return error;
+    }
+    stream.for_parts(buffer.bytes, piece.bytes, [](char* memory, char* from, size_t bytes, uint32_t* sum) {
+      if (sum) *sum = crc32c_stream(*sum, memory, from, bytes);
+    });
+    return 0;
+  });
+  end_streams();
+  if (direct >= 0) close(direct);
+  return error;
+}
+
+int write_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcept {
+  Stream stream(objects);
+  return stream.for_pieces(kCachedPieceBytes, [&](Span piece) {
+    stream.for_parts(buffer.bytes, piece.bytes, [](char* memory, char* to, size_t bytes, uint32_t* sum) {
+      if (sum) {
+        *sum = crc32c_copy(*sum, to, memory, bytes);
+      } else {
+        std::memset(to, 0, bytes);
+      }
+    });
+    return transfer(pwrite, fd, buffer.bytes, piece);
+  });
 }
 
 }  // namespace hicache

@@ -1,14 +1,18 @@
 // The Python bindings. Each call takes a whole batch, and releases the GIL once.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cerrno>
+#include <memory>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
 #include "copy.hpp"
 #include "crc32c.hpp"
 #include "file_io.hpp"
-#include "spans.hpp"
+#include "parallel.hpp"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -16,15 +20,36 @@ using namespace py::literals;
 namespace hicache {
 namespace {
 
-py::array_t<uint32_t> checksums(const std::vector<std::string>& keys, const Int64Array& spans, size_t threads,
-                                bool portable) {
-  Objects objects(spans, keys.size());
+using Keys = std::vector<std::string>;
+using Spans = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
+using Ranges = std::vector<std::pair<int64_t, int64_t>>;
+
+// Each object's spans, as a view of the array.
+std::vector<std::span<const Span>> split(const Spans& array, size_t count) {
+  if (array.ndim() != 3 || array.shape(2) != 2 || static_cast<size_t>(array.shape(0)) != count)
+    throw std::invalid_argument("spans must have the shape [objects, spans, 2]");
+  const size_t width = array.shape(1);
+  std::vector<std::span<const Span>> objects;
+  for (size_t i = 0; i < count; ++i)
+    objects.emplace_back(reinterpret_cast<const Span*>(array.data()) + i * width, width);
+  return objects;
+}
+
+int64_t total_bytes(std::span<const Span> spans) {
+  int64_t bytes = 0;
+  for (const Span& span : spans) bytes += span.bytes;
+  return bytes;
+}
+
+py::array_t<uint32_t> checksums(const Keys& keys, const Spans& spans, size_t most_threads, bool portable) {
+  const auto objects = split(spans, keys.size());
+  const size_t bytes = objects.empty() ? 0 : objects.size() * total_bytes(objects[0]);
   py::array_t<uint32_t> result(keys.size());
   uint32_t* sums = result.mutable_data();
   auto add = portable ? crc32c_portable : crc32c;
   {
     py::gil_scoped_release released;
-    objects.for_each(threads, [&](size_t i) {
+    in_parallel(keys.size(), useful_threads(most_threads, keys.size(), bytes), [&](size_t i, size_t) {
       uint32_t sum = add(0, keys[i].data(), keys[i].size());
       for (const Span& span : objects[i]) sum = add(sum, reinterpret_cast<void*>(span.start), span.bytes);
       sums[i] = sum;
@@ -33,20 +58,56 @@ py::array_t<uint32_t> checksums(const std::vector<std::string>& keys, const Int6
   return result;
 }
 
-using Ranges = std::vector<std::pair<int64_t, int64_t>>;
+// Buffers are kept, since fresh memory costs more than a small read. The GIL guards the spare ones.
+class Buffers {
+ public:
+  explicit Buffers(size_t count) {
+    for (; taken_.size() < count && !spare().empty(); spare().pop_back())
+      taken_.push_back(std::move(spare().back()));
+    while (taken_.size() < count) taken_.push_back(std::make_unique<Buffer>());
+  }
+  ~Buffers() { std::move(taken_.begin(), taken_.end(), std::back_inserter(spare())); }
+  Buffer& operator[](size_t i) const { return *taken_[i]; }
 
+ private:
+  using List = std::vector<std::unique_ptr<Buffer>>;
+  static List& spare() {
+    static List* list = new List;  // Never destroyed: a daemon thread may outlast main.
+    return *list;
+  }
+  List taken_;
+};
+
+// Each object's errno, and its checksum. One whose ranges are too short is passed over, with ENODATA.
 template <auto move>
-std::vector<int> move_objects(int fd, const Int64Array& spans, const std::vector<Ranges>& ranges,
-                              size_t threads) {
-  Objects objects(spans, ranges.size());
-  std::vector<int> errors(ranges.size());
+std::vector<std::pair<int, uint32_t>> move_objects(int fd, const Keys& keys, const Spans& spans,
+                                                   const std::vector<Ranges>& ranges, size_t most_threads) {
+  if (ranges.size() != keys.size()) throw std::invalid_argument("give one list of ranges for each key");
+  const auto memory = split(spans, keys.size());
+  std::vector<FileObject> objects(keys.size());
+  std::vector<std::span<FileObject>> groups;  // Each fills about one buffer.
+  int64_t bytes = 0, room = 0;
+  for (size_t i = 0; i < keys.size(); ++i) {
+    FileObject& object = objects[i] = {memory[i], {}, crc32c(0, keys[i].data(), keys[i].size())};
+    for (auto [offset, length] : ranges[i]) object.file.push_back({offset, length});
+    const int64_t file_bytes = total_bytes(object.file);
+    if (file_bytes <= 0 || file_bytes < total_bytes(object.memory)) {
+      room = 0;
+      continue;
+    }
+    if (file_bytes > room) groups.emplace_back(&object, 0), room = kBufferBytes;
+    groups.back() = {groups.back().data(), groups.back().size() + 1};
+    bytes += file_bytes, room -= file_bytes;
+  }
+  std::vector<std::pair<int, uint32_t>> results(keys.size(), {ENODATA, 0});
+  const size_t threads = useful_threads(most_threads, groups.size(), bytes);
+  const Buffers buffers(threads);
   py::gil_scoped_release released;
-  objects.for_each(threads, [&](size_t i) {
-    std::vector<Span> file;
-    for (auto [offset, bytes] : ranges[i]) file.push_back({offset, bytes});
-    errors[i] = move(fd, objects[i], file);
+  in_parallel(groups.size(), threads, [&](size_t group, size_t thread) {
+    const int error = move(fd, groups[group], buffers[thread]);
+    for (const FileObject& object : groups[group]) results[&object - objects.data()] = {error, object.sum};
   });
-  return errors;
+  return results;
 }
 
 }  // namespace
@@ -57,6 +118,6 @@ PYBIND11_MODULE(_native, m) {
   m.doc() = "The native half of hicache.tiers.";
   bind_copy(m);
   m.def("checksums", checksums, "keys"_a, "spans"_a, "threads"_a, "portable"_a = false);
-  m.def("read_objects", move_objects<read_object>, "fd"_a, "spans"_a, "ranges"_a, "threads"_a);
-  m.def("write_objects", move_objects<write_object>, "fd"_a, "spans"_a, "ranges"_a, "threads"_a);
+  m.def("read_objects", move_objects<read_objects>, "fd"_a, "keys"_a, "spans"_a, "ranges"_a, "threads"_a);
+  m.def("write_objects", move_objects<write_objects>, "fd"_a, "keys"_a, "spans"_a, "ranges"_a, "threads"_a);
 }

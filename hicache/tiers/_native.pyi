@@ -1,15 +1,18 @@
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Ranges: TypeAlias = Sequence[tuple[int, int]]
 
 def checksums(
     keys: Sequence[str], spans: NDArray[np.int64], threads: int, portable: bool = False
 ) -> NDArray[np.uint32]: ...
 def read_objects(
-    fd: int, spans: NDArray[np.int64], ranges: Sequence[Sequence[tuple[int, int]]], threads: int
-) -> list[int]: ...
+    fd: int, keys: Sequence[str], spans: NDArray[np.int64], ranges: Sequence[_Ranges], threads: int
+) -> list[tuple[int, int]]: ...
 def write_objects(
-    fd: int, spans: NDArray[np.int64], ranges: Sequence[Sequence[tuple[int, int]]], threads: int
-) -> list[int]: ...
+    fd: int, keys: Sequence[str], spans: NDArray[np.int64], ranges: Sequence[_Ranges], threads: int
+) -> list[tuple[int, int]]: ...
 def copy_plan(segments: NDArray[np.int64], index: NDArray[np.int64], threads: int) -> None: ...

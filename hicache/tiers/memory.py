@@ -22,6 +22,8 @@ Views: TypeAlias = dict[int, dict[str, torch.Tensor]]
 Buffers: TypeAlias = Mapping[str, Mapping[int, Mapping[str, torch.Tensor]]]
 Where: TypeAlias = Literal["device", "host", "rows"]
 
+_LONG_RUN_BYTES = 2048
+
 
 class Memory:
     def __init__(self, layout: Layout, sizes: Sizes, device: torch.device, buffers: Buffers | None) -> None:
@@ -59,6 +61,24 @@ class Memory:
 
     def plan(self, name: str, target: Where, to: Sequence[int], source: Where, of: Sequence[int]) -> Plan:
         return Plan(self.segments(name, target, source), self.index(name, (target, to), (source, of)))
+
+    def spans(self, name: str, where: Literal["device", "host"], blocks: Sequence[int]) -> Table:
+        """`[pages, spans, 2]`: the address and length of each run of each page."""
+        _, lengths, addresses, strides, columns = self._places[name, where].runs.T
+        index = self.index(name, (where, blocks))
+        spans = np.empty((len(index), len(lengths), 2), np.int64)
+        spans[:, :, 0] = addresses + index[:, columns] * strides
+        spans[:, :, 1] = lengths
+        return spans
+
+    def suits_a_store(self, name: str) -> bool:
+        """Whether a store could move a component's device pages itself: a CPU's, in long runs with no gap."""
+        lengths, part = self._places[name, "device"].runs[:, 1], self.layout.components[name]
+        return (
+            self.device_tensors[0].is_cpu
+            and int(lengths.sum()) == part.nbytes
+            and len(lengths) <= max(part.blocks, part.nbytes // _LONG_RUN_BYTES)
+        )
 
     def release(self) -> None:
         self.host, self.device_tensors, self.views = torch.empty(0), [], {}

@@ -16,19 +16,19 @@ from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from hicache.errors import ClosedError, InputError
 from hicache.orders import Fault
-from hicache.tiers import _native
 from hicache.tiers.breaker import Breaker, StoreDownError
-from hicache.tiers.stores.protocol import BATCH_KEYS, THREADS, Spans, Store, object_bytes
+from hicache.tiers.stores.checked import CheckingStore, Trailers
+from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, object_bytes
 from hicache.tiers.stores.url import open_store, redact
 
 T = TypeVar("T")
 
 FORMAT = 1
-_BATCH_BYTES = 16 << 20  # Small enough to be checksummed while it is still in the CPU's cache.
+_BATCH_BYTES = 32 << 20
 _COUNTERS = ("read_pages", "read_bytes", "written_pages", "written_bytes", "corrupt_pages", "dropped_pages")
 
 
@@ -72,6 +72,8 @@ class PageStore:
             )
         self._owned = isinstance(store, str)
         self._store = open_store(store) if isinstance(store, str) else store
+        self._checked = self._store if isinstance(self._store, CheckingStore) else Trailers(self._store)
+        self._takes_any_spans = self._store.takes_any_spans()
         self._breaker = Breaker(redact(store) if isinstance(store, str) else type(store).__name__, clock)
         self._lock = threading.Lock()
         self._counts = Counter(dict.fromkeys(_COUNTERS, 0))
@@ -162,10 +164,8 @@ class PageStore:
 
     def _read(self, keys: list[str], spans: Spans) -> Result:
         page_bytes = object_bytes(spans)
-        stored = np.zeros(len(keys), "<u4")
-        sizes = self._call(self._store.read, keys, _with_trailers(spans, stored))
-        sums = _native.checksums(keys, spans, THREADS)
-        good = [size == page_bytes + 4 and match for size, match in zip(sizes, sums == stored, strict=True)]
+        sizes = self._call(self._checked.read, keys, spans)
+        good = [size == page_bytes for size in sizes]
         corrupt = [
             key for key, size, ok in zip(keys, sizes, good, strict=True) if size is not None and not ok
         ]
@@ -184,8 +184,7 @@ class PageStore:
         stored = np.array([False] * len(keys) if overwrite else self._call(self._store.contains, keys), bool)
         if (absent := np.flatnonzero(~stored)).size:
             keys, spans = [keys[i] for i in absent], spans[absent]
-            sums = _native.checksums(keys, spans, THREADS).astype("<u4")
-            stored[absent] = self._call(self._store.write, keys, _with_trailers(spans, sums))
+            stored[absent] = self._call(self._checked.write, keys, spans)
             written = int(stored[absent].sum())
             self._count(written_pages=written, written_bytes=written * object_bytes(spans))
         return Result(_leading(stored.tolist()), None if stored.all() else "dropped")
@@ -203,14 +202,12 @@ def _prefix(identity: str) -> str:
 
 def _batches(keys: list[str], size: int) -> Iterator[slice]:
     """Consecutive batches, none of which holds a key twice."""
-    start, seen = 0, set[str]()
-    for i, key in enumerate(keys):
-        if key in seen or len(seen) == size:
-            yield slice(start, i)
-            start, seen = i, set()
-        seen.add(key)
-    if seen:
-        yield slice(start, len(keys))
+    start = 0
+    while batch := keys[start : start + size]:
+        while len(set(batch)) < len(batch):
+            del batch[len(set(batch)) :]
+        yield slice(start, start + len(batch))
+        start += len(batch)
 
 
 def _checked(given: ArrayLike, pages: int) -> Spans:
@@ -227,14 +224,6 @@ def _checked(given: ArrayLike, pages: int) -> Spans:
             f"spans holds {spans.min()}, in pages of {sizes.min()} to {sizes.max()} bytes; {wanted}"
         )
     return spans
-
-
-def _with_trailers(spans: Spans, sums: NDArray[np.uint32]) -> Spans:
-    objects = np.empty((len(spans), spans.shape[1] + 1, 2), np.int64)
-    objects[:, :-1] = spans
-    objects[:, -1, 0] = sums.ctypes.data + sums.itemsize * np.arange(len(sums))
-    objects[:, -1, 1] = sums.itemsize
-    return objects
 
 
 def _leading(flags: Sequence[bool]) -> int:

@@ -2,13 +2,12 @@
 
 A job ends its order only when the store's call has returned and its copies have ended, whatever failed or was
 cancelled. Pages move in batches, so that a cancel is soon obeyed and the store overlaps with the device.
+A GPU's pages pass through host memory. A CPU's go straight to and from a store that takes any spans.
 """
 
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, Clear, Lookup, Read, Touch, Write
@@ -17,9 +16,12 @@ from hicache.tiers.ledger import Ledger, Ticket
 from hicache.tiers.lookup import find_boundary
 from hicache.tiers.memory import Memory
 from hicache.tiers.page_store import PageStore, Result, Scope
-from hicache.tiers.stores import Spans, Store
+from hicache.tiers.plans import Plan
+from hicache.tiers.stores import Store
 
 StoreOrder: TypeAlias = Lookup | Read | Write | Touch | Clear
+_Batch: TypeAlias = tuple[list[bytes], list[int], Sequence[int]]
+"""Hashes, device blocks and host blocks."""
 
 _log = logging.getLogger("hicache")
 
@@ -27,7 +29,7 @@ _SLOTS = LANE_WIDTHS["read"] + LANE_WIDTHS["write"]
 _LANES: dict[type, Lane] = {Lookup: "lookup", Read: "read", Write: "write", Touch: "write", Clear: "write"}
 
 BATCH_BYTES = 8 << 20
-"""Pages on their way to or from the device go in batches that stay in the CPU's cache."""
+"""Pages that are copied to or from the device go in batches that stay in the CPU's cache."""
 
 
 def staging_blocks(layout: Layout) -> int:
@@ -53,6 +55,9 @@ class StoreJobs:
         }
         self._store = PageStore(store, clock=executor.now)
         self._store.register(memory.host.data_ptr(), memory.host.numel())
+        self._unstaged = set(
+            filter(memory.suits_a_store, self._descriptors if self._store._takes_any_spans else ())
+        )
 
     def start(self, order: StoreOrder, computed: Event | None, backed_up: Event | None) -> None:
         """`computed` ends the model's work ahead of this order, and `backed_up` the backups."""
@@ -105,6 +110,9 @@ class StoreJobs:
         ticket.pages, ticket.seen = yield from find_boundary(order, spec, page_size, probe)
 
     def _move(self, ticket: Ticket, order: Read | Write, computed: Event | None) -> Job:
+        if not order.host and order.component in self._unstaged:
+            yield from self._move_unstaged(ticket, order, computed)
+            return
         stream = self._executor.stream("read" if isinstance(order, Read) else "write")
         if computed and order.device:
             stream.wait(computed)
@@ -117,18 +125,37 @@ class StoreJobs:
         finally:
             self._slots.append(slot)
 
+    def _move_unstaged(self, ticket: Ticket, order: Read | Write, computed: Event | None) -> Job:
+        name, scope = order.component, self._scope(order, order.component)
+        if computed:
+            yield computed
+        for hashes, device, _ in self._batches(order, 4 * BATCH_BYTES):
+            if not _goes_on(ticket):
+                return
+            yield None
+            spans = self._memory.spans(name, "device", device)
+            if isinstance(order, Write):
+                result = self._store.write(scope, hashes, spans, overwrite=order.overwrite)
+            elif (result := self._store.read(scope, hashes, spans)).fault:
+                # Damaged bytes may be NaN, which would spoil attention even from behind a mask.
+                failed = device[result.pages * self._layout.components[name].blocks :]
+                index, stream = self._memory.index(name, ("device", failed)), self._executor.stream("read")
+                stream.copy(Plan(self._memory.segments(name, "device", None), index))
+                yield stream.record()
+            self._advance(ticket, name, result)
+
     def _read(self, ticket: Ticket, order: Read, stream: Stream, slot: range) -> Job:
         name, scope = order.component, self._scope(order, order.component)
         blocks = self._layout.components[name].blocks
         emptied: dict[int, Event] = {}
         try:
-            for hashes, device, host in self._batches(order, slot):
+            for hashes, device, host in self._staged_batches(order, slot):
                 if host[0] in emptied:
                     yield emptied[host[0]]
                 if not _goes_on(ticket):
                     break
                 yield None
-                result = self._store.read(scope, hashes, self._spans(name, host))
+                result = self._store.read(scope, hashes, self._memory.spans(name, "host", host))
                 if device and (good := result.pages * blocks):
                     stream.copy(self._memory.plan(name, "device", device[:good], "host", host[:good]))
                     if not order.host:
@@ -141,40 +168,35 @@ class StoreJobs:
 
     def _write(self, ticket: Ticket, order: Write, stream: Stream, slot: range) -> Job:
         name, scope = order.component, self._scope(order, order.component)
-        for hashes, device, host in self._batches(order, slot):
+        for hashes, device, host in self._staged_batches(order, slot):
             if not _goes_on(ticket):
                 return
             if device:
                 stream.copy(self._memory.plan(name, "host", host, "device", device))
                 yield stream.record()
             yield None
-            result = self._store.write(scope, hashes, self._spans(name, host), overwrite=order.overwrite)
+            result = self._store.write(
+                scope, hashes, self._memory.spans(name, "host", host), overwrite=order.overwrite
+            )
             self._advance(ticket, name, result)
 
-    def _batches(
-        self, order: Read | Write, slot: range
-    ) -> Iterator[tuple[list[bytes], list[int], Sequence[int]]]:
-        """Each batch's hashes, device blocks and host blocks. Staged batches take turns in the slot."""
+    def _batches(self, order: Read | Write, batch_bytes: int) -> Iterator[_Batch]:
         blocks = self._layout.components[order.component].blocks
-        batch_bytes = BATCH_BYTES if order.device else 4 * BATCH_BYTES
         pages = max(1, batch_bytes // (blocks * self._layout.block_bytes))
         hashes = _split(order.hashes)
-        for turn, first in enumerate(range(0, len(hashes), pages)):
-            batch = hashes[first : first + pages]
-            cut = slice(first * blocks, (first + len(batch)) * blocks)
-            if order.host:
-                yield batch, order.device[cut], order.host[cut]
-            else:
-                at = turn % (len(slot) // (pages * blocks)) * pages * blocks
-                yield batch, order.device[cut], slot[at : at + len(batch) * blocks]
+        for first in range(0, len(hashes), pages):
+            cut = slice(first * blocks, (first + pages) * blocks)
+            yield hashes[first : first + pages], order.device[cut], order.host[cut]
 
-    def _spans(self, name: str, host: Sequence[int]) -> Spans:
-        used = self._layout.components[name].used_bytes
-        spans = np.empty((len(host) // len(used), len(used), 2), np.int64)
-        offsets = np.array(host, np.int64).reshape(-1, len(used)) * self._layout.block_bytes
-        spans[:, :, 0] = self._memory.host.data_ptr() + offsets
-        spans[:, :, 1] = used
-        return spans
+    def _staged_batches(self, order: Read | Write, slot: range) -> Iterator[_Batch]:
+        """Batches that were given no host blocks take turns in the slot."""
+        at = width = 0
+        for hashes, device, host in self._batches(order, BATCH_BYTES if order.device else 4 * BATCH_BYTES):
+            width = width or len(device)  # A short last batch begins where a whole one would.
+            if at + width > len(slot):
+                at = 0
+            yield hashes, device, host or slot[at : at + len(device)]
+            at += len(device)
 
     def _scope(self, order: StoreOrder, name: str) -> Scope:
         return Scope(order.identity, self._descriptors[name])

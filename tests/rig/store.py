@@ -10,13 +10,15 @@ class FaultyStore(MemoryStore):
     """`objects` maps keys to bytes, and `calls` logs each call as (method, keys).
 
     Set `down` to make every call raise, and `full` to drop writes. With threads, `pause` blocks calls until
-    `resume`; a `SimExecutor(store=...)` holds its jobs at the same point.
+    `resume`; a `SimExecutor(store=...)` holds its jobs at the same point. With `any_spans`, a worker that is
+    made afterwards stages no pages.
     """
 
     def __init__(self):
         super().__init__()
         self.down = False
         self.full = False
+        self.any_spans = False
         self.calls = []
         self.blocked = threading.Semaphore(0)
         self._failures = Counter()
@@ -53,6 +55,9 @@ class FaultyStore(MemoryStore):
 
     def swap(self, key, other):
         self.objects[key], self.objects[other] = self.objects[other], self.objects[key]
+
+    def takes_any_spans(self):
+        return self.any_spans
 
     def contains(self, keys):
         self._enter("contains", keys)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 
+import numpy as np
 import pytest
 
 from hicache import InputError
@@ -41,7 +42,7 @@ class TestConformanceWithAColdPageCache(TestConformance):
 
 
 DOWN = Result(0, "down")
-PAGE_BYTES = 65_532  # With its checksum, four extents.
+PAGE_BYTES = 65_536  # Four extents.
 forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
@@ -145,7 +146,7 @@ def test_mixed_sizes_keep_every_extent_accounted_for_and_the_cap(folder, size_by
     with opened(folder, f"size={size_bytes}") as pages:
         for i in range(250):
             # The smallest pages are the index's worst case.
-            shape = rng.choice([(200, 10), (200, 10), (3, 16_380), (3, 16_381), (2, 200_000)])
+            shape = rng.choice([(200, 10), (200, 10), (3, 16_384), (3, 16_385), (2, 200_000)])
             chains.append(Chain(i, *shape))
             assert chains[-1].write(pages).pages > 0
             other = rng.choice(chains[-30:])
@@ -322,6 +323,21 @@ def test_a_damaged_file_is_a_miss_and_the_page_is_written_anew(folder, name, dam
         assert chain.round_trips(pages)
 
 
+@pytest.mark.parametrize("damage", ["flipped", "swapped"])
+def test_a_damaged_page_spoils_none_of_its_neighbours(folder, damage):
+    chain = Chain("neighbours", 100, PAGE_BYTES)
+    with opened(folder, "size=16MiB") as pages:
+        chain.write(pages)
+        file = np.memmap(folder / "pages", np.uint8, shape=chain.data.shape)
+        if damage == "flipped":
+            file[[40, 70], [0, -1]] ^= 1
+        else:
+            file[[40, 70]] = file[[70, 40]]
+        assert chain.read(pages) == Result(40, "corrupt")
+        assert chain.stored(pages) == tuple(i not in (40, 70) for i in range(100))
+        assert chain.round_trips(pages) and pages.stats()["written_pages"] == 102
+
+
 def test_a_store_heals_when_its_index_breaks_or_its_folder_goes_while_it_runs(folder):
     chain = Chain("live")
     with opened(folder) as pages:
@@ -361,14 +377,6 @@ with PageStore(f"disk://{{folder}}?size=1GiB", clock=count().__next__) as pages:
     works = shutil.which("unshare") and not subprocess.run([*mounted, "true"]).returncode
     require(None if works else "this test on a Linux that allows `unshare -rm`")
     subprocess.run([*mounted, sys.executable, "-c", program], check=True)
-
-
-def test_a_newer_format_is_left_untouched(folder):
-    folder.mkdir()
-    (folder / "hicache.json").write_text('{"format": 2}')
-    with pytest.raises(InputError, match=r"format 2, .* only 1; it was left untouched"):
-        open_store(f"disk://{folder}")
-    assert {p.name: p.read_text() for p in folder.iterdir()} == {"hicache.json": '{"format": 2}'}
 
 
 @pytest.mark.parametrize("name", ["pages", "index", "owners/notes"])

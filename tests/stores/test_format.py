@@ -6,15 +6,18 @@ import struct
 import tarfile
 from pathlib import Path
 
+import lmdb
 import numpy as np
 import pytest
+import redis
 import torch
 
-from hicache import FullAttention, HiCache, ModelSpec
+from bench.servers import Redis, missing_for_redis
+from hicache import FullAttention, HiCache, InputError, ModelSpec
 from hicache.tiers import _native
 from hicache.tiers.page_store import PageStore, Result, Scope
 from tests.stores.memory import MemoryStore
-from tests.stores.rig import spans_of
+from tests.stores.rig import require, spans_of
 
 GOLDEN = Path(__file__).parent / "golden"
 PAGE = json.loads((GOLDEN / "page.json").read_text())
@@ -62,21 +65,97 @@ def test_a_cache_writes_the_golden_page():
     assert store.objects == {PAGE["key"]: bytes.fromhex(PAGE["object"])}
 
 
-def test_we_read_the_golden_folder(tmp_path):
+@pytest.fixture
+def golden_folder(tmp_path):
+    (folder := tmp_path / "golden").mkdir()
     with tarfile.open(GOLDEN / "disk.tar.gz") as archive:
         for member in archive:
-            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+            (folder / member.name).write_bytes(archive.extractfile(member).read())
+    return folder
+
+
+def assert_reads_the_golden_page(url):
     into = np.zeros_like(BYTES)
-    with PageStore(f"disk://{tmp_path}") as pages:
+    with PageStore(url) as pages:
         assert pages.read(SCOPE, HASHES, spans_of(into)) == Result(1)
     assert np.array_equal(into, BYTES)
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_the_checksum_is_crc32c_at_any_length_alignment_and_cut(portable):
+def contents(folder):
+    """All of a disk store but the time of its last write."""
+    with lmdb.open(str(folder / "index"), subdir=False, max_dbs=4, lib_version=0) as index:
+        tables = {name: index.open_db(name.encode()) for name in ("objects", "recency", "free", "reserved")}
+        with index.begin() as txn:
+            found = {name: dict(txn.cursor(table)) for name, table in tables.items()}
+            found["totals"] = struct.unpack(">QQQQdd", txn.get(b"totals"))[:-1]
+    return found | {name: (folder / name).read_bytes() for name in ("hicache.json", "pages")}
+
+
+def test_the_golden_folder_follows_the_manual(golden_folder):
+    prefix, _, name = PAGE["key"].encode().rpartition(b":")
+    key, stamp = (
+        hashlib.sha256(prefix).digest()[:8] + hashlib.sha256(name).digest()[:16],
+        struct.pack(">Q", 1),
+    )
+    checksum, length = (
+        crc32c(PAGE["key"].encode() + BYTES.tobytes()),
+        (golden_folder / "pages").stat().st_size,
+    )
+    assert contents(golden_folder) == {
+        "hicache.json": b'{"format": 1, "state": "clean"}',
+        "pages": BYTES.tobytes().ljust(length, b"\0"),
+        "objects": {key: stamp + struct.pack(">QIQQ", 64, checksum, 0, 16384)},
+        "recency": {stamp: key},
+        "free": {struct.pack(">Q", 16384): struct.pack(">Q", length - 16384)},
+        "reserved": {},
+        "totals": (1 << 20, length, 16384, 1, 16384.0),
+    }
+
+
+def test_we_write_and_read_the_golden_folder(golden_folder, tmp_path):
+    with PageStore(f"disk://{tmp_path}/new?size=1MiB") as pages:
+        pages.write(SCOPE, HASHES, spans_of(BYTES))
+    assert contents(tmp_path / "new") == contents(golden_folder)
+    assert_reads_the_golden_page(f"disk://{golden_folder}")
+
+
+def test_a_folder_of_a_newer_format_is_left_untouched(golden_folder):
+    (golden_folder / "hicache.json").write_text('{"format": 2}')
+    before = {path: path.read_bytes() for path in golden_folder.iterdir()}
+    with pytest.raises(InputError, match=r"format 2, .* only 1; it was left untouched: upgrade hicache"):
+        PageStore(f"disk://{golden_folder}?size=2MiB")
+    assert {path: path.read_bytes() for path in golden_folder.iterdir()} == before
+
+
+def test_redis_holds_the_golden_page_and_a_newer_format_is_left_untouched():
+    require(missing_for_redis())
+    key, value = PAGE["key"].encode(), bytes.fromhex(PAGE["object"])
+    newer = {key.replace(b"hicache:1:", b"hicache:2:"): b"unknown to us"}
+    with Redis() as server, redis.from_url(server.url, protocol=2) as client, PageStore(server.url) as pages:
+        client.mset(newer)
+        pages.write(SCOPE, HASHES, spans_of(BYTES))
+        assert {name: client.get(name) for name in client.scan_iter()} == newer | {key: value}
+        assert_reads_the_golden_page(server.url)
+        pages.clear(SCOPE.identity)
+        assert {name: client.get(name) for name in client.scan_iter()} == newer
+
+
+@pytest.mark.parametrize("way", ["fastest", "portable", "with a copy"])
+def test_the_checksum_is_crc32c_at_any_length_alignment_and_cut(way, tmp_path):
+    def checksum(spans):
+        if way != "with a copy":
+            return _native.checksums(["k"], spans, 1, way == "portable")[0]
+        with (tmp_path / "file").open("w+b") as file:
+            [(error, written)] = _native.write_objects(file.fileno(), ["k"], spans, [[(0, 8192)]], 1)
+            data[start:][:size] = 0
+            assert _native.read_objects(file.fileno(), ["k"], spans, [[(0, 8192)]], 1) == [(0, written)]
+        assert not error and np.array_equal(data, original)
+        return written
+
     rng = np.random.default_rng(0)
     data = rng.integers(0, 256, 7000, np.uint8)
-    for size in [*range(20), *range(2010, 2030), 4031, 4032, 4033, 6900]:
-        start, cut = int(rng.integers(9)), int(rng.choice([0, rng.integers(size + 1)]))
+    original = data.copy()
+    for size in [*range(20), *range(508, 644, 3), *range(2010, 2030), 4031, 4032, 4033, 6900]:
+        start, cut = int(rng.integers(70)), int(rng.choice([0, rng.integers(size + 1)]))
         spans = np.array([[[data.ctypes.data + start, cut], [data.ctypes.data + start + cut, size - cut]]])
-        assert _native.checksums(["k"], spans, 1, portable)[0] == crc32c(b"k" + bytes(data[start:][:size]))
+        assert checksum(spans) == crc32c(b"k" + bytes(data[start:][:size]))

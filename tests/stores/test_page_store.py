@@ -1,3 +1,4 @@
+import queue
 import re
 import threading
 
@@ -6,7 +7,7 @@ import pytest
 from hicache import ClosedError, InputError
 from hicache.tiers import breaker
 from hicache.tiers.page_store import PageStore, Result, Scope
-from hicache.tiers.stores import open_store
+from hicache.tiers.stores import checked, open_store
 from hicache.tiers.stores.conformance import StoreConformance
 from tests.stores.memory import MemoryStore
 from tests.stores.rig import SCOPE, Chain, log_lines, spans_of
@@ -94,6 +95,31 @@ def test_a_read_stops_at_a_gap_in_any_batch(pages, store):
         pages.contains(SCOPE, chain.hashes) == pages.touch(SCOPE, chain.hashes) == Result(300, None, present)
     )
     assert max(map(len, store.lookups)) == 256
+
+
+def test_a_long_call_moves_in_slices_and_keeps_their_order(pages, store, monkeypatch):
+    monkeypatch.setattr(checked, "_SLICE_BYTES", 3 * 5000)
+    chain = Chain("a", 100)
+    assert chain.round_trips(pages)
+    store.objects[chain.keys[61]] = store.objects.pop(chain.keys[83])
+    assert chain.read(pages) == Result(61, "corrupt")
+    assert chain.stored(pages) == tuple(i not in (61, 83) for i in range(100))
+
+
+def test_a_call_whose_slice_raises_ends_only_with_the_other_slice(pages, store, monkeypatch):
+    def read(keys, spans):
+        both.wait()
+        if threading.current_thread() is caller:
+            raise OSError
+        outlasted.put(returned.wait(0.2))
+        return [None]
+
+    monkeypatch.setattr(checked, "_SLICE_BYTES", 1)
+    both, returned, outlasted = threading.Barrier(2, timeout=30), threading.Event(), queue.SimpleQueue()
+    caller, store.read = threading.current_thread(), read
+    assert Chain("a", 2).read(pages) == DOWN
+    returned.set()
+    assert not outlasted.get(timeout=30)
 
 
 def test_a_chain_is_touched_from_tail_to_head(pages, store):

@@ -28,8 +28,9 @@ class WrongBytes(AssertionError):
 
 class Lazy(Harness):
     def __init__(self, seed, style="own"):
-        self.executor = SimExecutor(seed, lazy_model=True)
-        super().__init__(style, store=FaultyStore(), executor=self.executor)
+        self.executor, self.store = SimExecutor(seed, lazy_model=True), FaultyStore()
+        self.store.any_spans = seed % 4 == 2
+        super().__init__(style, store=self.store, executor=self.executor)
 
     def forward(self, work, *arguments):
         self.executor.stream("model").call(partial(work, *arguments))
@@ -135,6 +136,13 @@ def a_read_follows_the_last_reader_and_is_whole_when_it_completes(h):
     h.forward(h.expect, "kv", device, OLD)
     assert outcome(*h.run(h.read("kv", device))) == (5, None)
     h.expect("kv", device, NEW)
+
+
+def a_failed_read_leaves_its_blocks_alone_once_it_completes(h):
+    h.run(order := h.read("kv", h.blocks("kv", 2)))
+    h.fill("kv", order.device, NEW)
+    h.executor.settle()
+    h.expect("kv", order.device, NEW)
 
 
 SCENARIOS = [value for name, value in list(globals().items()) if name.startswith("a_")]

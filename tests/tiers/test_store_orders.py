@@ -4,8 +4,9 @@ import random
 import threading
 
 import pytest
+import torch
 
-from hicache import ClosedError
+from hicache import ClosedError, FullAttention, ModelSpec
 from hicache.orders import Cancel, Clear, Lookup, Touch
 from hicache.tiers import store_jobs
 from hicache.tiers.page_store import PageStore
@@ -73,6 +74,23 @@ def test_a_read_stops_at_the_first_bad_page_and_spares_the_device(h, store, harm
     h.fill("kv", device[6:], 1)
     assert outcome(*h.run(h.read("kv", device, device if through_host else []))) == (3, fault)
     assert h.holds("kv", device[:6], 0) and h.holds("kv", device[6:], 1)
+
+
+@pytest.mark.parametrize("style", ["own", "layer_first"])
+def test_a_cpus_pages_are_not_staged_and_no_damaged_byte_stays_on_the_device(store, style):
+    store.any_spans = True
+    spec = ModelSpec("wide", {"kv": FullAttention(layers=2, kv_heads=4, head_dim=64, dtype=torch.bfloat16)})
+    h = Harness(style, spec, store=store, executor=SimExecutor(0, store=store))
+    stored, device = h.blocks("kv", 6), h.blocks("kv", 6)
+    h.fill("kv", stored, 0)
+    assert outcome(*h.run(h.write("kv", stored))) == (6, None)
+    store.flip(list(store.objects)[3])
+    assert outcome(*h.run(h.read("kv", device))) == (3, "corrupt")
+    assert h.holds("kv", device[:3], 0) and not h.worker._memory.host.any()
+    assert not any(
+        view[device[3:]].any() for layer in h.worker.buffers("kv").values() for view in layer.values()
+    )
+    h.worker.close()
 
 
 def test_a_prefetch_fills_only_the_host(h):

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store
 
+__all__ = ["StoreConformance"]
+
 
 class Objects:
     """Random objects under new keys."""

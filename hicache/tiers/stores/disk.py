@@ -1,7 +1,8 @@
 """The disk store: one page file and one index, under one cap for all processes and models.
 
 Page I/O runs outside every lock, so a reader may see extents that were evicted and reused under it. It then
-finds that the index has changed, and reports the object missing. The checksum covers all else.
+finds that the index has changed, and reports the object missing. The checksum covers all else. It is kept
+in the index, so that a page of a round size takes no extent more.
 """
 
 import errno
@@ -23,12 +24,14 @@ import psutil
 from hicache.errors import ClosedError, InputError
 from hicache.sizes import parse_bytes
 from hicache.tiers import _native
+from hicache.tiers.stores.checked import CheckingStore
 from hicache.tiers.stores.disk_folder import Folder
 from hicache.tiers.stores.disk_index import DiskIndex, index_key, rounded
-from hicache.tiers.stores.protocol import BATCH_KEYS, THREADS, TIMEOUT_S, Spans, Store, object_bytes
+from hicache.tiers.stores.protocol import BATCH_KEYS, THREADS, TIMEOUT_S, Spans, object_bytes
 from hicache.tiers.stores.url import parse_seconds, read_options
 
 _SMALLEST_BYTES = 1 << 20
+_WRITE_THREADS = min(2, THREADS)  # The kernel lets one write to a file, while the other gathers and sums.
 _DAMAGE = (
     lmdb.BadTxnError,
     lmdb.CorruptedError,
@@ -88,7 +91,7 @@ os.register_at_fork(
 )
 
 
-class DiskStore(Store):
+class DiskStore(CheckingStore):
     """`disk:///PATH?size=100GiB&write_budget=1TB&timeout_s=1`"""
 
     def __init__(self, url: str) -> None:
@@ -122,7 +125,7 @@ class DiskStore(Store):
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         with self._opened() as folder:
-            return [place is not None for place in folder.index.find([index_key(key) for key in keys])]
+            return folder.index.contains(map(index_key, keys))
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
         names, size = [index_key(key) for key in keys], object_bytes(spans)
@@ -130,19 +133,21 @@ class DiskStore(Store):
             version, places = folder.index.version(), folder.index.find(names)
             fd = os.dup(folder.pages)  # The store may be closed during the read.
         try:
-            ranges = [place[1] if place and place[0] == size else [] for place in places]
-            errors = _native.read_objects(fd, spans, ranges, THREADS)
+            ranges = [place[2] if place and place[0] == size else [] for place in places]
+            results = _native.read_objects(fd, keys, spans, ranges, THREADS)
         finally:
             os.close(fd)
         with self._opened() as folder:
             still = places if folder.index.version() == version else folder.index.find(names)
             # Renewed with the next change of the index, heads last.
             self._were_read = dict.fromkeys([*self._were_read, *reversed(names)][-4 * BATCH_KEYS :])
-        # An object that cannot be read has size 0, so that it is deleted and written anew.
-        return [
-            None if place is None or place != now else 0 if error and place[0] == size else place[0]
-            for place, now, error in zip(places, still, errors, strict=True)
-        ]
+        sizes: list[int | None] = []
+        for place, now, result in zip(places, still, results, strict=True):
+            if place is None or place != now:
+                sizes.append(None)
+            else:  # One that cannot be read has size 0 too, so that it is deleted and written anew.
+                sizes.append(0 if place[0] == size and result != (0, place[1]) else place[0])
+        return sizes
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
         size, tickets = object_bytes(spans), self._handle.tickets
@@ -155,18 +160,21 @@ class DiskStore(Store):
                 allowed = min(len(keys), index.affordable(self._budget_bytes, time.time()) // rounded(size))
                 self._over_budget += len(keys) - allowed
                 places = index.reserve(ticket, allowed, size, lambda *range: _grow(folder, *range))
-            # One thread: the kernel serialises buffered writes to a file.
-            errors = _native.write_objects(fd, spans[: len(places)], places, 1)
-            names = [None if error else index_key(key) for key, error in zip(keys, errors, strict=False)]
+            taken = len(places)
+            results = _native.write_objects(fd, keys[:taken], spans[:taken], places, _WRITE_THREADS)
+            objects = [
+                (None if error else index_key(key), checksum, place)
+                for key, (error, checksum), place in zip(keys, results, places, strict=False)
+            ]
             with self._changing() as (_, index):
-                index.publish(ticket, size, list(zip(names, places, strict=True))[::-1])
+                index.publish(ticket, size, reversed(objects))
         finally:
             tickets.discard(ticket)
             if fd is not None:
                 os.close(fd)
-        if failure := next((error for error in errors if error and error not in _NO_ROOM), 0):
+        if failure := next((error for error, _ in results if error and error not in _NO_ROOM), 0):
             raise OSError(failure, os.strerror(failure), str(self._path))
-        return [not error for error in errors] + [False] * (len(keys) - len(places))
+        return [not error for error, _ in results] + [False] * (len(keys) - taken)
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         with self._changing() as (_, index):
@@ -183,6 +191,9 @@ class DiskStore(Store):
             if len(names) < BATCH_KEYS:
                 return
             time.sleep(0.001)  # Lets others take the lock.
+
+    def takes_any_spans(self) -> bool:
+        return True
 
     def stats(self) -> dict[str, int]:
         stats = {"over_budget_pages": self._over_budget}

@@ -8,9 +8,10 @@ so a crash between any two steps loses nothing but that write. The caller serial
 import hashlib
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from functools import lru_cache
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import TypeAlias
@@ -25,6 +26,7 @@ Ranges: TypeAlias = list[tuple[int, int]]
 
 _NUMBER = struct.Struct(">Q")
 _PAIR = struct.Struct(">QQ")
+_OBJECT = struct.Struct(">QQI")  # Stamp, size and checksum. The runs follow.
 _TOTALS = struct.Struct(">QQQQdd")
 _GROWTH_BYTES = 64 << 20
 _TABLES = (b"objects", b"recency", b"free", b"reserved")
@@ -44,8 +46,13 @@ class Totals:
 
 def index_key(key: str) -> bytes:
     """24 bytes, of which the first 8 stand for the key's prefix."""
-    prefix, _, name = key.encode().rpartition(b":")
-    return hashlib.sha256(prefix).digest()[:8] + hashlib.sha256(name).digest()[:16]
+    prefix, _, name = key.rpartition(":")
+    return _prefix_key(prefix) + hashlib.sha256(name.encode()).digest()[:16]
+
+
+@lru_cache(64)
+def _prefix_key(prefix: str) -> bytes:
+    return hashlib.sha256(prefix.encode()).digest()[:8]
 
 
 def index_bytes(size_bytes: int) -> int:
@@ -84,11 +91,15 @@ class DiskIndex:
             self._env.close()
             raise
 
-    def find(self, keys: Sequence[bytes]) -> list[tuple[int, Ranges] | None]:
-        """Each object's size and place."""
+    def contains(self, keys: Iterable[bytes]) -> list[bool]:
+        with self._env.begin(self._objects) as txn:
+            return [txn.get(key) is not None for key in keys]
+
+    def find(self, keys: Iterable[bytes]) -> list[tuple[int, int, Ranges] | None]:
+        """Each object's size, checksum and place."""
         with self._env.begin(self._objects) as txn:
             records = [txn.get(key) for key in keys]
-        return [(_PAIR.unpack_from(r)[1], _unpack(r[_PAIR.size :])) if r else None for r in records]
+        return [(*_OBJECT.unpack_from(r)[1:], _unpack(r[_OBJECT.size :])) if r else None for r in records]
 
     def version(self) -> int:
         """Changes whenever any process changes the index."""
@@ -143,16 +154,16 @@ class DiskIndex:
         self.totals.spent_bytes += len(places) * size
         return places
 
-    def publish(self, ticket: bytes, size: int, places: Iterable[tuple[bytes | None, Ranges]]) -> None:
+    def publish(self, ticket: bytes, size: int, objects: Iterable[tuple[bytes | None, int, Ranges]]) -> None:
         """End a reservation. Extents without a key, or whose key was stored meanwhile, become free."""
         if not self._txn.delete(ticket, db=self._reserved):
             return
         unused: Ranges = []
-        for key, ranges in places:
+        for key, checksum, ranges in objects:
             if key is None or self._txn.get(key, db=self._objects):
                 unused += ranges
             else:
-                self._insert(key, _NUMBER.pack(size) + _pack(ranges))
+                self._insert(key, _OBJECT.pack(0, size, checksum)[_NUMBER.size :] + _pack(ranges))
                 self.totals.used_bytes += rounded(size)
         self._release(unused)
 
@@ -172,7 +183,7 @@ class DiskIndex:
             taken: Ranges = [(end, 0)]
             for _, key in txn.cursor(old._recency):
                 record = txn.get(key, b"", db=old._objects)
-                ranges = _unpack(record[_PAIR.size :])
+                ranges = _unpack(record[_OBJECT.size :])
                 if all(offset + length <= end for offset, length in ranges):
                     self._insert(key, record[_NUMBER.size :])
                     self.totals.used_bytes += sum(length for _, length in ranges)
@@ -189,7 +200,7 @@ class DiskIndex:
             totals, objects = _totals(txn), dict(txn.cursor(self._objects))
             assert dict(txn.cursor(self._recency)) == {r[: _NUMBER.size]: key for key, r in objects.items()}
             states = {
-                "objects": [run for record in objects.values() for run in _unpack(record[_PAIR.size :])],
+                "objects": [run for record in objects.values() for run in _unpack(record[_OBJECT.size :])],
                 "free": [run for item in txn.cursor(self._free) for run in _unpack(b"".join(item))],
                 "reserved": [run for _, runs in txn.cursor(self._reserved) for run in _unpack(runs)],
             }
@@ -206,18 +217,18 @@ class DiskIndex:
     def close(self) -> None:
         self._env.close()
 
-    def _insert(self, key: bytes, size_and_ranges: bytes) -> None:
+    def _insert(self, key: bytes, unstamped: bytes) -> None:
         self.totals.stamp += 1
         stamp = _NUMBER.pack(self.totals.stamp)
-        self._txn.put(key, stamp + size_and_ranges, db=self._objects)
+        self._txn.put(key, stamp + unstamped, db=self._objects)
         self._txn.put(stamp, key, db=self._recency, append=True)
 
     def _remove(self, key: bytes) -> Ranges:
         if not (record := self._txn.pop(key, db=self._objects)):
             return []
         self._txn.delete(record[: _NUMBER.size], db=self._recency)
-        self.totals.used_bytes -= rounded(_PAIR.unpack_from(record)[1])
-        return _unpack(record[_PAIR.size :])
+        self.totals.used_bytes -= rounded(_OBJECT.unpack_from(record)[1])
+        return _unpack(record[_OBJECT.size :])
 
     def _take_free(self) -> Ranges:
         cursor = self._txn.cursor(self._free)

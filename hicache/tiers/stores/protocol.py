@@ -55,6 +55,10 @@ class Store(Protocol):
     def clear(self, prefix: str) -> None:
         """Forget all keys with this prefix, which includes its last colon."""
 
+    def takes_any_spans(self) -> bool:
+        """Whether many short spans outside registered memory are cheap. If so, a CPU's pages are not staged."""
+        return False
+
     def register(self, address: int, size_bytes: int) -> None:
         """Take note of memory that many spans will lie in, and that lives until `unregister` or `close`."""
         return

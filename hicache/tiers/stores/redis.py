@@ -26,7 +26,7 @@ from hicache.tiers.stores.url import parse_seconds, read_options, redact
 Node: TypeAlias = tuple[str, int] | None
 """A host and port, or None for the server in the URL."""
 
-_WINDOW_BYTES = 2 << 20  # Replies that wait for us count toward the server's maxmemory, and evict keys.
+_WINDOW_BYTES = 1 << 20  # Replies that wait for us count toward the server's maxmemory, and evict keys.
 _REDIRECTS = 4
 _OPTIONS = ("ttl_s", "timeout_s", "db", "username", "password")
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
@@ -94,6 +94,9 @@ class RedisStore(Store):
             while cursor != b"0":
                 cursor, keys = self._ask(node, b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"1000")
                 self._run([(b"DEL", key) for key in keys])
+
+    def takes_any_spans(self) -> bool:
+        return self._settings.get("connection_class") is not redis.SSLConnection  # TLS has no vectored calls.
 
     def close(self) -> None:
         with self._lock:
