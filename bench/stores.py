@@ -6,6 +6,7 @@ the best median. Beside it stands the raw rate of what lies below: a file, a soc
 
 import argparse
 import json
+import mmap
 import os
 import socket
 import subprocess
@@ -107,6 +108,12 @@ def raw_mooncake(port, data):
     client.close()
 
 
+def touch_free_memory(size_bytes):
+    """A virtual machine hands free memory back to its host, and whoever uses it next is ten times slower."""
+    with mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE):
+        pass
+
+
 def measure(kind, tokens, rounds):
     data = np.full(tokens * TOKEN_BYTES, 1, np.uint8)
     with ExitStack() as stack:
@@ -138,6 +145,7 @@ def measure(kind, tokens, rounds):
         for seed in range(rounds + 1):
             for name in names[seed % len(names) :] + names[: seed % len(names)]:
                 settle()
+                touch_free_memory(2 * data.nbytes)
                 rates[name].append(data.nbytes / np.array(turns[name](seed)))
     result = {}
     for column, direction in enumerate(("write", "read")):
