@@ -223,6 +223,7 @@ def test_removing_any_one_wait_gives_wrong_bytes(monkeypatch):
     waits = Waits(monkeypatch)
     for waits.scenario in SCENARIOS:
         play(waits.scenario, 0)
+        play(waits.scenario, 2)  # Without staging.
     sites = {site: list(scenarios) for site, scenarios in waits.seen.items()}
     assert {site[:2] for site in sites} == set(waits_in_the_source())
     for waits.removed, scenarios in sites.items():
