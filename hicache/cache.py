@@ -49,7 +49,7 @@ class HiCache(Index):
         rank_timeout_s: float = 60.0,
         listener: Callable[[list[Event]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
-        executor: Executor | None = None,
+        _executor: Executor | None = None,
     ) -> None:
         layout = Layout(spec, page_size)
         has_store = store not in (None, "none")
@@ -78,7 +78,7 @@ class HiCache(Index):
                     device=device,
                     store=store,
                     block_bytes=layout.block_bytes,
-                    executor=executor,
+                    _executor=_executor,
                     **vars(sizes),
                 )
                 on_failure.callback(self._worker.close)

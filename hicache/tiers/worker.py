@@ -50,7 +50,7 @@ class Worker:
         store: str | Store | None = None,
         buffers: Buffers | None = None,
         block_bytes: int | None = None,
-        executor: Executor | None = None,
+        _executor: Executor | None = None,
     ) -> None:
         require_count("device_blocks", device_blocks)
         require_count("host_blocks", host_blocks, 0)
@@ -63,7 +63,7 @@ class Worker:
         staging = staging_blocks(self._layout) if self.has_store else 0
         sizes = Sizes(device_blocks, host_blocks + staging, max_running)
         self._memory = Memory(self._layout, sizes, self.device, buffers)
-        self._executor = executor or (
+        self._executor = _executor or (
             ThreadExecutor() if self.device.type == "cpu" else CudaExecutor(self.device)
         )
         self._executor.attach(self._memory.host, self._memory.device_tensors)

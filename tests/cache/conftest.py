@@ -22,7 +22,7 @@ def make():
         sim = None if threads else SimExecutor(store=store if isinstance(store, FaultyStore) else None)
         defaults = {"device_size": "1MiB", "host_size": "1MiB", "prefetch_policy": "timeout"}
         if sim:
-            defaults |= {"executor": sim, "clock": sim.now}
+            defaults |= {"_executor": sim, "clock": sim.now}
         model = FakeModel(HiCache(spec, **defaults | options), spec)
         model.sim = sim
         models.append(model)

@@ -56,7 +56,7 @@ class CacheMachine(RuleBasedStateMachine):
         store = FaultyStore()
         store.full = device is None
         sim = SimExecutor(store=store)
-        self.worker = Worker(self.spec, store=store, executor=sim, **sizes)
+        self.worker = Worker(self.spec, store=store, _executor=sim, **sizes)
         self.worker.submit = partial(self.spy, self.worker.submit)
         policies = {"prefetch_policy": "wait_complete", "eviction_policy": eviction_policy}
         self.cache = Index(self.spec, self.worker, clock=sim.now, max_step_tokens=256, **policies, **sizes)

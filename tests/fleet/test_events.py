@@ -79,7 +79,7 @@ def churn(listener, spec=None, **options):
     """Conversations that overflow both memories, with a clear midway. Returns the cache's view at the end."""
     spec, store, rng = spec or spec_of(), FaultyStore(), random.Random(0)
     sim = SimExecutor(store=store)
-    options |= {"device_size": "512tok", "host_size": "1024tok", "executor": sim, "clock": sim.now}
+    options |= {"device_size": "512tok", "host_size": "1024tok", "_executor": sim, "clock": sim.now}
     with HiCache(spec, store=store, listener=listener, **options) as cache:
         model = FakeModel(cache, spec)
         chats = [(prompt(40, i % 3), "tenant" if i % 4 == 0 else None) for i in range(12)]

@@ -16,7 +16,7 @@ TOKENS = prompt(100)
 def open_model(spec, group, store=None, **options):
     sim = SimExecutor(group.rank if group else 0, store=store)
     options = {"device_size": "1MiB", "host_size": "1MiB", "prefetch_policy": "timeout", **options}
-    cache = HiCache(spec, group=group, store=store, executor=sim, clock=sim.now, **options)
+    cache = HiCache(spec, group=group, store=store, _executor=sim, clock=sim.now, **options)
     model = FakeModel(cache, spec)
     model.sim = sim
     return model
@@ -216,7 +216,7 @@ def test_a_worker_that_fails_to_start_on_one_rank_is_closed_on_the_others():
         sim, store = SimExecutor(), "nosuch://x" if group.rank else FaultyStore()
         with pytest.raises(InputError if group.rank else RankError, match="nosuch"):
             HiCache(
-                by_heads(spec_of(), group.rank), group=group, store=store, executor=sim, device_size="1MiB"
+                by_heads(spec_of(), group.rank), group=group, store=store, _executor=sim, device_size="1MiB"
             )
         return sim.closed
 

@@ -74,7 +74,7 @@ class _Running:
 
 
 class SimExecutor:
-    """`Worker(..., executor=SimExecutor(seed, store=store))`.
+    """`Worker(..., _executor=SimExecutor(seed, store=store))`.
 
     By default the model's stream is the caller, as on a CPU: tests read and write buffers directly, and
     `wait_layer` runs other work until the layer has arrived. With `lazy_model` it is a queue, as on a GPU:

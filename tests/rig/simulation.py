@@ -100,7 +100,7 @@ class Simulation:
             layerwise=layerwise,
             group=self.group,
             clock=self.sim.now,
-            executor=self.sim,
+            _executor=self.sim,
         )
         # A CPU model that was not told of layers may read its pages at once.
         self.model = FakeModel(self.cache, self.spec, queue=self.sim.stream("model").call, waits=layerwise)

@@ -40,7 +40,7 @@ from tests.tiers.harness import HYBRID, PAGE_SIZE, Harness, engine_buffers, hash
 )
 def test_a_malformed_order_starts_nothing(order, message):
     executor = SimExecutor()
-    h = Harness(store=FaultyStore(), executor=executor)
+    h = Harness(store=FaultyStore(), _executor=executor)
     h.worker.submit([open_order := h.backup("kv", [1, 2], [1, 2])])
     good = h.backup("kv", [3, 4], [3, 4])
     with pytest.raises(InputError, match=re.escape(message)):

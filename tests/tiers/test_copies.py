@@ -36,7 +36,7 @@ def make(request, monkeypatch):
 
     def make(*arguments, **options):
         executor = fake.executor() if fake else SimExecutor(1) if path == "simulated" else None
-        made.append(Harness(*arguments, device=make.device, executor=executor, **options))
+        made.append(Harness(*arguments, device=make.device, _executor=executor, **options))
         assert made[-1].worker.stats()["copy_path"] == path
         return made[-1]
 

@@ -110,7 +110,7 @@ def test_rectangles_cover_what_the_plan_does(seed):
 
 
 def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
-    h = Harness(spec=WIDE, page_size=16, blocks=96, executor=gpu.executor())
+    h = Harness(spec=WIDE, page_size=16, blocks=96, _executor=gpu.executor())
     assert h.worker.stats()["copy_path"] == "kernel" and h.worker.stats()["pinned"]
     assert list(gpu.pinned.values()) == [97 * h.layout.block_bytes]
     source, host, scattered = h.blocks("kv", 32), h.blocks("kv", 32), h.blocks("kv", 32)
@@ -164,7 +164,7 @@ def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, faul
             gpu.cupy.RawKernel = lambda *_: lambda grid, block, a: gpu.launch(grid, block, (*a[:4], 1))
         case "wrong rectangles":
             runtime.memcpy2DAsync = lambda *a, copy=runtime.memcpy2DAsync: copy(*a[:4], a[4] - 1, *a[5:])
-    h = Harness(spec=WIDE, page_size=16, blocks=9, executor=gpu.executor())
+    h = Harness(spec=WIDE, page_size=16, blocks=9, _executor=gpu.executor())
     stats = h.worker.stats()
     assert (stats["copy_path"], stats["pinned"]) == ("torch", fault != "no pinning")
     assert cause in caplog.text and stats["fallback_cause"] in caplog.text

@@ -30,7 +30,7 @@ class Lazy(Harness):
     def __init__(self, seed, style="own"):
         self.executor, self.store = SimExecutor(seed, lazy_model=True), FaultyStore()
         self.store.any_spans = seed % 4 == 2
-        super().__init__(style, store=self.store, executor=self.executor)
+        super().__init__(style, store=self.store, _executor=self.executor)
 
     def forward(self, work, *arguments):
         self.executor.stream("model").call(partial(work, *arguments))

@@ -33,7 +33,7 @@ def executor(store):
 
 
 def with_six_stored_pages(store, executor=None):
-    h = Harness(store=store, executor=executor)
+    h = Harness(store=store, _executor=executor)
     h.stored = h.blocks("kv", 6)
     h.fill("kv", h.stored, 0)
     assert outcome(*h.run(h.write("kv", h.stored))) == (6, None)
@@ -80,7 +80,7 @@ def test_a_read_stops_at_the_first_bad_page_and_spares_the_device(h, store, harm
 def test_a_cpus_pages_are_not_staged_and_no_damaged_byte_stays_on_the_device(store, style):
     store.any_spans = True
     spec = ModelSpec("wide", {"kv": FullAttention(layers=2, kv_heads=4, head_dim=64, dtype=torch.bfloat16)})
-    h = Harness(style, spec, store=store, executor=SimExecutor(0, store=store))
+    h = Harness(style, spec, store=store, _executor=SimExecutor(0, store=store))
     stored, device = h.blocks("kv", 6), h.blocks("kv", 6)
     h.fill("kv", stored, 0)
     assert outcome(*h.run(h.write("kv", stored))) == (6, None)

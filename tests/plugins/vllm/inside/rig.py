@@ -256,7 +256,7 @@ class Rank:
         self.connector = HiCacheConnector(config, KVConnectorRole.WORKER, cache)
 
         def simulated(spec, **options):
-            return Worker(spec, **options | {"store": store}, executor=self.executor)
+            return Worker(spec, **options | {"store": store}, _executor=self.executor)
 
         with patch("hicache.plugins.vllm.worker.Worker", simulated):
             self.connector.register_kv_caches(tensors)
