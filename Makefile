@@ -39,8 +39,9 @@ test-sanitized: setup
 	$(BIN)/pytest -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
 	    tests/cache tests/tiers/test_copies.py tests/stores/test_page_store.py
 
+# The engines share nothing, so their tests run side by side.
 test-plugins: setup system
-	$(BIN)/pytest -m plugins
+	$(BIN)/pytest -m plugins -k vllm & $(BIN)/pytest -m plugins -k 'not vllm'; status=$$?; wait $$! && exit $$status
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

@@ -279,6 +279,7 @@ class Simulation:
 
 def simulate(seed, operations=OPERATIONS, ranks=1):
     store = FaultyStore()
+    store.any_spans = seed % 2 == 1  # Pages then move without staging.
     try:
         if ranks == 1:
             return Simulation(seed, store).run(operations)[0]
