@@ -1,23 +1,28 @@
 """hicache's connector beside vLLM's own offloading, in a real vLLM: hit rate at equal memory, and TTFT.
 
-python -m bench.vllm_connector
+python bench/vllm_connector.py [--requests N] [--host-tokens N] [--json FILE]
 """
 
 import argparse
 import heapq
+import importlib
 import json
+import multiprocessing
 import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 PAGE = 32
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 4  # Layers, K and V, heads, their size, float32.
 DEVICE_TOKENS = 2304
 LONGEST_TOKENS = 2048
+REPEATS = 21
+CONTENDERS = ["none", "vllm-lru", "vllm-arc", "hicache-lru", "hicache-learned"]
 FAMILIES = {"llama": {}, "gemma3_text": {"sliding_window": 128}}
 
 
@@ -52,11 +57,11 @@ def chats(count):
     return prompts
 
 
-def measure(model, contender, options):
+def serve(model, transfer, line):
+    """One contender's engine, in a process of its own. It answers prompts until it gets `None`."""
     from vllm import LLM, SamplingParams
     from vllm.config import KVTransferConfig
 
-    transfer = transfer_config(contender, options.host_tokens * TOKEN_BYTES)
     llm = LLM(
         str(model),
         dtype="float32",
@@ -68,49 +73,61 @@ def measure(model, contender, options):
         kv_transfer_config=transfer and KVTransferConfig(**transfer),
     )
     client = llm.llm_engine.engine_core
-
-    def ask(prompt):
+    params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+    for prompt, forget in iter(line.recv, None):
+        assert not forget or llm.reset_prefix_cache()
         began = time.perf_counter()
-        params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
         (output,) = llm.generate([{"prompt_token_ids": prompt}], params, use_tqdm=False)
         seconds = time.perf_counter() - began
         # A server's engine goes on stepping until its transfers have ended.
         while client.engine_core.scheduler.has_requests():
             client.engine_core.step()
-        return seconds, output.num_cached_tokens, output.outputs[0].token_ids[0]
-
-    long_prompt, repeats = random.Random(1).choices(range(3, 320), k=LONGEST_TOKENS + 1), []
-    for _ in range(4 if contender == "none" else 16):
-        repeats.append(ask(long_prompt))
-        assert llm.reset_prefix_cache()
-    prompts = chats(options.requests)
-    seconds, hits, tokens = zip(*map(ask, prompts), strict=True)
+        line.send((seconds, output.num_cached_tokens, output.outputs[0].token_ids[0]))
     client.shutdown()
-    return {
-        "hit_rate": sum(hits) / sum(map(len, prompts)),
-        "ttft_mean_s": statistics.mean(seconds),
-        "repeat_ttft_s": statistics.median(repeat[0] for repeat in repeats[1:]),
-        "repeat_hit_tokens": repeats[-1][1],
-        "tokens": [*tokens, repeats[-1][2]],
-    }
+
+
+def measure(model, options):
+    """Each prompt goes to every contender, one at a time and in a new order."""
+    forking, lines, answers = multiprocessing.get_context("fork"), {}, defaultdict(list)
+    for name in CONTENDERS:
+        lines[name], theirs = forking.Pipe()
+        transfer = transfer_config(name, options.host_tokens * TOKEN_BYTES)
+        forking.Process(target=serve, args=[model, transfer, theirs], daemon=True).start()
+        theirs.close()
+        lines[name].send(([3] * (PAGE - 1), False))  # Warms it up, with too little to cache.
+        lines[name].recv()
+    prompts, chance = chats(options.requests), random.Random(1)
+    long_prompt = chance.choices(range(3, 320), k=LONGEST_TOKENS + 1)
+    for prompt in prompts + [long_prompt] * (1 + REPEATS):
+        for name in chance.sample(CONTENDERS, len(CONTENDERS)):
+            lines[name].send((prompt, prompt is long_prompt))
+            answers[name].append(lines[name].recv())
+    for line in lines.values():
+        line.send(None)
+    for process in forking.active_children():
+        process.join()
+    for name in CONTENDERS:
+        seconds, hits, tokens = zip(*answers[name], strict=True)
+        yield {
+            "contender": name,
+            "hit_rate": sum(hits[: len(prompts)]) / sum(map(len, prompts)),
+            "ttft_mean_s": statistics.mean(seconds[: len(prompts)]),
+            "repeat_ttft_s": statistics.median(seconds[-REPEATS:]),
+            "repeat_hit_tokens": statistics.median(hits[-REPEATS:]),
+            "outputs_match": list(tokens) == [token for *_, token in answers["none"]],
+        }
 
 
 def compare(options):
-    """In vLLM's environment. A process has room for one connector, so the contenders take turns."""
-    results = {}
-    for family in FAMILIES:
-        contenders = ["none", "vllm-lru", "hicache-lru", "vllm-arc", "hicache-learned"]
-        runs = results[family] = {
-            name: measure(options.inside / family, name, options) for name in contenders
-        }
-        cold = runs["none"]["tokens"]
-        for run in runs.values():
-            run["outputs_match"] = run.pop("tokens") == cold
+    """In vLLM's environment."""
+    for module in ("vllm.entrypoints.llm", "torch_platform.kernels", "vllm.model_executor.models.llama"):
+        importlib.import_module(module)  # Once, for all the contenders.
+    results = {family: list(measure(options.inside / family, options)) for family in FAMILIES}
     (options.inside / "results.json").write_text(json.dumps(results, indent=2))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--host-tokens", type=int, default=8192, help="host memory, in tokens of all layers")
     parser.add_argument("--json", type=Path)
@@ -119,6 +136,7 @@ def main():
     if options.inside:
         return compare(options)
 
+    sys.path.insert(0, str(Path(__file__).parents[1]))
     from bench.servers import ISOLATED
     from bench.vllm_peer import VLLM
     from tests.engine.models import save_tiny_model
@@ -136,9 +154,9 @@ def main():
         options.json.write_text(text)
     print("model        contender        hit rate  mean TTFT  TTFT of a repeat  its hit  outputs match")
     for family, runs in json.loads(text).items():
-        for name, run in runs.items():
+        for run in runs:
             print(
-                f"{family:13}{name:15}{run['hit_rate']:10.1%}{run['ttft_mean_s'] * 1e3:8.1f} ms"
+                f"{family:13}{run['contender']:15}{run['hit_rate']:10.1%}{run['ttft_mean_s'] * 1e3:8.1f} ms"
                 f"{run['repeat_ttft_s'] * 1e3:15.1f} ms{run['repeat_hit_tokens']:9}  {run['outputs_match']}"
             )
     return None
