@@ -26,10 +26,16 @@ class Vocabulary:
         import xgrammar
 
         self.pieces = pieces
-        self.info = xgrammar.TokenizerInfo(list(pieces), stop_token_ids=[])
+        self._info = xgrammar.TokenizerInfo(list(pieces), stop_token_ids=[])
         self.words = -(-len(pieces) // 32)
         self._firsts = np.array([piece[0] if piece else -1 for piece in pieces])
         self._others: dict[int, NDArray[np.int32]] = {}
+
+    def compile(self, ebnf: str) -> "Grammar":
+        """It can crash, or take hours, for a text that `grammar_compiler` has not tried."""
+        import xgrammar
+
+        return Grammar(xgrammar.GrammarCompiler(self._info, max_threads=1).compile_grammar(ebnf), self)
 
     def shared_byte(self, mask: NDArray[np.int32]) -> bytes:
         """The byte with which all tokens of a mask begin, if there is one."""

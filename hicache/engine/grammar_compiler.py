@@ -1,8 +1,8 @@
-"""The process that compiles grammars, since a grammar can crash xgrammar or keep it busy for hours.
+"""The process that tries grammars out, since a grammar can crash xgrammar or keep it busy for hours.
 
 It imports xgrammar once, and forks for each grammar, which then has its own limits on time and memory. Its
 standard input is a socket. Each message on it carries another socket, which gives a pickled `(pieces, kind,
-source, limit_s)` and takes a pickled `(error, compiled)`. It ends with its parent.
+source, limit_s)` and takes a pickled `(error, ebnf)`. It ends with its parent.
 """
 
 import json
@@ -17,7 +17,6 @@ import time
 from typing import Any
 
 import psutil
-import xgrammar
 
 from hicache import InputError
 from hicache.engine import grammars
@@ -45,16 +44,14 @@ def to_ebnf(kind: str, source: Any) -> str:
 
 
 def _compile(pieces: list[bytes], kind: str, source: Any) -> str:
-    vocabulary = Vocabulary(pieces)
-    compiler = xgrammar.GrammarCompiler(vocabulary.info, max_threads=1)
-    compiled = compiler.compile_grammar(to_ebnf(kind, source))
-    if len(text := compiled.serialize_json()) > grammars.MAX_COMPILED_BYTES:
+    grammar = Vocabulary(pieces).compile(ebnf := to_ebnf(kind, source))
+    if grammar.size_bytes > grammars.MAX_COMPILED_BYTES:
         raise InputError(f"{kind} compiles to over {grammars.MAX_COMPILED_BYTES >> 20} MiB; make it smaller")
     try:
-        _try_out(Grammar(compiled, vocabulary))
+        _try_out(grammar)
     except InputError as error:
         raise InputError(kind + str(error).removeprefix("grammar")) from None
-    return text
+    return ebnf
 
 
 def _try_out(grammar: Grammar) -> None:
@@ -82,9 +79,9 @@ def _answer(connection: socket.socket) -> None:
     signal.setitimer(signal.ITIMER_PROF, limit_s)
     # xgrammar's warnings quote the grammar, which is a client's text.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    error = compiled = None
+    error = ebnf = None
     try:
-        compiled = _compile(pickle.loads(pieces), kind, json.loads(source))
+        ebnf = _compile(pickle.loads(pieces), kind, json.loads(source))
     except InputError as refusal:
         error = str(refusal)
     except RecursionError:
@@ -92,7 +89,7 @@ def _answer(connection: socket.socket) -> None:
     except Exception as failure:
         reason = re.sub(r"^\[.*?\] \S+: (Check failed: .*? is false: )?", "", str(failure).strip())
         error = f"{kind} cannot be compiled: {reason[:200] or type(failure).__name__}"
-    connection.sendall(pickle.dumps((error, compiled)))
+    connection.sendall(pickle.dumps((error, ebnf)))
 
 
 def main() -> None:

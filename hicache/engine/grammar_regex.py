@@ -9,7 +9,7 @@ import re
 import reprlib
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, TypeAlias
 
@@ -20,6 +20,7 @@ MAX_REPEAT = 1 << 16
 Ranges: TypeAlias = list[tuple[int, int]]
 
 _LAST = 0x10FFFF
+_AUTOMATON_REPEAT = 128
 _SURROGATES = (0xD800, 0xDFFF)
 _SAME_LENGTH = [(0, 0x7FF), (0x800, 0xFFFF), (0x10000, _LAST)]
 _NEED_ESCAPES = [(0, 0x1F), (0x22, 0x22), (0x5C, 0x5C)]
@@ -59,6 +60,7 @@ class Regex:
 
     def __init__(self, pattern: str, name: str, *, quoted: bool = False) -> None:
         self._subject, self._quoted = f"{name} is {reprlib.repr(pattern)}", quoted
+        self._as_rules, self._longest = False, 0
         try:
             with warnings.catch_warnings(action="ignore"):
                 self._tree = _parser.parse(pattern)
@@ -84,14 +86,19 @@ class Regex:
         return bool(body.getwidth() == (1, 1) and fewest <= greatest)
 
     def ebnf(self) -> str:
-        # As one automaton, it is up to a thousand times faster to match than as rules.
-        return f"Regex({literal(self._sequence(self._tree, first=True, last=True))})"
+        """An automaton is far faster to match than rules, unless it has a long count."""
+        pattern = self._sequence(self._tree, first=True, last=True)
+        if self._longest <= _AUTOMATON_REPEAT:
+            return f"Regex({literal(pattern)})"
+        self._as_rules = True
+        return self._sequence(self._tree, first=True, last=True)
 
     def _sequence(self, items: Any, *, first: bool, last: bool) -> str:
-        return "".join(
+        spelled = [
             self._item(str(kind), value, first=first and i == 0, last=last and i == len(items) - 1)
             for i, (kind, value) in enumerate(items)
-        )
+        ]
+        return " ".join(filter(None, spelled)) or '""' if self._as_rules else "".join(spelled)
 
     def _item(self, kind: str, value: Any, *, first: bool, last: bool) -> str:
         match kind:
@@ -112,23 +119,27 @@ class Regex:
                 if least > MAX_REPEAT:
                     raise self._unsupported(f"a count over {MAX_REPEAT:,}")
                 inner = self._sequence(body, first=False, last=False)
-                return repeat(f"({inner})", least, None if most > 2**31 else most)
+                most = None if most > 2**31 else most
+                self._longest = max(self._longest, most or least)
+                return repeat(f"({inner})", least, most)
             case "AT" if (first and "BEGINNING" in str(value)) or (last and "END" in str(value)):
                 return ""
         raise self._unsupported(_UNSUPPORTED.get(kind, "a special group"))
 
     def _class(self, ranges: Ranges) -> str:
         excluded = [*_complement(ranges), _SURROGATES, *(_NEED_ESCAPES if self._quoted else ())]
-        # Given a class with several lengths of UTF-8, xgrammar accepts overlong forms, which are no text.
+        if not (plain := _complement(excluded)):
+            codes = [code for low, high in ranges for code in range(low, min(high, 0x7F) + 1)]
+            if not codes:
+                raise self._unsupported("a class with no character")
+            spell = literal if self._as_rules else re.escape
+            return f"({'|'.join(spell(json.dumps(chr(code))[1:-1]) for code in codes)})"
+        if self._as_rules:
+            # xgrammar has a fast way for a negated class that fills a JSON string.
+            return f"[^{_spans(_complement(plain), _escape)}]"
+        # Given a class with several lengths of UTF-8, its automata accept overlong forms, which are no text.
         parts = [_complement([*excluded, *_complement([alike])]) for alike in _SAME_LENGTH]
-        if classes := ["".join(f"{_spell(low)}-{_spell(high)}" for low, high in p) for p in parts if p]:
-            return f"([{']|['.join(classes)}])"
-        escapes = [
-            json.dumps(chr(code))[1:-1] for low, high in ranges for code in range(low, min(high, 0x7F) + 1)
-        ]
-        if not escapes:
-            raise self._unsupported("a class with no character")
-        return "(" + "|".join("".join(_spell(ord(c)) for c in escape) for escape in escapes) + ")"
+        return f"({'|'.join(f'[{_spans(part, _spell)}]' for part in parts if part)})"
 
     def _unsupported(self, what: str) -> InputError:
         return InputError(f"{self._subject}, but {what} is not supported; write it without")
@@ -154,6 +165,10 @@ def _complement(ranges: Iterable[tuple[int, int]]) -> Ranges:
             gaps.append((start, low - 1))
         start = max(start, high + 1)
     return gaps
+
+
+def _spans(ranges: Ranges, spell: Callable[[int], str]) -> str:
+    return "".join(f"{spell(low)}-{spell(high)}" for low, high in ranges)
 
 
 def _escape(code: int) -> str:

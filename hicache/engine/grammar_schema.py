@@ -100,14 +100,19 @@ class Rules:
             cases = list(itertools.islice(self._schema.cases(parts), MAX_RULES + 1))
             if len(cases) > MAX_RULES:
                 raise InputError(f"{parts[0].path} has over {MAX_RULES:,} alternatives; give fewer")
-            self._lines.append(f"{name} ::= {self._either(self._case, cases)}")
+            body = self._either(self._case, cases)
         except _Empty as error:
             del self._known[key]
             # Rules that were written meanwhile depend on this one, so it cannot be left out.
             raise InputError(str(error)) if name in self._reentered else error from None
         finally:
             del self._open[name]
-        return name
+        if name in self._reentered:
+            self._lines.append(f"{name} ::= {body}")
+        else:
+            # Every rule has masks of its own, so subschemas that are alike must share one.
+            self._known[key] = body if body.isidentifier() else self.rule(body)
+        return self._known[key]
 
     def _either(self, write: Callable[[Any], str], ways: Sequence[Any]) -> str:
         written, errors = [], []
@@ -202,7 +207,7 @@ class Rules:
                 raise InputError(
                     f"{part.path} is not supported beside these length limits; put both in a pattern"
                 )
-            return self.rule(rf'"\"" {self.rule(regex.ebnf())} "\""')
+            return self.rule(rf'"\"" {regex.ebnf()} "\""')
         # Counting escapes too would make matching a thousand times slower.
         end = "json_tail" if most is None else r'"\""'
         return self.rule(rf'"\"" {repeat(_PLAIN, least, least if most is None else most)} {end}')

@@ -1,4 +1,4 @@
-"""Compiles grammars for one model, in another process, and remembers them."""
+"""Compiles grammars for one model, once another process has tried them, and remembers them."""
 
 import importlib.util
 import json
@@ -37,24 +37,31 @@ class Grammars:
     """Any thread may call. Each method raises `InputError`, in bounded time, for what it cannot enforce."""
 
     def __init__(self, model: Model) -> None:
+        self._cache = GrammarCache(model)
+
+    def json(self, schema: Mapping[str, Any] | None = None) -> Grammar:
+        """Values that are valid against a JSON schema or, with none, any object."""
+        return self._cache.submit("schema", {"type": "object"} if schema is None else schema).result()
+
+    def regex(self, pattern: str) -> Grammar:
+        return self._cache.submit("regex", pattern).result()
+
+    def ebnf(self, text: str) -> Grammar:
+        return self._cache.submit("ebnf", text).result()
+
+    def choice(self, texts: Sequence[str]) -> Grammar:
+        return self._cache.submit("choice", texts).result()
+
+
+class GrammarCache:
+    """The same without waiting. A kind is schema, regex, ebnf, choice or tools."""
+
+    def __init__(self, model: Model) -> None:
         self._model = model
         self._lock, self._vocabulary_lock = threading.RLock(), threading.Lock()
         self._cache: OrderedDict[_Key, Future[Grammar]] = OrderedDict()
         self._sizes: dict[_Key, int] = {}
         self._threads = ThreadPoolExecutor(MAX_COMPILING, "hicache-grammar")
-
-    def json(self, schema: Mapping[str, Any] | None = None) -> Grammar:
-        """Values that are valid against a JSON schema or, with none, any object."""
-        return self.submit("schema", {"type": "object"} if schema is None else schema).result()
-
-    def regex(self, pattern: str) -> Grammar:
-        return self.submit("regex", pattern).result()
-
-    def ebnf(self, text: str) -> Grammar:
-        return self.submit("ebnf", text).result()
-
-    def choice(self, texts: Sequence[str]) -> Grammar:
-        return self.submit("choice", texts).result()
 
     def submit(self, kind: str, source: Any) -> "Future[Grammar]":
         """Start compiling, unless that was done before. Others may share the future: do not cancel it."""
@@ -104,20 +111,19 @@ class Grammars:
         return Vocabulary(pieces), pickle.dumps(pieces)
 
     def _compile(self, kind: str, source: str) -> Grammar:
-        import xgrammar
-
         with self._vocabulary_lock:
             vocabulary, pieces = self._vocabulary
         with _compiler.connect() as connection, connection.makefile("rb") as answer:
             connection.sendall(pickle.dumps((pieces, kind, source, COMPILE_S)))
             try:
-                error, compiled = pickle.load(answer)
+                error, ebnf = pickle.load(answer)
             except (EOFError, pickle.UnpicklingError):
                 limits = f"{COMPILE_S:g} s and {COMPILE_BYTES >> 20:,} MiB"
                 error = f"{kind} could not be compiled within {limits}; make it smaller or simpler"
         if error:
             raise InputError(error)
-        return Grammar(xgrammar.CompiledGrammar.deserialize_json(compiled, vocabulary.info), vocabulary)
+        # Compiling again is cheaper than passing it on, which takes space by the square of its size.
+        return vocabulary.compile(ebnf)
 
 
 def _checked(kind: str, source: Any) -> str:

@@ -28,13 +28,16 @@ class Reply:
 
 
 class Backend(ABC):
-    """`fields` go into every request. Any number of threads may run programs on one backend."""
+    """`fields` go into every request. Any number of threads may run programs on one backend.
 
-    run_ahead = False
+    Its members are private to this package, where a `Run` submits steps and a `Transcript` asks.
+    """
+
+    _run_ahead = False
 
     def __init__(self, fields: dict[str, Any]) -> None:
         check_fields(fields)
-        self.fields = fields
+        self._fields = fields
         self._loop = asyncio.new_event_loop()
         self._lock, self._closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._loop.run_forever, name="hicache-lang", daemon=True)
@@ -59,14 +62,14 @@ class Backend(ABC):
             self._thread.join()
             self._loop.close()
 
-    def submit(self, work: Coroutine[Any, Any, None]) -> "Future[None]":
+    def _submit(self, work: Coroutine[Any, Any, None]) -> "Future[None]":
         with self._lock:
             if self._closed:
                 work.close()
                 raise closed()
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def ask(self, body: dict[str, Any], on_text: Callable[[str], None] = lambda _: None) -> Reply:
+    async def _ask(self, body: dict[str, Any], on_text: Callable[[str], None] = lambda _: None) -> Reply:
         """Make one call. Cancelling it frees all that the call holds."""
         reply, scores = Reply(), {}
         try:

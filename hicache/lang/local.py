@@ -32,7 +32,7 @@ class Local(Backend):
             raise InputError("the engine has open requests; give an idle one")
         self._service = Service(engine.model.name, engine.model, engine.cache, engine, sys.maxsize)
         super().__init__(fields)
-        self.submit(self._start()).result()
+        self._submit(self._start()).result()
 
     async def _start(self) -> None:
         self._service.loop.start()

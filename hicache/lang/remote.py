@@ -39,7 +39,7 @@ class Remote(Backend):
             raise InputError("url must be like http://HOST:PORT/v1, with no password or query")
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key):
             raise InputError("api_key must be printable ASCII, with no space at either end")
-        self.run_ahead = run_ahead
+        self._run_ahead = run_ahead
         self._http = httpx.AsyncClient(
             base_url=base.join("/v1") if base.path == "/" else base,
             headers={

@@ -31,7 +31,7 @@ class Run:
     def start(self, work: Callable[[], Awaitable[None]], after: "Future[None] | None") -> "Future[None]":
         """Start a step, to go on once the step `after` has ended."""
         self.check()
-        return self.backend.submit(self._step(work, after))
+        return self.backend._submit(self._step(work, after))
 
     def wait(self, step: "Future[None] | None") -> None:
         try:
@@ -43,13 +43,13 @@ class Run:
 
     def finish(self) -> None:
         """Wait for the steps of every branch."""
-        self.wait(self.backend.submit(self._drain()))
+        self.wait(self.backend._submit(self._drain()))
 
     def abort(self, error: BaseException) -> None:
         """End every step, and wait until they have let go of what they held."""
         self._error = self._error or error
         with suppress(ClosedError, CancelledError):
-            self.backend.submit(self._drain()).result()
+            self.backend._submit(self._drain()).result()
 
     def check(self) -> None:
         if self._error:

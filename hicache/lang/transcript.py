@@ -56,18 +56,18 @@ class Transcript:
         if isinstance(part, Select):
             reply = await self._select(part.choices, backend)
         else:
-            fields = {"temperature": 0, **backend.fields, **part.fields}
+            fields = {"temperature": 0, **backend._fields, **part.fields}
             if part.is_free:
                 fields.setdefault("max_tokens", MAX_TOKENS)
-            if not (backend.run_ahead and part.is_free and "stop" in part.fields):
-                return await backend.ask(self._body(fields), tell)
+            if not (backend._run_ahead and part.is_free and "stop" in part.fields):
+                return await backend._ask(self._body(fields), tell)
             reply = await self._run_ahead(fields, ahead, backend)
         tell(reply.text)
         return reply
 
     async def _select(self, choices: list[str], backend: Backend) -> Reply:
-        fields = {name: value for name, value in backend.fields.items() if name != "stop"}
-        reply = await backend.ask(self._body({**fields, "score_choices": choices, "max_tokens": 1}))
+        fields = {name: value for name, value in backend._fields.items() if name != "stop"}
+        reply = await backend._ask(self._body({**fields, "score_choices": choices, "max_tokens": 1}))
         if len(reply.scores) != len(choices):
             raise HiCacheError("select needs a server that scores choices; use hicache-serve, or a gen")
         return replace(reply, text=choices[reply.scores.index(max(reply.scores))], finish_reason="stop")
@@ -75,7 +75,7 @@ class Transcript:
     async def _run_ahead(self, fields: dict[str, Any], ahead: "_Ahead | None", backend: Backend) -> Reply:
         stops, reply = fields.pop("stop"), Reply()
         if not (ahead and ahead.serves(fields, stops)):
-            reply = await backend.ask(self._body(fields))
+            reply = await backend._ask(self._body(fields))
             ahead = _Ahead(reply.text, reply.finish_reason, fields)
         end = ahead.find(stops)
         reply.text, reply.finish_reason = ahead.text[:end], ahead.finish_reason if end is None else "stop"

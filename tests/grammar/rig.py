@@ -1,18 +1,15 @@
 """Grammars over single bytes, compiled in this process, and random texts from them."""
 
-import xgrammar
-
-from hicache.engine.grammar import Grammar, Vocabulary
+from hicache.engine.grammar import Vocabulary
 from hicache.engine.grammar_compiler import to_ebnf
 
 END = 256
 _VOCABULARY = Vocabulary([*(bytes([byte]) for byte in range(END)), b""])
-_COMPILER = xgrammar.GrammarCompiler(_VOCABULARY.info, max_threads=1, cache_enabled=False)
 _CLOSING = {*b'"]},', END}
 
 
 def compiled(kind, source):
-    return Grammar(_COMPILER.compile_grammar(to_ebnf(kind, source)), _VOCABULARY)
+    return _VOCABULARY.compile(to_ebnf(kind, source))
 
 
 def accepts(grammar, text):

@@ -16,6 +16,7 @@ EXAMPLES = {
     r'"[^"\\]*"\n': '"a b"\n',
     r"[\s\S]{0,3}[\]^-]": "\n語🙂]",
     r".{3}": "aé語",
+    r"^(é|)[^\n]{0,200}\n(語\d{129})?$": "é🙂\n",
 }
 
 
@@ -31,6 +32,7 @@ def test_a_regex_gives_whole_matches(pattern):
 @pytest.mark.parametrize("data", [b"\xe0\x80\x80", b"\xf0\x80\x80\x80", b"\xed\xa0\x80", b"\xff", b"\xc3"])
 def test_bytes_that_are_no_character_match_nothing(data):
     assert not accepts(compiled("regex", "."), data)
+    assert not accepts(compiled("regex", ".{1,200}"), data)
 
 
 def test_the_opposite_of_a_category_has_no_member_of_any_dialect():

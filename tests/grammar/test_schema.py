@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from hicache import InputError
+from hicache.engine.grammar_compiler import to_ebnf
 from tests.grammar.rig import accepts, compiled, random_text
 from tests.grammar.schemas import INTEGER, MODELS, NUMBER, SCHEMAS, formatted, matching, record, text, whole
 
@@ -57,6 +58,11 @@ def test_every_text_of_a_bounded_schema_ends_and_is_valid(name):
             model.model_validate_json(written)
 
 
+def test_subschemas_that_are_alike_share_their_rules():
+    one, many = (record(**{f"list{i}": SCHEMAS["invoice"] for i in range(count)}) for count in (1, 40))
+    assert to_ebnf("schema", many).count("::=") < to_ebnf("schema", one).count("::=") + 45
+
+
 def test_a_random_schema_is_refused_or_gives_only_valid_texts():
     checked = 0
     for seed in range(150):
@@ -84,6 +90,7 @@ def test_a_random_schema_is_refused_or_gives_only_valid_texts():
         ({"type": "object"}, ['{"a": [1.5e3, {"b": null}], "é": "\\n\\u00e9"}'], ["[]", '{"a": "\\ud800"}']),
         (text(3), ['"東京é"', '""'], ['"abcd"', '"\t"', '"\\"']),
         (matching("^[a-z]+$", maxLength=3), ['"abc"'], ['"abcd"', '""']),
+        (matching(r'^"[\w ]+$', maxLength=200), [f'"\\"{"a" * 199}"'], [f'"\\"{"a" * 200}"', '"\\"é"']),
         (matching("^https://"), ['"https://a.b"'], ['"http://a.b"', '"https://""']),
         (INTEGER, ["-12", "0"], ["01", "1.0", "1" * 19]),
         (NUMBER, ["-1.5e-7"], ["1e999", "1.", "NaN"]),

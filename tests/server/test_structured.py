@@ -129,7 +129,7 @@ def test_a_bad_form_gets_a_400_that_names_the_part(shared_server, fields, param,
 
 def test_slow_grammars_hold_up_only_their_own_clients_new_ones(server, monkeypatch):
     server.complete("Hi", {"regex": "known"})
-    compile, started, gate = grammars.Grammars._compile, [], threading.Event()
+    compile, started, gate = grammars.GrammarCache._compile, [], threading.Event()
 
     def held(self, kind, source):
         if "slow" in source:
@@ -137,7 +137,7 @@ def test_slow_grammars_hold_up_only_their_own_clients_new_ones(server, monkeypat
             gate.wait()
         return compile(self, kind, source)
 
-    monkeypatch.setattr(grammars.Grammars, "_compile", held)
+    monkeypatch.setattr(grammars.GrammarCache, "_compile", held)
     with ThreadPoolExecutor(9) as threads:
         try:
             slow = [threads.submit(server.complete, "Hi", {"regex": f"slow{i}"}, user="a") for i in range(9)]

@@ -8,7 +8,7 @@ from typing import Any
 from hicache import InputError
 from hicache.engine import Model
 from hicache.engine.grammar import Grammar
-from hicache.engine.grammars import MAX_COMPILING, Grammars
+from hicache.engine.grammars import MAX_COMPILING, GrammarCache
 from hicache.engine.server.errors import ApiError
 from hicache.engine.server.protocol import Chat, Completion, NamedTool
 
@@ -17,7 +17,7 @@ TURN_TIMEOUT_S = 60.0
 
 class Constraints:
     def __init__(self, model: Model) -> None:
-        self._grammars = Grammars(model)
+        self._grammars = GrammarCache(model)
         self._compiling: dict[asyncio.Future[Grammar], str] = {}
         """Whose each one is. A client that leaves does not get its turn back early."""
 
