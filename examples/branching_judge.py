@@ -8,6 +8,7 @@ import sys
 from hicache import lang
 
 COUNTS = {" an essay": ["clarity", "logic", "evidence"], " a story": ["plot", "characters", "style"]}
+GRADE = " [A-D][+-]?"
 ESSAY = (
     "Cities should plant more trees. A shaded street stays several degrees cooler in summer, so people walk "
     "more and spend less on cooling. Roots soak up rain that would otherwise flood the drains. Trees do cost "
@@ -30,9 +31,7 @@ def judge(s, text, max_tokens=24):
     notes = "\n".join(f"On {count}: {verdict}" for count, verdict in verdicts.items())
     s += lang.user(f"{notes}\nSum that up, and give a grade from A to D.")
     s += lang.assistant(
-        lang.gen("summary", max_tokens=max_tokens, stop="\n")
-        + "\nGrade:"
-        + lang.gen("grade", regex=" [A-D][+-]?")
+        lang.gen("summary", max_tokens=max_tokens, stop="\n") + "\nGrade:" + lang.gen("grade", regex=GRADE)
     )
     return {**verdicts, "summary": s["summary"], "grade": s["grade"].strip()}
 

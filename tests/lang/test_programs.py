@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bench import programs
 from hicache import ClosedError, InputError, lang
 from hicache.lang import assistant, gen, select, system, user
 from tests.server.rig import ROOT, cold, until
@@ -220,3 +221,13 @@ def test_the_examples_run(folder, monkeypatch, capsys):
     assert re.search(r"\ngrade: [A-D][+-]?\n$", example("branching_judge", folder, monkeypatch, capsys))
     lines = example("json_extractor", folder, monkeypatch, capsys).split("\n")[:-1]
     assert [list(json.loads(line)) for line in lines] == [["name", "country", "continent", "population"]] * 2
+
+
+def test_the_benchmarks_programs_compute_less_and_answer_the_same(folder, tmp_path):
+    report = tmp_path / "report.json"
+    programs.main(["--model", str(folder), "--rounds", "1", "--scale", "0.15", "--json", str(report)])
+    results = json.loads(report.read_text())
+    assert list(results) == ["judge", "few_shot", "self_consistency"]
+    for result in results.values():
+        assert result["outputs_match"]
+        assert result["cached_computed_tokens"] < 0.6 * result["no_cache_computed_tokens"]

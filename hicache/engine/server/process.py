@@ -13,7 +13,7 @@ from fastapi import FastAPI
 from hicache import InputError
 from hicache.engine.server.service import Service
 from hicache.sizes import format_bytes
-from hicache.tiers.stores.url import redact
+from hicache.tiers.stores import redact
 
 _LAST_WORDS_S = 2
 _LAST_STEP_S = 30.0
