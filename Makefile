@@ -46,14 +46,8 @@ test-plugins: setup system
 test-gpu: setup
 	$(BIN)/pytest -m gpu
 
-# TRACES is a folder of the traces that docs/benchmarks/eviction.md names.
-TRACES ?= traces
 bench: setup system
-	for name in index hybrid_bytes copies engine scheduler stores disk store_eviction published sglang_backend; do \
-	    $(BIN)/python bench/$$name.py || exit; \
-	done
-	$(BIN)/python -m bench.vllm_connector
-	$(BIN)/python bench/eviction.py $(TRACES)
+	$(BIN)/python bench/manual.py $(PAGES)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -28,6 +28,7 @@ MODULES = [
     "hicache",
     "hicache.engine",
     "hicache.identity",
+    "hicache.lang",
     "hicache.layout",
     "hicache.orders",
     "hicache.plugins.transformers",
@@ -36,11 +37,12 @@ MODULES = [
     "hicache.tiers.stores",
     "hicache.tiers.stores.conformance",
 ]
-ONLY_RETURNED = {"Grammar", "Lease", "PageTable", "Step"}
+ONLY_RETURNED = {"Backend", "Grammar", "Lease", "PageTable", "Program", "State", "Step"}
 # What hicache's own modules use of each other's classes.
 INTERNAL = re.compile(
     r"(FullAttention|SlidingWindow|RecurrentState)\.(descriptor|kind|pages)|Completion\.merge|Grammar\..*"
     r"|Grammars\.(compiling|submit)|Layout\.components|Model\.network"
+    r"|(Backend|Local|Remote)\.(ask|fields|run_ahead|submit)"
 )
 PLUGIN_OPTIONS = {
     "sglang": ("sglang/backend.py", r"_OPTIONS = \((.*?)\)", r'"(\w+)"'),
@@ -100,7 +102,7 @@ def python_names():
     listed = {}
     for path in MODULES:
         module = importlib.import_module(path)
-        for name in sorted(getattr(module, "__all__", ["StoreConformance"])):
+        for name in sorted(module.__all__):
             value, full = getattr(module, name), f"{path}.{name}"
             if listed.setdefault(id(value), full) != full:
                 yield f"{full} is {listed[id(value)]}"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import manual
 from tests.engine.models import save_tiny_model
 from tests.release.surface import commands
 
@@ -97,8 +98,13 @@ def test_commands_parse(page):
 
 
 def test_every_flag_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
+    text = "".join(page.read_text() for page in PAGES)
     flags = {flag for _, command in commands() for option in command.params for flag in option.opts}
-    assert [
-        f for f in sorted(flags) if f not in manual and f"`{f[2:].replace('-', '_')}`" not in manual
-    ] == []
+    assert [f for f in sorted(flags) if f not in text and f"`{f[2:].replace('-', '_')}`" not in text] == []
+
+
+def test_make_bench_runs_every_script():
+    scripts = {words[1] for page in manual.PAGES for words in manual.commands(page)}
+    programs = {f"bench/{file.name}" for file in ROOT.glob("bench/*.py") if "__main__" in file.read_text()}
+    started_by_others = {name for name in programs if re.search(r"_contender|_peer|peers|manual|gpu", name)}
+    assert programs - started_by_others <= scripts
