@@ -131,7 +131,7 @@ def main():
         for name, process in (("store", store), *(("server", s) for s in servers), ("router", router)):
             print(f"{name:6} {process.url}  pid {process.pid}")
         chat = '{"messages": [{"role": "user", "content": "Hello"}], "metadata": {"cache_salt": "me"}}'
-        print(f"Try: curl {router.url}/v1/chat/completions --json '{chat}'")
+        print(f"Try: curl {router.url}/v1/chat/completions -H 'Content-Type: application/json' -d '{chat}'")
         print("The router drops a chat's own cache_salt. Tenants must send it in metadata.", flush=True)
         sys.exit(f"The router ended with status {router.wait()}")
 

@@ -1,6 +1,7 @@
 """What replay and plan share: from flags to a trace, a model's shapes and the sizes of the tiers."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import parse_qs
@@ -60,7 +61,7 @@ class Scenario:
         spec = describe_model(options.model, options.dtype) if options.model else _NO_MODEL
         scenario = cls(path.name, trace, Layout(spec, trace.page_size), options)
         report.say(
-            f"{len(trace.arrivals):,} requests over {trace.duration_s / 60:,.0f} minutes, with "
+            f"{len(trace.arrivals):,} requests over {timedelta(seconds=round(trace.duration_s))}, with "
             f"{trace.input_tokens:,} input tokens and {trace.distinct_pages:,} distinct pages"
         )
         if options.model:

@@ -4,6 +4,7 @@ Whatever the source, a request is a list of page numbers, and equal numbers mean
 """
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +29,7 @@ _CHAT_PAGE_TOKENS = 16
 _CHAT_START_GAP_S = 1.0
 _CHAT_PAUSE_S = 60.0
 _COPY_SPREAD_S = 60.0
-_MAX_PAGES = 2**31
+_MAX_COPIED_PAGES = 2**28  # A GiB of page numbers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,8 +66,9 @@ class Trace:
 
         Their starts are spread over a minute. In lockstep, round-robin would give each its own servers.
         """
-        if copies * self.distinct_pages > _MAX_PAGES:
-            raise InputError(f"--copies is {copies}; give at most {_MAX_PAGES // self.distinct_pages:,}")
+        most = 1 + _MAX_COPIED_PAGES // max(1, sum(len(arrival.pages) for arrival in self.arrivals))
+        if copies > most:
+            raise InputError(f"--copies is {copies}, too many of this trace to hold; give at most {most:,}")
         arrivals = list(self.arrivals)
         for copy in range(1, copies):
             delay_s, first = _COPY_SPREAD_S * copy / copies, copy * self.distinct_pages
@@ -119,7 +121,7 @@ class _PageNumbers(defaultdict[tuple[int, Hashable], int]):
 
 
 def _arrival(record: Record, size: int, numbers: _PageNumbers) -> Arrival:
-    time_ms = record.value.get("timestamp")
+    time_ms = _unquoted(record.value.get("timestamp"))
     if isinstance(time_ms, bool) or not isinstance(time_ms, int | float) or not abs(time_ms) < _MAX_TIMESTAMP:
         raise record.error("timestamp", time_ms, "a number of milliseconds")
     if _block_size(record, size) != size:
@@ -148,7 +150,7 @@ def _block_size(record: Record, default: int) -> int:
 
 
 def _whole(record: Record, field: str, least: int = 0, most: int = _MAX_TOKENS) -> int:
-    value = record.value.get(field)
+    value = _unquoted(record.value.get(field))
     if (
         isinstance(value, bool)
         or not isinstance(value, int | float)
@@ -157,6 +159,11 @@ def _whole(record: Record, field: str, least: int = 0, most: int = _MAX_TOKENS) 
     ):
         raise record.error(field, value, f"a whole number from {least} to {most:,}")
     return int(value)
+
+
+def _unquoted(value: object) -> object:
+    """Databases export 64-bit integers as text."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,19}", value) else value
 
 
 def _ids(record: Record, field: str) -> list[Hashable]:

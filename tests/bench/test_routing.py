@@ -1,5 +1,8 @@
 """A replay on several servers."""
 
+import importlib
+import json
+
 import pytest
 
 from hicache.bench.routing import route
@@ -7,6 +10,7 @@ from hicache.bench.traces import read_trace
 from tests.bench.test_replay import PAGE_BYTES, config_only
 from tests.bench.traffic import chats, request, save
 from tests.rig.model import tiers
+from tests.server.rig import ROOT
 
 
 def routed(tmp_path, records, servers):
@@ -61,3 +65,19 @@ def test_copies_of_a_trace_share_nothing(command, tmp_path):
     one, three = command(line), command(f"{line} --copies 3")
     assert three["working_set_tokens"] == 3 * one["working_set_tokens"]
     assert three["hit_tokens"] == tiers(device=3 * one["hit_tokens"]["device"])
+
+
+def test_more_copies_than_memory_holds_are_refused(command, tmp_path):
+    path = save(tmp_path / "trace", [request(0, range(2**19))])
+    assert "give at most 513" in command(f"replay {path} --copies 514", refused=True)
+
+
+def test_the_deployment_script_gives_bandwidth_for_its_models_pages(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    save(tmp_path / "conversation_trace.jsonl", [request(0, [1, 2]), request(1, [1, 2, 3])])
+    flags = f"{tmp_path} --servers 8 --routing round_robin --json {tmp_path}/rows"
+    importlib.import_module("deployment").main(flags.split())
+    alone, shared = json.loads((tmp_path / "rows").read_text())
+    assert (alone["hit_rate"], shared["store"], shared["ceiling"]) == (0, 40, 40)
+    # In one second, two pages of 64 MiB are read and three are written.
+    assert (shared["read_gb_per_s"]["mean"], shared["write_gb_per_s"]["mean"]) == (0.13, 0.2)

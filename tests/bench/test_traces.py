@@ -45,8 +45,21 @@ def lines(records=RECORDS, end="\n"):
         lines(random.Random(0).sample(RECORDS, len(RECORDS))),
         lines([record | {"hash_ids": [f"{id_:x}" for id_ in record["hash_ids"]]} for record in RECORDS]),
         json.dumps(json.loads(json.dumps(RECORDS), parse_int=float)).encode(),
+        json.dumps(json.loads(json.dumps(RECORDS), parse_int=str)).encode(),
     ],
-    ids=["bom", "crlf", "blank", "utf16", "gzip", "array", "extra", "unsorted", "text ids", "floats"],
+    ids=[
+        "bom",
+        "crlf",
+        "blank",
+        "utf16",
+        "gzip",
+        "array",
+        "extra",
+        "unsorted",
+        "text ids",
+        "floats",
+        "quoted",
+    ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "saved").write_bytes(content)
