@@ -51,13 +51,11 @@ def contender(library, tokens, url, *options):
     print(f"Starting {library} on {url}", file=sys.stderr)
     with ExitStack() as stack:
         process = stack.enter_context(subprocess.Popen(command, env=LMCACHE.environment(), **pipes))
-        if not process.stdout.readline():
-            sys.exit(f"{library} did not start on {url}")
         witness = stack.enter_context(PageStore(url)) if library == "hicache" else None
 
         def turn(seed):
             print(seed, file=process.stdin, flush=True)
-            seconds = json.loads(process.stdout.readline())
+            seconds = json.loads(process.stdout.readline() or sys.exit(f"{library} failed on {url}"))
             if witness:  # Another process sees what was written.
                 hashes = prefix_hashes(token_ids(seed, tokens))
                 assert witness.contains(Scope("bench", spec().descriptor("kv", PAGE)), hashes).pages == len(
@@ -110,8 +108,9 @@ def raw_mooncake(port, data):
 
 def touch_free_memory(size_bytes):
     """A virtual machine hands free memory back to its host, and whoever uses it next is ten times slower."""
-    with mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE):
-        pass
+    with mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(size_bytes // mmap.PAGESIZE)
 
 
 def measure(kind, tokens, rounds):

@@ -130,7 +130,6 @@ def main(library, url, count, *options):
     kv.view(torch.int64).random_()
     write, read = {"hicache": hicache, "lmcache": lmcache}[library](url, kv, *options)
     original = kv[:, :, PAGE:].view(torch.int16).clone()
-    print("null", file=answers)
     for seed in sys.stdin:
         faulthandler.dump_traceback_later(120, exit=True)
         tokens = token_ids(int(seed), int(count))

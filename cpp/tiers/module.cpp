@@ -22,6 +22,7 @@ namespace {
 
 using Keys = std::vector<std::string>;
 using Spans = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
+using Rows = std::vector<int64_t>;  // For each object, the address of its bytes in one piece.
 using Ranges = std::vector<std::pair<int64_t, int64_t>>;
 
 // Each object's spans, as a view of the array.
@@ -41,21 +42,43 @@ int64_t total_bytes(std::span<const Span> spans) {
   return bytes;
 }
 
-py::array_t<uint32_t> checksums(const Keys& keys, const Spans& spans, size_t most_threads, bool portable) {
+// Each object's checksum, by add(sum, a span's address, its place in the object's row, its length).
+template <class Add>
+py::array_t<uint32_t> sum_objects(const Keys& keys, const Spans& spans, const Rows& rows, Add add) {
+  if (rows.size() != keys.size()) throw std::invalid_argument("give one row for each key");
   const auto objects = split(spans, keys.size());
-  const size_t bytes = objects.empty() ? 0 : objects.size() * total_bytes(objects[0]);
   py::array_t<uint32_t> result(keys.size());
   uint32_t* sums = result.mutable_data();
-  auto add = portable ? crc32c_portable : crc32c;
   {
     py::gil_scoped_release released;
-    in_parallel(keys.size(), useful_threads(most_threads, keys.size(), bytes), [&](size_t i, size_t) {
-      uint32_t sum = add(0, keys[i].data(), keys[i].size());
-      for (const Span& span : objects[i]) sum = add(sum, reinterpret_cast<void*>(span.start), span.bytes);
-      sums[i] = sum;
-    });
+    for (size_t i = 0; i < keys.size(); ++i) {
+      sums[i] = crc32c(0, keys[i].data(), keys[i].size());
+      int64_t place = rows[i];
+      for (const Span& span : objects[i]) {
+        sums[i] =
+            add(sums[i], reinterpret_cast<void*>(span.start), reinterpret_cast<void*>(place), span.bytes);
+        place += span.bytes;
+      }
+    }
+    end_streams();
   }
   return result;
+}
+
+auto checksums(const Keys& keys, const Spans& spans, bool portable) {
+  return sum_objects(keys, spans, Rows(keys.size()), [&](uint32_t sum, void* span, void*, size_t bytes) {
+    return (portable ? crc32c_portable : crc32c)(sum, span, bytes);
+  });
+}
+
+auto gather(const Keys& keys, const Spans& spans, const Rows& rows) {
+  return sum_objects(keys, spans, rows, [](uint32_t sum, void* span, void* place, size_t bytes) {
+    return crc32c_copy(sum, place, span, bytes);
+  });
+}
+
+auto scatter(const Keys& keys, const Spans& spans, const Rows& rows) {
+  return sum_objects(keys, spans, rows, crc32c_stream);
 }
 
 // Buffers are kept, since fresh memory costs more than a small read. The GIL guards the spare ones.
@@ -117,7 +140,9 @@ PYBIND11_MODULE(_native, m) {
   using namespace hicache;
   m.doc() = "The native half of hicache.tiers.";
   bind_copy(m);
-  m.def("checksums", checksums, "keys"_a, "spans"_a, "threads"_a, "portable"_a = false);
+  m.def("checksums", checksums, "keys"_a, "spans"_a, "portable"_a = false);
+  m.def("gather", gather, "keys"_a, "spans"_a, "rows"_a);
+  m.def("scatter", scatter, "keys"_a, "spans"_a, "rows"_a);
   m.def("read_objects", move_objects<read_objects>, "fd"_a, "keys"_a, "spans"_a, "ranges"_a, "threads"_a);
   m.def("write_objects", move_objects<write_objects>, "fd"_a, "keys"_a, "spans"_a, "ranges"_a, "threads"_a);
 }

@@ -1,3 +1,4 @@
+import cProfile
 import os
 import random
 import shutil
@@ -9,6 +10,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from hicache.tiers import _native
 from hicache.tiers.page_store import PageStore, Result
 from hicache.tiers.stores import disk_folder, open_store
 from hicache.tiers.stores.conformance import StoreConformance
+from hicache.tiers.stores.disk_index import index_key
 from tests.stores.rig import SCOPE, Chain, log_lines, require, spans_of
 
 
@@ -131,6 +134,29 @@ def test_reading_renews_and_a_new_page_outlives_those_that_were_read(folder):
         new.write(pages)
         Chain("newer", 1, PAGE_BYTES).write(pages)
         assert [chain.stored(pages)[0] for chain in [new, *chains[:4]]] == [True, True, False, False, True]
+
+
+@pytest.mark.slow
+def test_a_lookup_among_500_000_pages_takes_the_steps_of_one_among_1000(folder):
+    def steps():
+        with cProfile.Profile() as profile:
+            assert pages.contains(SCOPE, hashes[:256]).pages == 256
+        return sum(entry.callcount for entry in profile.getstats())
+
+    def publish(some):
+        """Only the index is filled, since a lookup reads no pages."""
+        with store._changing() as (_, index):
+            places = index.reserve(b"t", len(some), 1, lambda *_: True)
+            index.publish(b"t", 1, zip(map(index_key, SCOPE.keys(some)), repeat(0), places))
+
+    hashes = [b"%d" % i for i in range(500_000)]
+    with closing(open_store(f"disk://{folder}?size=16GiB")) as store:
+        pages = PageStore(store)
+        publish(hashes[:1000])
+        few = steps()
+        for first in range(1000, len(hashes), 1000):
+            publish(hashes[first : first + 1000])
+        assert steps() == few and pages.stats()["used_bytes"] == len(hashes) * 16384
 
 
 def test_what_is_larger_than_the_store_is_dropped_and_evicts_nothing(folder):

@@ -144,7 +144,7 @@ def test_redis_holds_the_golden_page_and_a_newer_format_is_left_untouched():
 def test_the_checksum_is_crc32c_at_any_length_alignment_and_cut(way, tmp_path):
     def checksum(spans):
         if way != "with a copy":
-            return _native.checksums(["k"], spans, 1, way == "portable")[0]
+            return _native.checksums(["k"], spans, way == "portable")[0]
         with (tmp_path / "file").open("w+b") as file:
             [(error, written)] = _native.write_objects(file.fileno(), ["k"], spans, [[(0, 8192)]], 1)
             data[start:][:size] = 0

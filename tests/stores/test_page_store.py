@@ -2,6 +2,7 @@ import queue
 import re
 import threading
 
+import numpy as np
 import pytest
 
 from hicache import ClosedError, InputError
@@ -104,6 +105,20 @@ def test_a_long_call_moves_in_slices_and_keeps_their_order(pages, store, monkeyp
     store.objects[chain.keys[61]] = store.objects.pop(chain.keys[83])
     assert chain.read(pages) == Result(61, "corrupt")
     assert chain.stored(pages) == tuple(i not in (61, 83) for i in range(100))
+
+
+def test_many_short_spans_reach_the_store_as_one_and_are_the_same_object(pages, store, monkeypatch):
+    def cut(rows):
+        return [[[row.ctypes.data + at, 625] for at in range(0, 20_000, 625)] for row in rows]
+
+    monkeypatch.setattr(checked, "_SLICE_BYTES", 3 * 20_000)
+    chain, widths, read = Chain("a", 10, 20_000), set(), store.read
+    assert pages.write(SCOPE, chain.hashes, cut(chain.data)) == chain.read(pages) == chain.whole
+    store.read = lambda keys, spans: widths.add(spans.shape[1]) or read(keys, spans)
+    store.objects[chain.keys[7]] = store.objects.pop(chain.keys[9])
+    into = np.zeros_like(chain.data)
+    assert pages.read(SCOPE, chain.hashes, cut(into)) == Result(7, "corrupt") and widths == {2}
+    assert np.array_equal(into[:7], chain.data[:7]) and not into[9].any()
 
 
 def test_a_call_whose_slice_raises_ends_only_with_the_other_slice(pages, store, monkeypatch):

@@ -1,7 +1,9 @@
 """Where checksums are made and checked: inside a store that copies the bytes anyway, or around any other."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +16,8 @@ T = TypeVar("T")
 
 _TRAILER_BYTES = 4
 _SLICE_BYTES = 4 << 20  # Small enough to be summed while it is still in the CPU's cache.
+_MANY_SPANS = 16
+_SHORT_SPAN_BYTES = 64 << 10
 
 
 class CheckingStore(Store):
@@ -21,10 +25,11 @@ class CheckingStore(Store):
 
 
 class Trailers:
-    """Reads and writes like a `CheckingStore`, over one that is not: each object ends with its checksum."""
+    """Reads and writes over any other store. Each object ends with its checksum, and a bad one has size 0."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._buffers: list[NDArray[np.uint8]] = []
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
         return _overlapped(self._read, keys, spans)
@@ -34,16 +39,41 @@ class Trailers:
 
     def _read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
         size, stored = object_bytes(spans), np.zeros(len(keys), "<u4")
-        sizes = self._store.read(keys, _with_trailers(spans, stored))
-        matches = _native.checksums(keys, spans, 1) == stored
-        return [
-            None if found is None else size if match and found == size + _TRAILER_BYTES else 0
-            for found, match in zip(sizes, matches, strict=True)
-        ]
+        with self._joined(spans) as joined:
+            found = self._store.read(keys, _with_trailers(joined, stored))
+            fit = [i for i, each in enumerate(found) if each == size + _TRAILER_BYTES]
+            filled = [keys[i] for i in fit], spans[fit]
+            if joined is spans:
+                sums = _native.checksums(*filled)
+            else:
+                sums = _native.scatter(*filled, joined[fit, 0, 0].tolist())
+        good = set(compress(fit, sums == stored[fit]))
+        return [None if each is None else size if i in good else 0 for i, each in enumerate(found)]
 
     def _write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        sums = _native.checksums(keys, spans, 1).astype("<u4")
-        return self._store.write(keys, _with_trailers(spans, sums))
+        with self._joined(spans) as joined:
+            if joined is spans:
+                sums = _native.checksums(keys, spans)
+            else:
+                sums = _native.gather(keys, spans, joined[:, 0, 0].tolist())
+            sums = sums.astype("<u4")
+            return self._store.write(keys, _with_trailers(joined, sums))
+
+    @contextmanager
+    def _joined(self, spans: Spans) -> Iterator[Spans]:
+        """Room for each object in one piece, if a copy costs less than its spans would. Else the spans."""
+        size = object_bytes(spans)
+        if spans.shape[1] < max(_MANY_SPANS, size / _SHORT_SPAN_BYTES) or size > _SLICE_BYTES:
+            yield spans
+            return
+        try:
+            buffer = self._buffers.pop()
+        except IndexError:
+            buffer = np.empty(_SLICE_BYTES, np.uint8)
+        try:
+            yield np.array([[[buffer.ctypes.data + i * size, size]] for i in range(len(spans))], np.int64)
+        finally:
+            self._buffers.append(buffer)
 
 
 def _overlapped(

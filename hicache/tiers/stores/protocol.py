@@ -56,7 +56,7 @@ class Store(Protocol):
         """Forget all keys with this prefix, which includes its last colon."""
 
     def takes_any_spans(self) -> bool:
-        """Whether many short spans outside registered memory are cheap. Then a CPU stages no pages."""
+        """Whether spans outside registered memory cost no more. Then a CPU's pages are not staged."""
         return False
 
     def register(self, address: int, size_bytes: int) -> None:

@@ -96,7 +96,7 @@ class RedisStore(Store):
                 self._run([(b"DEL", key) for key in keys])
 
     def takes_any_spans(self) -> bool:
-        return self._settings.get("connection_class") is not redis.SSLConnection  # TLS has no vectored calls.
+        return True
 
     def close(self) -> None:
         with self._lock:
