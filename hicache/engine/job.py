@@ -106,13 +106,13 @@ class Job:
 
     def news(self) -> Output | None:
         """Give out what is new and final, if anything is."""
-        output = Output(self.id, self.hit, self.index, finish_reason=self.finish_reason, error=self.error)
         if self.error:
-            return output
+            return Output(self.id, self.hit, self.index, finish_reason="error", error=self.error)
         end = self.final if self.jumps and not self.finish_reason else len(self.tokens)
         if end <= self.given and not self.finish_reason:
             return None
-        output.tokens, self.given = self.tokens[self.given : end], end
+        output = Output(self.id, self.hit, self.index, self.tokens[self.given : end], [], [])
+        output.finish_reason, self.given = self.finish_reason, end
         if self.logprobs or self.prompt_logprobs:
             output.logprobs, self.logprobs = self.logprobs, []
             output.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []

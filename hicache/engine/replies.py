@@ -22,13 +22,14 @@ _Turn: TypeAlias = tuple[Job, Chunk, int]
 def advance(chunks: Sequence[Chunk], logits: Tensor, tokenizer: Any) -> list[Job]:
     """Returns the jobs that failed or have computed all their tokens. Cuts each chunk to what stands."""
     finite = logits.amax(-1).isfinite().tolist()
+    faulty = not all(finite)
     reached: list[Job] = []
     turns: list[_Turn] = []
     end = 0
     for chunk in chunks:
         job, first, end = chunk.job, end, end + chunk.rows
         job.suspect = False
-        if not all(finite[first:end]):
+        if faulty and not all(finite[first:end]):
             chunk.kept = 0
             if chunk.guesses:
                 job.suspect = True  # The draft may be to blame.

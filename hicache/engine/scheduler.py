@@ -32,9 +32,10 @@ class Chunk:
     __slots__ = ("end", "guesses", "job", "kept", "lease", "rows", "source", "start", "tokens")
 
     def __init__(self, job: Job, lease: Lease, end: int) -> None:
-        self.job, self.lease, self.start, self.end = job, lease, job.computed, end
+        self.job, self.lease = job, lease
+        self.start, self.end = job.computed, end
         self.tokens = job.tokens[self.start : end]
-        self.rows = max(1, end - max(self.start, job.scored_from)) if job.targets else 1
+        self.rows = 1
         """How many of its last tokens need logits."""
         self.kept = len(self.tokens)
         """How many of its tokens are to be committed."""
@@ -130,14 +131,14 @@ class Scheduler:
 
     def commit(self, step: Step, chunks: list[Chunk]) -> None:
         """Commit what stands of each chunk, and bring each lease back in line with its job."""
-        step.commit([chunk.tokens[: chunk.kept] for chunk in chunks])
+        step.commit([c.tokens if c.kept == len(c.tokens) else c.tokens[: c.kept] for c in chunks])
         for chunk in chunks:
             job = chunk.job
             if job.stale:
                 self._suspend(job)
                 chunk.lease.close()
                 job.lease, job.stale = None, False
-            elif chunk.kept == len(chunk.tokens) or not self._recurrent:
+            elif not self._recurrent or chunk.kept == len(chunk.tokens):
                 job.computed += chunk.kept
             elif not chunk.guesses:
                 self._suspend(job)  # Its state has run ahead. After a draft, the cache has restored it.
@@ -243,6 +244,8 @@ class Scheduler:
                 scored -= end - start
             if end > start:
                 chunks.append(Chunk(job, lease, end))
+                if job.targets:
+                    chunks[-1].rows = max(1, end - max(start, job.scored_from))
                 budget -= end - start
         return chunks
 
