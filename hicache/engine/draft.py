@@ -71,8 +71,7 @@ class Drafter:
         return self._runner.forward(part, tokens, lengths, [1] * len(spans))
 
     def _widen(self, logits: Tensor) -> Tensor:
-        """Finite logits over the main model's ids. A draft model's faults only make bad guesses."""
-        logits = logits.float().nan_to_num(0, 0, 0)
+        """Logits over the main model's ids. Any that are NaN only make bad guesses."""
         return torch.nn.functional.pad(logits, (0, self._vocab_size - logits.shape[1]), value=-torch.inf)
 
 

@@ -16,6 +16,8 @@ PAGE = 16
 TOLERANCE = 2e-4
 # Full attention alone, with windows, and with recurrent state.
 KINDS = ["llama", "gemma2", "bamba"]
+# The same, with a recurrent model that is several times quicker.
+QUICK_KINDS = ["llama", "gemma2", "lfm2"]
 
 
 @functools.cache

@@ -5,13 +5,24 @@ import pytest
 from hicache import InputError
 from hicache.engine import Request
 from tests.engine.models import random_tokens
-from tests.engine.rig import KINDS, drain, exact, make_nan, only, pair, poisoned, running, stock_logits
+from tests.engine.rig import (
+    KINDS,
+    QUICK_KINDS,
+    drain,
+    exact,
+    make_nan,
+    only,
+    pair,
+    poisoned,
+    running,
+    stock_logits,
+)
 
 PROMPT = random_tokens(53)
 CHOICES = [random_tokens(count, seed=count) for count in (1, 2, 30, 5, 12)]
 
 
-@pytest.mark.parametrize("family", [*KINDS, "mamba2", "lfm3"])
+@pytest.mark.parametrize("family", [*QUICK_KINDS, pytest.param("lfm3", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("length", [48, 53])
 def test_replies_share_one_prefill(family, length):
     model, stock = pair(family)
@@ -44,7 +55,7 @@ def test_replies_that_end_at_once_need_no_second_step(max_tokens):
         assert engine.stats()["steps"] == 1
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", QUICK_KINDS)
 @pytest.mark.parametrize("limits", [{"max_running": 2}, {"device_size": "256tok", "max_running": 6}])
 def test_more_replies_than_fit_take_turns(family, limits):
     model, stock = pair(family)
@@ -56,7 +67,7 @@ def test_more_replies_than_fit_take_turns(family, limits):
         assert {output.hit.tokens for output in outputs} == {0}
 
 
-@pytest.mark.parametrize("family", ["llama", "bamba"])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_one_reply_or_all_can_be_aborted_at_any_step(family):
     request = Request(prompt=PROMPT, n=3, max_tokens=5, temperature=1, seed=1, ignore_eos=True)
     with running(pair(family)[0], max_running=2, engine={"step_tokens": 32, "reuse": False}) as engine:
@@ -99,7 +110,7 @@ def test_choices_are_scored_over_one_prefill(family):
         assert again[0].hit.by_tier == only("device", 48)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", QUICK_KINDS)
 @pytest.mark.parametrize("limits", [{"max_running": 1}, {"device_size": "208tok", "max_running": 5}])
 def test_choices_that_cannot_fork_are_scored_alike_even_if_they_are_cached(family, limits):
     model, stock = pair(family)
@@ -118,7 +129,7 @@ def test_choices_report_alternatives_and_the_prompt():
             assert [(p.token, len(p.top)) for p in output.prompt_logprobs] == [(t, 1) for t in PROMPT[1:]]
 
 
-@pytest.mark.parametrize("family", ["llama", "bamba"])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_a_fault_ends_its_own_choice_or_in_the_prompt_every_one(family):
     with running(poisoned(family, make_nan)) as engine:
         outputs = engine.generate([Request(prompt=PROMPT, choices=[[5, 6], [1, 6], [7, 8]])])

@@ -12,11 +12,12 @@ import transformers
 from hicache import InputError
 from hicache.engine import Grammars, Model, Request, sampler
 from tests.engine.models import random_tokens, tiny_model, tiny_tokenizer
-from tests.engine.rig import KINDS, TOLERANCE, blurred, drain, only, pair, running, stock_logits
+from tests.engine.rig import KINDS, QUICK_KINDS, TOLERANCE, blurred, drain, only, pair, running, stock_logits
 
 pytest.importorskip("xgrammar")
 
 TOKENIZER = tiny_tokenizer()
+FIRST_PAIR = 3 + 256
 PROMPT = TOKENIZER.encode("<s>user\nfill in the form</s>\n<s>assistant\n")
 # The tokenizer joins "t" with "e" or "o", so a choice can change the token before it.
 FORM = r"(name: t[eo]n, code: [0-9][0-9], s[ai];\n){3}"
@@ -82,32 +83,42 @@ def test_without_jumps_every_token_is_sampled_under_the_mask(options, fields):
         assert [logprob.token for logprob in output.logprobs] == (output.tokens if fields else [])
 
 
-@pytest.mark.parametrize("family", KINDS)
-def test_a_token_that_is_already_cached_can_be_spelled_anew_at_any_place_in_a_page(family):
-    """The model may not say "te" at once, so "t" is computed before "e" shows that the two are one."""
-    joined = TOKENIZER.convert_tokens_to_ids(["te", "to"])
+@pytest.fixture
+def letter_by_letter(monkeypatch):
+    """Models may not pick a pair of letters, so only a jump can join them."""
+
+    def mask(logits, jobs):
+        logits = sampler.mask(logits, jobs)
+        logits[:, FIRST_PAIR:] = -float("inf")
+        return logits
+
+    for module in ("replies", "draft"):
+        monkeypatch.setattr(f"hicache.engine.{module}.mask", mask)
+
+
+@pytest.mark.parametrize("family", QUICK_KINDS)
+@pytest.mark.parametrize(
+    "pattern",
+    ["[01]t[eo]: [01]", "[01][tn][eo]: [01]", "[01][tn][eo][01]: [01]"],
+    ids=["a hint", "in this step", "committed"],
+)
+def test_a_computed_token_is_spelled_anew_on_either_side_of_a_page_edge(family, pattern, letter_by_letter):
     with running(speaking(family)) as engine:
-        for length in (14, 15, 16):
-            request = ask("[01]t[eo]: [01]", prompt=random_tokens(length, length), temperature=0)
-            with mock.patch("hicache.engine.replies.mask", functools.partial(forbidding, joined)):
-                [output] = checked(engine, family, request)
-            assert output.tokens == TOKENIZER.encode(text(output)) and output.tokens[1] in joined
+        requests = [ask(pattern, prompt=random_tokens(length, length)) for length in (13, 14, 15)]
+        for output in checked(engine, family, *requests):
+            assert output.tokens == TOKENIZER.encode(text(output)) and output.tokens[1] >= FIRST_PAIR
 
 
-def forbidding(tokens, logits, jobs):
-    logits = sampler.mask(logits, jobs)
-    logits[:, tokens] = -float("inf")
-    return logits
+def test_the_token_after_forced_text_is_joined_with_it_though_nothing_more_is_forced(letter_by_letter):
+    with running(speaking()) as engine:
+        assert engine.generate([ask("0t[eo][01]")])[0].tokens[1] >= FIRST_PAIR
 
 
-def test_the_token_after_forced_text_is_joined_with_it_though_nothing_more_is_forced():
-    joined = TOKENIZER.convert_tokens_to_ids(["te", "to"])
-    with (
-        running(speaking()) as engine,
-        mock.patch("hicache.engine.replies.mask", functools.partial(forbidding, joined)),
-    ):
-        [output] = engine.generate([ask("0t[eo][01]")])
-        assert output.tokens[1] in joined
+def test_a_jump_reaches_back_no_further_after_a_long_draft(letter_by_letter):
+    for model in (speaking(), speaking().with_draft(speaking())):
+        with running(model) as engine:
+            [output] = engine.generate([ask("([tn][eo]){10};[01]")])
+        assert [token >= FIRST_PAIR for token in output.tokens] == [False] * 16 + [True] * 2 + [False] * 2
 
 
 def test_non_ascii_keys_and_values_survive():
@@ -190,7 +201,7 @@ def test_ngrams_change_no_token_of_a_reply_with_jumps():
     assert replies[0] == replies[1] and engine.stats()["accepted_tokens"] > 20
 
 
-@pytest.mark.parametrize("family", ["llama", "bamba"])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_an_abort_between_jumps_leaves_the_other_reply_whole(family):
     request = ask(r"(name: t[eo]n [0-9];){2}", n=2)
     with running(speaking(family)) as engine:

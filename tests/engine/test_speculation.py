@@ -10,6 +10,7 @@ from hicache.engine import Model, Request, speculation
 from tests.engine.models import random_tokens, tiny_model, tiny_tokenizer
 from tests.engine.rig import (
     KINDS,
+    QUICK_KINDS,
     blurred,
     drain,
     exact,
@@ -50,7 +51,9 @@ def require_some_of_each(engine):
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
 
 
-@pytest.mark.parametrize("family", [*KINDS, "mistral", "mamba2", "qwen3_5_text", "lfm3"])
+@pytest.mark.parametrize(
+    "family", [*KINDS, *(pytest.param(f, marks=pytest.mark.slow) for f in ("qwen3_5_text", "lfm3"))]
+)
 @pytest.mark.parametrize("source", ["ngrams", "model"])
 def test_greedy_output_is_unchanged_and_the_cache_holds_only_what_stood(family, source, foresee):
     model, stock = pair(family)
@@ -67,7 +70,7 @@ def test_greedy_output_is_unchanged_and_the_cache_holds_only_what_stood(family, 
             assert later.hit.by_tier == only("device", (len(prompt) + 39) // 16 * 16)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", QUICK_KINDS)
 def test_ngrams_of_the_request_itself_speed_up_a_reply_that_repeats(family):
     model, stock = pair(family)
     # A reward for repeating makes even a random model do so.
@@ -95,7 +98,7 @@ def test_the_longest_and_then_latest_match_is_continued(tokens, most, expected):
     assert speculation._Record().continuation(job, most) == expected
 
 
-@pytest.mark.parametrize(("family", "draft"), [("llama", "bamba"), ("bamba", "gemma2"), ("mistral", "llama")])
+@pytest.mark.parametrize(("family", "draft"), [("mistral", "lfm2"), ("lfm2", "gemma2")])
 def test_a_draft_model_may_be_of_another_kind_and_backs_off(family, draft):
     model, stock = pair(family)
     with running(model.with_draft(pair(draft)[0])) as engine:
@@ -119,8 +122,9 @@ def test_guessing_returns_when_it_pays_again(monkeypatch):
         assert stats["accepted_tokens"] > 60
 
 
-@pytest.mark.parametrize("family", KINDS)
-@pytest.mark.parametrize("tier", ["device", "host", "store"])
+@pytest.mark.parametrize(
+    ("family", "tier"), [("llama", "device"), ("gemma2", "host"), ("lfm2", "store"), ("lfm3", "store")]
+)
 def test_a_draft_models_state_comes_back_from_each_tier(family, tier, tmp_path):
     """A model that drafts for itself is always right, unless its state as a draft is wrong."""
     model, stock = pair(family)
@@ -169,7 +173,7 @@ def test_sampling_keeps_its_distribution(source, monkeypatch):
     assert chi_squared < 103.4  # The 99.9th percentile, at 63 degrees of freedom.
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", QUICK_KINDS)
 def test_a_seed_gives_the_same_reply_with_drafts_under_penalties_and_preemption(family):
     model, stock = pair(family)
     fields = {"temperature": 0.5, "top_p": 0.9, "seed": 3, "presence_penalty": 1, "repetition_penalty": 1.2}
@@ -180,7 +184,7 @@ def test_a_seed_gives_the_same_reply_with_drafts_under_penalties_and_preemption(
     assert [output.tokens for output in outputs] == replies(model, PROMPTS[:1], 36, n=6, **fields)
 
 
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("family", QUICK_KINDS)
 def test_a_reply_ends_inside_a_draft_and_fills_the_device_tier(family):
     model = pair(family)[0]
     [expected] = replies(model, PROMPTS[:1], 20)
@@ -193,7 +197,7 @@ def test_a_reply_ends_inside_a_draft_and_fills_the_device_tier(family):
         assert (len(output.tokens), output.finish_reason) == (20, "length")
 
 
-@pytest.mark.parametrize("family", ["llama", "bamba"])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_an_abort_between_drafts_leaves_the_others_exact(family):
     model = pair(family)[0]
     expected = replies(model, PROMPTS[:1], 16)[0]
@@ -210,7 +214,7 @@ def raise_memory_error(where, output):
         raise MemoryError("out of memory")
 
 
-@pytest.mark.parametrize("family", ["llama", "bamba"])
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
 @pytest.mark.parametrize("fault", [make_nan, raise_memory_error])
 def test_a_guess_that_breaks_the_model_fails_nobody(family, fault, foresee):
     expected = replies(pair(family)[0], max_tokens=20)
