@@ -88,12 +88,15 @@ def measure(model, program, batch, *, reuse):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", choices=["judge", "few_shot", "self_consistency"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1.0, help="of the text, the questions and the samples")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args(argv)
     model, report = load_model(args.model), {}
     for name, (program, batch) in workloads(args.scale).items():
+        if args.only not in (None, name):
+            continue
         runs = {True: [], False: []}
         for i in range(args.rounds):
             for reuse in (i % 2 == 0, i % 2 != 0):
