@@ -1,4 +1,3 @@
-import queue
 import re
 import threading
 
@@ -119,22 +118,6 @@ def test_many_short_spans_reach_the_store_as_one_and_are_the_same_object(pages, 
     into = np.zeros_like(chain.data)
     assert pages.read(SCOPE, chain.hashes, cut(into)) == Result(7, "corrupt") and widths == {2}
     assert np.array_equal(into[:7], chain.data[:7]) and not into[9].any()
-
-
-def test_a_call_whose_slice_raises_ends_only_with_the_other_slice(pages, store, monkeypatch):
-    def read(keys, spans):
-        both.wait()
-        if threading.current_thread() is caller:
-            raise OSError
-        outlasted.put(returned.wait(0.2))
-        return [None]
-
-    monkeypatch.setattr(checked, "_SLICE_BYTES", 1)
-    both, returned, outlasted = threading.Barrier(2, timeout=30), threading.Event(), queue.SimpleQueue()
-    caller, store.read = threading.current_thread(), read
-    assert Chain("a", 2).read(pages) == DOWN
-    returned.set()
-    assert not outlasted.get(timeout=30)
 
 
 def test_a_chain_is_touched_from_tail_to_head(pages, store):

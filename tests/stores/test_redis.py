@@ -15,6 +15,7 @@ from hicache.tiers.page_store import PageStore, Result
 from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
 from tests.stores.rig import SCOPE, Chain, log_lines, require
+from tests.stores.test_format import crc32c
 
 DOWN = Result(0, "down")
 
@@ -121,6 +122,20 @@ def test_a_damaged_value_is_a_miss_and_is_written_anew(server, damage):
         assert chain.round_trips(pages)
 
 
+def test_a_read_of_many_slices_of_short_spans_stops_at_the_damaged_page(server):
+    chain, into = Chain("slices", 40, 200_000), np.zeros((40, 200_000), np.uint8)
+    spans = [[[row.ctypes.data + at, 5000] for at in range(0, len(row), 5000)] for row in into]
+    with PageStore(server.url) as pages:
+        chain.write(pages)
+        server.ask("SETRANGE", chain.keys[23], 199_996, "flip")
+        server.ask("DEL", chain.keys[25])
+        assert pages.read(SCOPE, chain.hashes, spans) == Result(23, "corrupt")
+        assert np.array_equal(into[:23], chain.data[:23])
+        assert chain.stored(pages) == tuple(i not in (23, 25) for i in range(40))
+        into[:] = chain.data
+        assert pages.write(SCOPE, chain.hashes, spans, overwrite=True) == chain.read(pages) == chain.whole
+
+
 def test_a_full_server_drops_writes_and_still_reads():
     first = Chain("first", 4, 100_000)
     with Redis("--maxmemory", "4mb") as server, PageStore(server.url) as pages:
@@ -178,16 +193,16 @@ def test_a_frozen_server_times_out_and_its_late_reply_reaches_nobody(tmp_path, t
 def test_a_server_that_stops_in_the_middle_of_a_value(then):
     def serve():
         with listener.accept()[0] as client:
-            for reply in (b"-ERR no cluster\r\n", b":0\r\n", b"$8\r\nab"):
+            for reply in (b"-ERR no cluster\r\n", b":0\r\n", b"$12\r\n" + value[:6]):
                 client.recv(1000)
                 client.sendall(reply)
-            for byte in b"cdefgh\r\n" if then == "trickles" else b"":
+            for byte in value[6:] + b"\r\n" if then == "trickles" else b"":
                 time.sleep(0.2)
                 client.sendall(bytes([byte]))
             if then != "dies":
                 client.recv(1)
 
-    into = np.zeros(8, np.uint8)
+    into, value = np.zeros(8, np.uint8), b"abcdefgh" + crc32c(b"kabcdefgh").to_bytes(4, "little")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=serve, daemon=True).start()
         with closing(open_store(f"redis://127.0.0.1:{listener.getsockname()[1]}")) as store:

@@ -1,21 +1,15 @@
-"""Where checksums are made and checked: inside a store that copies the bytes anyway, or around any other."""
+"""Where checksums are made and checked: in a store that overlaps them with its I/O, or around any other."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import compress
-from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hicache.tiers import _native
 from hicache.tiers.stores.protocol import Spans, Store, object_bytes
 
-T = TypeVar("T")
-
 _TRAILER_BYTES = 4
-_SLICE_BYTES = 4 << 20  # Small enough to be summed while it is still in the CPU's cache.
+_SLICE_BYTES = 8 << 20  # Small enough to be summed while it is still in the CPU's cache.
 _MANY_SPANS = 16
 _SHORT_SPAN_BYTES = 64 << 10
 
@@ -24,97 +18,70 @@ class CheckingStore(Store):
     """Keeps the CRC-32C of each key and object, and reports an object that fails it as of size 0."""
 
 
+class Parcel:
+    """One call's objects, each followed by its checksum. They move a few rows at a time.
+
+    An object of many short spans is joined into one as it is summed, which costs less than the spans would.
+    So the spans given out for some rows are good only until those of the next.
+    """
+
+    def __init__(self, keys: Sequence[str], spans: Spans, slice_bytes: int) -> None:
+        self.object_bytes = size = object_bytes(spans)
+        self._keys, self._spans = keys, spans
+        self._step = min(len(keys), max(1, slice_bytes // size))
+        self._sums = np.zeros(len(keys), "<u4")
+        self._joins = spans.shape[1] >= max(_MANY_SPANS, size / _SHORT_SPAN_BYTES) and size <= _SLICE_BYTES
+        self._buffer = np.empty((self._step, size if self._joins else 0), np.uint8)
+        self._places = (self._buffer.ctypes.data + size * np.arange(self._step)).tolist()
+
+    def slices(self, rows: list[int]) -> list[list[int]]:
+        return [rows[at : at + self._step] for at in range(0, len(rows), self._step)]
+
+    def room(self, rows: list[int]) -> Spans:
+        """Where a slice's objects go, with their checksums."""
+        room = np.empty((len(rows), 2 if self._joins else self._spans.shape[1] + 1, 2), np.int64)
+        if self._joins:
+            room[:, 0] = [(place, self.object_bytes) for place in self._places[: len(rows)]]
+        else:
+            room[:, :-1] = self._spans[rows]
+        first = self._sums.ctypes.data
+        room[:, -1] = [(first + row * _TRAILER_BYTES, _TRAILER_BYTES) for row in rows]
+        return room
+
+    def sealed(self, rows: list[int]) -> Spans:
+        """A slice, ready to be written."""
+        objects = [self._keys[row] for row in rows], self._spans[rows]
+        places = self._places[: len(rows)]
+        self._sums[rows] = _native.gather(*objects, places) if self._joins else _native.checksums(*objects)
+        return self.room(rows)
+
+    def check(self, rows: list[int], found: Sequence[int | None]) -> list[int | None]:
+        """Deliver a slice that was read into its room. Return sizes as a `CheckingStore` does."""
+        fits = [size == self.object_bytes + _TRAILER_BYTES for size in found]
+        filled, places = list(compress(rows, fits)), list(compress(self._places, fits))
+        objects = [self._keys[row] for row in filled], self._spans[filled]
+        sums = _native.scatter(*objects, places) if self._joins else _native.checksums(*objects)
+        bad = set(compress(filled, sums != self._sums[filled]))
+        return [
+            None if size is None else 0 if row in bad else max(0, size - _TRAILER_BYTES)
+            for row, size in zip(rows, found, strict=True)
+        ]
+
+
 class Trailers:
-    """Reads and writes over any other store. Each object ends with its checksum, and a bad one has size 0."""
+    """Reads and writes like a `CheckingStore`, over one that is not."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._buffers: list[NDArray[np.uint8]] = []
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        return _overlapped(self._read, keys, spans)
+        parcel, sizes = Parcel(keys, spans, _SLICE_BYTES), []
+        for rows in parcel.slices(list(range(len(keys)))):
+            sizes += parcel.check(rows, self._store.read([keys[row] for row in rows], parcel.room(rows)))
+        return sizes
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        return _overlapped(self._write, keys, spans)
-
-    def _read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        size, stored = object_bytes(spans), np.zeros(len(keys), "<u4")
-        with self._joined(spans) as joined:
-            found = self._store.read(keys, _with_trailers(joined, stored))
-            fit = [i for i, each in enumerate(found) if each == size + _TRAILER_BYTES]
-            filled = [keys[i] for i in fit], spans[fit]
-            if joined is spans:
-                sums = _native.checksums(*filled)
-            else:
-                sums = _native.scatter(*filled, joined[fit, 0, 0].tolist())
-        good = set(compress(fit, sums == stored[fit]))
-        return [None if each is None else size if i in good else 0 for i, each in enumerate(found)]
-
-    def _write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        with self._joined(spans) as joined:
-            if joined is spans:
-                sums = _native.checksums(keys, spans)
-            else:
-                sums = _native.gather(keys, spans, joined[:, 0, 0].tolist())
-            sums = sums.astype("<u4")
-            return self._store.write(keys, _with_trailers(joined, sums))
-
-    @contextmanager
-    def _joined(self, spans: Spans) -> Iterator[Spans]:
-        """Room for each object in one piece, if a copy costs less than its spans would. Else the spans."""
-        size = object_bytes(spans)
-        if spans.shape[1] < max(_MANY_SPANS, size / _SHORT_SPAN_BYTES) or size > _SLICE_BYTES:
-            yield spans
-            return
-        try:
-            buffer = self._buffers.pop()
-        except IndexError:
-            buffer = np.empty(_SLICE_BYTES, np.uint8)
-        try:
-            yield np.array([[[buffer.ctypes.data + i * size, size]] for i in range(len(spans))], np.int64)
-        finally:
-            self._buffers.append(buffer)
-
-
-def _overlapped(
-    move: Callable[[Sequence[str], Spans], list[T]], keys: Sequence[str], spans: Spans
-) -> list[T]:
-    """Move two slices at a time, so that the store never waits for a sum. Ends only when both have."""
-    step = max(1, _SLICE_BYTES // object_bytes(spans))
-    if len(keys) <= step:
-        return move(keys, spans)
-    starts = iter(range(0, len(keys), step))
-    results: dict[int, list[T]] = {}
-    errors: list[BaseException] = []
-    helped = threading.Event()
-
-    def work(done: threading.Event | None = None) -> None:
-        try:
-            while not errors and (at := next(starts, None)) is not None:
-                results[at] = move(keys[at : at + step], spans[at : at + step])
-        except BaseException as error:
-            errors.append(error)
-        if done:
-            done.set()
-
-    try:
-        threading.Thread(target=work, args=(helped,), name="hicache-slice", daemon=True).start()
-    except RuntimeError:  # Out of threads, or the program is ending.
-        helped.set()
-    work()
-    while not helped.is_set():
-        try:
-            helped.wait()
-        except KeyboardInterrupt as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-    return [result for at in sorted(results) for result in results[at]]
-
-
-def _with_trailers(spans: Spans, sums: NDArray[np.uint32]) -> Spans:
-    objects = np.empty((len(spans), spans.shape[1] + 1, 2), np.int64)
-    objects[:, :-1] = spans
-    objects[:, -1, 0] = sums.ctypes.data + _TRAILER_BYTES * np.arange(len(sums))
-    objects[:, -1, 1] = _TRAILER_BYTES
-    return objects
+        parcel, written = Parcel(keys, spans, _SLICE_BYTES), []
+        for rows in parcel.slices(list(range(len(keys)))):
+            written += self._store.write([keys[row] for row in rows], parcel.sealed(rows))
+        return written

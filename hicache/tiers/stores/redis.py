@@ -10,8 +10,10 @@ import re
 import ssl
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
@@ -19,14 +21,19 @@ import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from hicache.errors import ClosedError, InputError
-from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, Store, object_bytes, views
+from hicache.tiers.stores.checked import CheckingStore, Parcel
+from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, views
 from hicache.tiers.stores.redis_link import Command, Link, RefusalError
 from hicache.tiers.stores.url import parse_seconds, read_options, redact
 
 Node: TypeAlias = tuple[str, int] | None
 """A host and port, or None for the server in the URL."""
+_Exchange: TypeAlias = Callable[[Link, Sequence[Command], list[int], bool], list[Any]]
+"""Sends some rows of the commands, each after ASKING if told, and returns their replies."""
 
-_WINDOW_BYTES = 1 << 20  # Replies that wait for us count toward the server's maxmemory, and evict keys.
+# Replies that wait for us count toward the server's maxmemory, and evict keys.
+_SLICE_BYTES = 1 << 20
+_LARGEST_AHEAD_BYTES = 2 << 20
 _REDIRECTS = 4
 _OPTIONS = ("ttl_s", "timeout_s", "db", "username", "password")
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
@@ -36,7 +43,7 @@ _FORMS = "redis://[USER:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH
 _log = logging.getLogger("hicache")
 
 
-class RedisStore(Store):
+class RedisStore(CheckingStore):
     """`redis://USER:PASSWORD@HOST:PORT/DB?ttl_s=3600&timeout_s=1`, `rediss://...` or `unix:///PATH`"""
 
     def __init__(self, url: str) -> None:
@@ -69,15 +76,15 @@ class RedisStore(Store):
         return [reply == 1 for reply in self._run([(b"EXISTS", key.encode()) for key in keys])]
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        replies = self._run([(b"GET", key.encode()) for key in keys], spans, tolerated="WRONGTYPE")
+        exchange = partial(_get, Parcel(keys, spans, _SLICE_BYTES))
+        replies = self._run([(b"GET", key.encode()) for key in keys], exchange, tolerated="WRONGTYPE")
         return [0 if isinstance(reply, RefusalError) else reply for reply in replies]
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
+        exchange = partial(_set, Parcel(keys, spans, _SLICE_BYTES))
         expiry = [b"PX", *self._ttl_ms] if self._ttl_ms else []
-        commands: list[Command] = [
-            (b"SET", key.encode(), views(pieces), *expiry) for key, pieces in zip(keys, spans, strict=True)
-        ]
-        return [reply == b"OK" for reply in self._run(commands, tolerated="OOM")]
+        replies = self._run([(b"SET", key.encode(), *expiry) for key in keys], exchange, tolerated="OOM")
+        return [reply == b"OK" for reply in replies]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         verb = b"PEXPIRE" if self._ttl_ms else b"TOUCH"  # Both count as a use.
@@ -105,7 +112,9 @@ class RedisStore(Store):
                 for link in self._idle.popitem()[1]:
                     link.close()
 
-    def _run(self, commands: Sequence[Command], into: Spans | None = None, tolerated: str = "") -> list[Any]:
+    def _run(
+        self, commands: Sequence[Command], exchange: _Exchange | None = None, tolerated: str = ""
+    ) -> list[Any]:
         """Send each command to the node of its key, and follow redirects."""
         if not self._mapped:
             self._map()
@@ -118,8 +127,7 @@ class RedisStore(Store):
             redirected: defaultdict[tuple[Node, bool], list[int]] = defaultdict(list)
             for (node, asking), numbers in routes.items():
                 with self._link(node) as link:
-                    spans = None if into is None else into[numbers]
-                    answers = _pipeline(link, [commands[i] for i in numbers], spans, asking)
+                    answers = (exchange or _plain)(link, commands, numbers, asking)
                 for i, reply in zip(numbers, answers, strict=True):
                     replies[i] = reply
                     if isinstance(reply, RefusalError) and reply.code != tolerated:
@@ -206,18 +214,29 @@ class RedisStore(Store):
             raise
 
 
-def _pipeline(link: Link, commands: list[Command], into: Spans | None, asking: bool) -> list[Any]:
-    window = len(commands) if into is None else max(1, _WINDOW_BYTES // object_bytes(into))
-    preface: list[Command] = [(b"ASKING",)] if asking else []
+def _plain(link: Link, commands: Sequence[Command], rows: list[int], asking: bool) -> list[Any]:
+    link.send([commands[row] for row in rows], asking)
+    return [link.receive(asking=asking) for _ in rows]
+
+
+def _set(parcel: Parcel, link: Link, commands: Sequence[Command], rows: list[int], asking: bool) -> list[Any]:
+    """Each slice is summed while the server takes the one before."""
+    for some in parcel.slices(rows):
+        values = zip((commands[row] for row in some), parcel.sealed(some), strict=True)
+        link.send([(verb, key, views(value), *rest) for (verb, key, *rest), value in values], asking)
+    return [link.receive(asking=asking) for _ in rows]
+
+
+def _get(parcel: Parcel, link: Link, commands: Sequence[Command], rows: list[int], asking: bool) -> list[Any]:
+    """The server is one slice ahead, unless objects are large."""
+    slices, ahead = parcel.slices(rows), int(parcel.object_bytes <= _LARGEST_AHEAD_BYTES)
     replies: list[Any] = []
-    sent = 0
-    for i in range(len(commands)):
-        if sent < len(commands) and sent - i <= window // 2:
-            link.send([each for command in commands[sent : i + window] for each in (*preface, command)])
-            sent = i + window
-        if asking:
-            link.receive()
-        replies.append(link.receive(None if into is None else views(into[i])))
+    for i, some in enumerate(slices):
+        if wanted := slices[i + ahead if i else 0 : i + ahead + 1]:
+            link.send([commands[row] for row in chain(*wanted)], asking)
+        answers = [link.receive(views(room), asking) for room in parcel.room(some)]
+        sizes = parcel.check(some, [answer if isinstance(answer, int) else None for answer in answers])
+        replies += [answer if size is None else size for answer, size in zip(answers, sizes, strict=True)]
     return replies
 
 

@@ -17,6 +17,7 @@ from hicache.tiers.stores.protocol import has_hung_up
 Argument: TypeAlias = bytes | list[memoryview]
 Command: TypeAlias = Sequence[Argument]
 
+_ASKING = b"*1\r\n$6\r\nASKING\r\n"
 _MAX_VECTORS = 1024
 _TICKS = 4  # A blocking call returns this often per timeout, to tell a slow server from a frozen one.
 _TLS_RECORD_BYTES = 16 << 10
@@ -55,11 +56,12 @@ class Link:
     def close(self) -> None:
         self._connection.disconnect()
 
-    def send(self, commands: Sequence[Command]) -> None:
+    def send(self, commands: Sequence[Command], asking: bool = False) -> None:
+        """With `asking`, each command follows an ASKING, as a cluster wants after that redirect."""
         pieces: list[memoryview] = []
         text = bytearray()
         for command in commands:
-            text += b"*%d\r\n" % len(command)
+            text += b"%b*%d\r\n" % (_ASKING * asking, len(command))
             for argument in command:
                 if isinstance(argument, bytes):
                     text += b"$%d\r\n%b\r\n" % (len(argument), argument)
@@ -68,8 +70,10 @@ class Link:
                     text = bytearray(b"\r\n")
         self._pump(self._send_some, [*pieces, memoryview(text)])
 
-    def receive(self, into: list[memoryview] | None = None) -> Any:
+    def receive(self, into: list[memoryview] | None = None, asking: bool = False) -> Any:
         """The next reply. With `into`, a string gives its length, and fills the views if it fits exactly."""
+        if asking:
+            self.receive()
         while (end := self._unread.find(b"\r\n")) < 0:
             self._unread += self._patiently(self._socket.recv, 4096)
         kind, line = self._unread[:1], bytes(self._unread[1:end])
