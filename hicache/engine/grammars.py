@@ -81,7 +81,7 @@ class GrammarCache:
 
     def _check_support(self, kind: str) -> None:
         if not all(map(importlib.util.find_spec, ("xgrammar", "jsonschema", "referencing"))):
-            raise InputError(f"{kind} needs the extra named grammar; run pip install 'hicache[grammar]'")
+            raise InputError(f"{kind} needs an extra; in hicache's folder, run pip install '.[grammar]'")
         if self._model.tokenizer is None:
             raise InputError(f"{kind} needs a tokenizer, and this model's folder has none; add one")
 

@@ -154,7 +154,7 @@ def test_slow_grammars_hold_up_only_their_own_clients_new_ones(server, monkeypat
 def test_without_the_extra_a_grammar_is_refused_and_scores_work(server, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "xgrammar" else find(name))
-    with pytest.raises(openai.BadRequestError, match=r"pip install .?'hicache\[grammar\]"):
+    with pytest.raises(openai.BadRequestError, match=r"pip install .?'\.\[grammar\]"):
         server.complete("Hi", {"regex": "never compiled"})
     assert len(server.complete("Hi", {"score_choices": ["a", "b"]}).choices) == 2
 
