@@ -28,7 +28,12 @@ class Options:
     device_size: Annotated[str | None, _flag("20GiB, 8192tok or auto.", metavar="SIZE")] = None
     host_size: Annotated[str | None, _flag("100GiB, 65536tok, auto or 0.", metavar="SIZE")] = None
     store: Annotated[
-        str | None, _flag("none, disk:///PATH?size=SIZE, redis://... or mooncake://...", "on disk", "URL")
+        str | None,
+        _flag(
+            "none, disk:///PATH?size=SIZE, redis://... or mooncake://... A replay or plan also takes a size.",
+            "on disk, but none in a replay or plan",
+            "URL",
+        ),
     ] = None
     write_policy: Annotated[
         str | None, _flag("write_through, write_through_selective or write_back.", "write_through")

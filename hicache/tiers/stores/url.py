@@ -27,7 +27,7 @@ def open_store(url: str) -> Store:
     if not separator or scheme.lower() not in known:
         raise InputError(
             f"store {redact(url)!r} has no known scheme; start it with one of "
-            f"{', '.join(f'{name}://' for name in sorted(known))}, as in disk:///var/cache/hicache?size=100GiB"
+            f"{', '.join(f'{name}://' for name in sorted(known))}, as in disk://~/kv-cache?size=100GiB"
         )
     store: Store = known[scheme.lower()].load()(f"{scheme.lower()}://{rest}")
     return store
