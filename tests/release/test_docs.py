@@ -54,7 +54,7 @@ def run_examples(tiny_model, tmp_path, monkeypatch):
         program = program.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))
         file = tmp_path / "example.py"
         file.write_text(re.sub(r"(tcp://127\.0\.0\.1):\d+", r"\1:0", program))
-        runpy.run_path(file, run_name="__main__")
+        runpy.run_path(str(file), run_name="__main__")
 
     return run
 
