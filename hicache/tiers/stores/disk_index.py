@@ -99,7 +99,7 @@ class DiskIndex:
         """Each object's size, checksum and place."""
         with self._env.begin(self._objects) as txn:
             records = [txn.get(key) for key in keys]
-        return [(*_OBJECT.unpack_from(r)[1:], _unpack(r[_OBJECT.size :])) if r else None for r in records]
+        return [_described(record) if record else None for record in records]
 
     def version(self) -> int:
         """Changes whenever any process changes the index."""
@@ -284,6 +284,11 @@ def _pack(runs: Iterable[tuple[int, int]]) -> bytes:
 
 def _unpack(data: bytes) -> Ranges:
     return list(_PAIR.iter_unpack(data))
+
+
+def _described(record: bytes) -> tuple[int, int, Ranges]:
+    _, size, checksum = _OBJECT.unpack_from(record)
+    return size, checksum, _unpack(record[_OBJECT.size :])
 
 
 def _merged(runs: Ranges) -> Ranges:
