@@ -38,7 +38,7 @@ class Gloo:
         try:
             store = group.get_group_store()
             turn = store.add(f"hicache/caches of rank {self.rank}", 1)
-            store = dist.PrefixStore(f"hicache/{turn}", store)
+            store = dist.PrefixStore(f"hicache/{turn}", store)  # type: ignore[attr-defined]
             # Gloo would wait for a missing rank for as long as the engine's own group does.
             store.set(f"rank {self.rank}", "")
             store.wait([f"rank {rank}" for rank in range(self.size)], timedelta(seconds=timeout_s))
