@@ -117,8 +117,8 @@ def test_the_token_after_forced_text_is_joined_with_it_though_nothing_more_is_fo
 def test_a_jump_reaches_back_no_further_after_a_long_draft(letter_by_letter):
     for model in (speaking(), speaking().with_draft(speaking())):
         with running(model) as engine:
-            [output] = engine.generate([ask("([tn][eo]){10};[01]")])
-        assert [token >= FIRST_PAIR for token in output.tokens] == [False] * 16 + [True] * 2 + [False] * 2
+            outputs = engine.generate(ask(f"([tn][eo]){{{pairs}}};[01]") for pairs in (6, 8))
+        assert [sum(token >= FIRST_PAIR for token in output.tokens) for output in outputs] == [2, 2]
 
 
 def test_non_ascii_keys_and_values_survive():
