@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 News: TypeAlias = tuple[int, Output] | ApiError
 
 
-class Job:
+class Submission:
     """The engine requests of one HTTP request."""
 
     def __init__(self) -> None:
@@ -45,8 +45,8 @@ class EngineLoop:
         self._engine, self._cache = engine, cache
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="hicache-engine", daemon=True)
-        self._owners: dict[int, tuple[Job, int]] = {}  # The engine's thread owns this,
-        self._jobs: set[Job] = set()  # and the event loop these two.
+        self._owners: dict[int, tuple[Submission, int]] = {}  # The engine's thread owns this,
+        self._submissions: set[Submission] = set()  # and the event loop these two.
         self._ended = asyncio.Event()
         self.failure: str | None = None
         """Why no more requests are served."""
@@ -59,8 +59,8 @@ class EngineLoop:
         """Stop stepping, and tell every open request why."""
         self.failure = self.failure or reason
         self._ended.set()
-        for job in self._jobs:
-            job.news.put_nowait(ApiError(503, self.failure))
+        for submission in self._submissions:
+            submission.news.put_nowait(ApiError(503, self.failure))
 
     def join(self, timeout_s: float) -> bool:
         """Stop for good, and return whether the thread has let go of the engine and the cache."""
@@ -98,31 +98,31 @@ class EngineLoop:
         raise ApiError(503, self.failure or f"the engine did not answer in {CALL_TIMEOUT_S:g} s; try again")
 
     @contextmanager
-    def submit(self, requests: Sequence[Request]) -> Iterator[Job]:
+    def submit(self, requests: Sequence[Request]) -> Iterator[Submission]:
         """Run checked requests. Leaving the block, in any way, frees all that they hold."""
         self.check()
-        job = Job()
-        self._jobs.add(job)
-        self._inbox.put(lambda: self._add(job, requests))
+        submission = Submission()
+        self._submissions.add(submission)
+        self._inbox.put(lambda: self._add(submission, requests))
         try:
-            yield job
+            yield submission
         finally:
-            self._jobs.discard(job)
-            self._inbox.put(lambda: self._remove(job))
+            self._submissions.discard(submission)
+            self._inbox.put(lambda: self._remove(submission))
 
     def abort(self, output: Output) -> None:
         """End the one reply that an output belongs to."""
         self._inbox.put(lambda: self._engine.abort(output.id, output.index))
 
-    def _remove(self, job: Job) -> None:
-        for id_ in job.ids:
+    def _remove(self, submission: Submission) -> None:
+        for id_ in submission.ids:
             del self._owners[id_]
             self._engine.abort(id_)
 
-    def _add(self, job: Job, requests: Sequence[Request]) -> None:
+    def _add(self, submission: Submission, requests: Sequence[Request]) -> None:
         for index, request in enumerate(requests):
-            job.ids.append(self._engine.add(request))
-            self._owners[job.ids[-1]] = job, index
+            submission.ids.append(self._engine.add(request))
+            self._owners[submission.ids[-1]] = submission, index
 
     def _run(self) -> None:
         try:
@@ -145,12 +145,12 @@ class EngineLoop:
     def _step(self) -> None:
         news = []
         for output in self._engine.step():
-            job, index = self._owners[output.id]
-            news.append((job, (index, output)))
+            submission, index = self._owners[output.id]
+            news.append((submission, (index, output)))
         if news and not self.failure:
             self._events.call_soon_threadsafe(_deliver, news)
 
 
-def _deliver(news: list[tuple[Job, tuple[int, Output]]]) -> None:
-    for job, item in news:
-        job.news.put_nowait(item)
+def _deliver(news: list[tuple[Submission, tuple[int, Output]]]) -> None:
+    for submission, item in news:
+        submission.news.put_nowait(item)

@@ -52,9 +52,9 @@ async def compute_into_store(
         raise ApiError(409, "this server has no store; give both servers the same --store")
 
     async def compute() -> None:
-        with loop.submit(requests) as job:
+        with loop.submit(requests) as submission:
             for _ in requests:
-                if error := (await job.next())[1].error:
+                if error := (await submission.next())[1].error:
                     raise ApiError(500, f"this request failed: {error}")
         with suppress(TimeoutError):
             async with asyncio.timeout(_WRITES_S):

@@ -110,9 +110,9 @@ class Service:
             )
             sent = await self.remote.send(requests, self.loop, self.cache) if self.remote else {}
             pieces, left = [Piece() for _ in choices], len(choices)
-            with self._recording(choices), self.loop.submit(requests) as job:
+            with self._recording(choices), self.loop.submit(requests) as submission:
                 while left:
-                    number, output = await job.next()
+                    number, output = await submission.next()
                     index = number * each + output.index
                     choice, piece = choices[index], pieces[index]
                     if choice.finished:
