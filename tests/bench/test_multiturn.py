@@ -10,7 +10,7 @@ import pytest
 
 from hicache.bench import cli
 from hicache.bench.workloads import UnlimitedCache
-from hicache.engine import Engine, engine, load_model
+from hicache.engine import Engine, load_model
 from tests.engine.models import save_tiny_model
 from tests.server.rig import NO_HIT, ROOT, serving
 
@@ -90,12 +90,12 @@ def test_a_store_that_is_kept_starts_each_run_cold(bench, folder, tmp_path):
 
 
 def test_a_wrong_token_is_noticed(bench, folder, monkeypatch):
-    sample = engine.sample
+    sample = replies.sample
 
     def wrong_after_a_hit(logits, jobs):
         return [t ^ bool(job.lease.hit.tokens) for t, job in zip(sample(logits, jobs), jobs, strict=True)]
 
-    monkeypatch.setattr(engine, "sample", wrong_after_a_hit)
+    monkeypatch.setattr(replies, "sample", wrong_after_a_hit)
     runs = bench(f"--model {folder} {SMALL}")["runs"]
     assert (runs[0]["outputs_match"], runs[3]["outputs_match"]) == (True, False)
 

@@ -106,5 +106,7 @@ def test_every_flag_is_in_the_manual():
 def test_make_bench_runs_every_script():
     scripts = {words[1] for page in manual.PAGES for words in manual.commands(page)}
     programs = {f"bench/{file.name}" for file in ROOT.glob("bench/*.py") if "__main__" in file.read_text()}
-    started_by_others = {name for name in programs if re.search(r"_contender|_peer|peers|manual|gpu", name)}
+    started_by_others = {
+        name for name in programs if re.search(r"_contender|_peer|_shim|peers|manual|gpu", name)
+    }
     assert programs - started_by_others <= scripts
