@@ -110,6 +110,10 @@ CHAT_TEMPLATE = (
 
 def tiny_model(family="llama", *, seed=0, **config):
     """A stock transformers model in float32. `config` overrides its settings, and None removes one."""
+    if family not in transformers.CONFIG_MAPPING:
+        import pytest  # Benchmarks use this file where pytest may be absent.
+
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     settings = {**_BASE, **FAMILIES.get(family, {}), **config}
     settings = {name: value for name, value in settings.items() if value is not None}
     with torch.random.fork_rng(), torch.no_grad():

@@ -4,10 +4,7 @@ import contextlib
 import functools
 from unittest import mock
 
-import pytest
 import torch
-import transformers
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from hicache.engine import Engine, Model, Request, sampler
 from tests.engine.models import tiny_model
@@ -23,8 +20,6 @@ QUICK_KINDS = ["llama", "gemma2", "lfm2"]
 @functools.cache
 def pair(family="llama"):
     """The engine's model, and a stock one with the same weights."""
-    if family not in CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     return Model(tiny_model(family), family), tiny_model(family)
 
 
