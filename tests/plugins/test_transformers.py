@@ -46,8 +46,6 @@ def check(model, tokens, cache_salt=None, **options):
     "family", [pytest.param(name, marks=[] if name in KINDS else pytest.mark.slow) for name in FAMILIES]
 )
 def test_every_family_reuses_prompts_and_replies_across_calls_and_restarts(family, tmp_path):
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     model, store = tiny_model(family), f"disk://{tmp_path}?size=32MiB"
     with attach(model, store=store) as prefixes:
         history = check(model, PROMPT, max_new_tokens=14)
