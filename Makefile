@@ -1,9 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
+NATIVE := $(shell find cpp -name "*.[ch]pp")
 SANITIZED := build/sanitized/lib
-CXX_FILES := $(NATIVE) $(wildcard hicache/*/*.cu tests/*/*.cpp)
+CXX_FILES := $(NATIVE) $(wildcard hicache/*/*/*.cu tests/*/*.cpp)
 
 .PHONY: setup system demo test test-slow test-sanitized test-plugins test-gpu bench lint format
 

@@ -11,7 +11,7 @@ import numpy as np
 from stores_contender import PAGE, TOKEN_BYTES, timed
 
 from hicache import PageStore, Scope
-from hicache.tiers.stores.disk_index import DiskIndex, index_key
+from hicache.tiers.stores.disk.index import DiskIndex, index_key
 
 SCOPE = Scope("bench", b"")
 

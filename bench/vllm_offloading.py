@@ -8,7 +8,7 @@ from vllm.v1.kv_offload.base import OffloadingWorker, TransferResult
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 
 from hicache.tiers._native import copy_plan
-from hicache.tiers.plans import BYTES, SOURCE, TARGET
+from hicache.tiers.memory.plans import BYTES, SOURCE, TARGET
 
 
 class Spec(CPUOffloadingSpec):

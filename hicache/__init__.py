@@ -4,8 +4,8 @@ from hicache.cache import HiCache
 from hicache.errors import CacheFullError, ClosedError, HiCacheError, InputError, RankError
 from hicache.spec import FullAttention, ModelSpec, RecurrentState, SlidingWindow
 from hicache.tiers import Worker
-from hicache.tiers.page_store import PageStore, Scope
 from hicache.tiers.stores import Store
+from hicache.tiers.stores.page_store import PageStore, Scope
 from hicache.tree import Event, Hit, Index, Lease, Mailbox, PageTable, Step
 
 __all__ = [

@@ -18,8 +18,8 @@ from hicache.sizes import Sizes, plan_sizes
 from hicache.spec import ModelSpec
 from hicache.tiers import Worker
 from hicache.tiers.checks import parse_device
-from hicache.tiers.executor import Executor
-from hicache.tiers.memory import Views
+from hicache.tiers.memory.arenas import Views
+from hicache.tiers.memory.executor import Executor
 from hicache.tiers.stores import Store
 from hicache.tree import Event, Index
 from hicache.tree.ranks import Channel, Ranks

@@ -1,4 +1,4 @@
-// Executes copy plans (hicache/tiers/plans.py) on the CPU, without the GIL.
+// Executes copy plans (hicache/tiers/memory/plans.py) on the CPU, without the GIL.
 #pragma once
 
 #include <pybind11/pybind11.h>

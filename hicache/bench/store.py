@@ -18,7 +18,7 @@ from hicache import HiCacheError, InputError, PageStore, Scope
 from hicache.bench.report import check_writable, write_json
 from hicache.sizes import format_bytes, parse_bytes
 from hicache.spec import require_count
-from hicache.tiers.page_store import Result
+from hicache.tiers.stores.page_store import Result
 from hicache.tiers.stores.url import redact
 
 _REPEATS = 5

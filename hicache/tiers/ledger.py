@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hicache.orders import Completion, Fault
-from hicache.tiers.executor import LANE_WIDTHS, Lane
+from hicache.tiers.memory.executor import LANE_WIDTHS, Lane
 
 
 @dataclass(slots=True)

@@ -11,13 +11,13 @@ from typing import Any, TypeAlias
 
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, Clear, Lookup, Read, Touch, Write
-from hicache.tiers.executor import LANE_WIDTHS, Event, Executor, Job, Lane, Stream
 from hicache.tiers.ledger import Ledger, Ticket
 from hicache.tiers.lookup import find_boundary
-from hicache.tiers.memory import Memory
-from hicache.tiers.page_store import PageStore, Result, Scope
-from hicache.tiers.plans import Plan
+from hicache.tiers.memory.arenas import Memory
+from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Executor, Job, Lane, Stream
+from hicache.tiers.memory.plans import Plan
 from hicache.tiers.stores import Store
+from hicache.tiers.stores.page_store import PageStore, Result, Scope
 
 StoreOrder: TypeAlias = Lookup | Read | Write | Touch | Clear
 _Batch: TypeAlias = tuple[list[bytes], list[int], Sequence[int]]

@@ -21,14 +21,14 @@ from hicache.orders import Backup, Cancel, Clone, Completion, Load, Order, Resto
 from hicache.sizes import Sizes
 from hicache.spec import ModelSpec, Paged, require_count
 from hicache.tiers.checks import check_orders, parse_device
-from hicache.tiers.cuda import CudaExecutor
-from hicache.tiers.executor import Event, Executor, Job
 from hicache.tiers.ledger import Ledger, Ticket
-from hicache.tiers.memory import Buffers, Memory, Views, Where
-from hicache.tiers.plans import Plan
+from hicache.tiers.memory.arenas import Buffers, Memory, Views, Where
+from hicache.tiers.memory.cuda import CudaExecutor
+from hicache.tiers.memory.executor import Event, Executor, Job
+from hicache.tiers.memory.plans import Plan
+from hicache.tiers.memory.threads import ThreadExecutor
 from hicache.tiers.store_jobs import StoreJobs, staging_blocks
 from hicache.tiers.stores import Store
-from hicache.tiers.threads import ThreadExecutor
 
 _log = logging.getLogger("hicache")
 _Copy = TypeVar("_Copy", Load, Backup)

@@ -9,7 +9,7 @@ from collections import deque
 from functools import partial
 
 from hicache.tiers import _native
-from hicache.tiers.executor import LANE_WIDTHS
+from hicache.tiers.memory.executor import LANE_WIDTHS
 
 STREAMS = ("model", "load", "backup", "read", "write")
 

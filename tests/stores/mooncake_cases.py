@@ -9,9 +9,9 @@ import pytest
 
 from bench.servers import Mooncake, wait_until
 from hicache import InputError
-from hicache.tiers.page_store import PageStore, Result
 from hicache.tiers.stores import mooncake, open_store
 from hicache.tiers.stores.conformance import StoreConformance
+from hicache.tiers.stores.page_store import PageStore, Result
 from tests.stores.rig import SCOPE, Chain, assert_multiturn_reaches_its_ceiling, log_lines
 
 
@@ -155,7 +155,7 @@ def test_a_full_store_drops_writes_and_stays_up(servers):
 
 def test_a_program_exits_without_close(shared):
     program = f"""
-from hicache.tiers.page_store import PageStore
+from hicache.tiers.stores.page_store import PageStore
 from tests.stores.rig import Chain
 pages = PageStore({shared.url!r})
 assert Chain("exit").round_trips(pages)

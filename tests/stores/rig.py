@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from hicache.tiers.page_store import Result, Scope
+from hicache.tiers.stores.page_store import Result, Scope
 
 SCOPE = Scope("model", b"kv")
 

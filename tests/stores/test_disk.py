@@ -17,10 +17,11 @@ import pytest
 
 from hicache import InputError
 from hicache.tiers import _native
-from hicache.tiers.page_store import PageStore, Result
-from hicache.tiers.stores import disk_folder, open_store
+from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
-from hicache.tiers.stores.disk_index import index_key
+from hicache.tiers.stores.disk import folder as disk_folder
+from hicache.tiers.stores.disk.index import index_key
+from hicache.tiers.stores.page_store import PageStore, Result
 from tests.stores.rig import SCOPE, Chain, log_lines, require, spans_of
 
 
@@ -304,7 +305,7 @@ def test_a_fork_amid_writes_neither_hangs_nor_keeps_the_parents_locks(folder):
 
 def test_a_program_that_exits_without_close_leaves_the_store_whole(folder):
     program = f"""
-from hicache.tiers.page_store import PageStore
+from hicache.tiers.stores.page_store import PageStore
 from tests.stores.rig import Chain
 pages = PageStore("disk://{folder}?size=4MiB")
 Chain("exit").write(pages)

@@ -15,7 +15,7 @@ import torch
 from bench.servers import Redis, missing_for_redis
 from hicache import FullAttention, HiCache, InputError, ModelSpec
 from hicache.tiers import _native
-from hicache.tiers.page_store import PageStore, Result, Scope
+from hicache.tiers.stores.page_store import PageStore, Result, Scope
 from tests.stores.memory import MemoryStore
 from tests.stores.rig import require, spans_of
 

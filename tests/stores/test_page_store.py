@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from hicache import ClosedError, InputError
-from hicache.tiers import breaker
-from hicache.tiers.page_store import PageStore, Result, Scope
-from hicache.tiers.stores import checked, open_store
+from hicache.tiers.stores import breaker, open_store
+from hicache.tiers.stores import envelope as checked
 from hicache.tiers.stores.conformance import StoreConformance
+from hicache.tiers.stores.page_store import PageStore, Result, Scope
 from tests.stores.memory import MemoryStore
 from tests.stores.rig import SCOPE, Chain, log_lines, spans_of
 

@@ -11,9 +11,9 @@ from redis.crc import key_slot
 
 from bench.servers import Redis, RedisCluster, missing_for_redis, wait_until
 from hicache import InputError
-from hicache.tiers.page_store import PageStore, Result
 from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
+from hicache.tiers.stores.page_store import PageStore, Result
 from tests.stores.rig import SCOPE, Chain, log_lines, require
 from tests.stores.test_format import crc32c
 

@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from hicache import InputError
-from hicache.tiers.page_store import PageStore
+from hicache.tiers.stores.page_store import PageStore
 
 
 @pytest.mark.parametrize(

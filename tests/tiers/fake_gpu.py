@@ -20,7 +20,7 @@ from types import SimpleNamespace
 import torch
 
 import hicache.tiers
-from hicache.tiers.cuda import CudaExecutor
+from hicache.tiers.memory.cuda import CudaExecutor
 
 
 @functools.cache
@@ -28,7 +28,7 @@ def host_kernel():
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     library = Path(folder, "copy.so")
-    source, include = Path(__file__).with_name("copy_on_host.cpp"), Path(hicache.tiers.__file__).parent
+    source, include = Path(__file__).with_name("copy_on_host.cpp"), Path(hicache.tiers.memory.__file__).parent
     flags = ["-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", f"-I{include}"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
     kernel = ctypes.CDLL(str(library))

@@ -124,8 +124,8 @@ def test_a_model_with_state_alone_has_blocks_for_its_snapshots(make, style):
 
 @pytest.mark.parametrize("style", ["own", "layer_first"])
 def test_a_copy_large_enough_for_threads_and_stages(make, style, monkeypatch):
-    monkeypatch.setattr("hicache.tiers.threads._COPY_THREADS", 3)
-    monkeypatch.setattr("hicache.tiers.threads.ThreadExecutor.stage_bytes", 12 << 20)
+    monkeypatch.setattr("hicache.tiers.memory.threads._COPY_THREADS", 3)
+    monkeypatch.setattr("hicache.tiers.memory.threads.ThreadExecutor.stage_bytes", 12 << 20)
     spec = ModelSpec("m", {"kv": FullAttention(layers=7, kv_heads=7, head_dim=129, dtype=torch.half)})
     h = make(style, spec, blocks=64, page_size=63)
     source, target, host = (h.blocks("kv", 17) for _ in range(3))

@@ -13,8 +13,8 @@ import torch
 
 from hicache import FullAttention, ModelSpec
 from hicache.orders import Clone
-from hicache.tiers.copiers import KERNEL_NAME, kernel_source
-from hicache.tiers.plans import Plan, Segments
+from hicache.tiers.memory.copiers import KERNEL_NAME, kernel_source
+from hicache.tiers.memory.plans import Plan, Segments
 from tests.tiers.fake_gpu import FakeGpu, host_kernel
 from tests.tiers.harness import Harness
 

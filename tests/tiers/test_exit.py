@@ -12,7 +12,7 @@ from tests.tiers.harness import Harness, outcome
 PRELUDE = """
 import multiprocessing, os, sys, time
 from hicache import ClosedError
-from hicache.tiers.page_store import PageStore
+from hicache.tiers.stores.page_store import PageStore
 from tests.tiers.harness import Harness
 
 def order_writes(delay_s):

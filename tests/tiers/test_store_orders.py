@@ -9,7 +9,7 @@ import torch
 from hicache import ClosedError, FullAttention, ModelSpec
 from hicache.orders import Cancel, Clear, Lookup, Touch
 from hicache.tiers import store_jobs
-from hicache.tiers.page_store import PageStore
+from hicache.tiers.stores.page_store import PageStore
 from tests.rig.executor import SimExecutor
 from tests.rig.store import FaultyStore
 from tests.tiers.harness import HYBRID, Harness, hashes, outcome

@@ -11,11 +11,11 @@ from hicache.tiers.stores.protocol import Store
 
 _GROUP = "hicache.stores"
 _BUILT_IN = {
-    "disk": "disk:DiskStore",
+    "disk": "disk.store:DiskStore",
     "mooncake": "mooncake:MooncakeStore",
-    "redis": "redis:RedisStore",
-    "rediss": "redis:RedisStore",
-    "unix": "redis:RedisStore",
+    "redis": "redis.store:RedisStore",
+    "rediss": "redis.store:RedisStore",
+    "unix": "redis.store:RedisStore",
 }
 
 

@@ -21,9 +21,9 @@ import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from hicache.errors import ClosedError, InputError
-from hicache.tiers.stores.checked import CheckingStore, Parcel
+from hicache.tiers.stores.envelope import CheckingStore, Parcel
 from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, views
-from hicache.tiers.stores.redis_link import Command, Link, RefusalError
+from hicache.tiers.stores.redis.link import Command, Link, RefusalError
 from hicache.tiers.stores.url import parse_seconds, read_options, redact
 
 Node: TypeAlias = tuple[str, int] | None

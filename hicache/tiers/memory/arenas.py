@@ -16,7 +16,7 @@ from hicache.errors import InputError
 from hicache.layout import ComponentLayout, Field, Layout
 from hicache.sizes import Sizes, format_bytes
 from hicache.spec import Paged
-from hicache.tiers.plans import Place, Plan, Segments, Table, tensor_runs
+from hicache.tiers.memory.plans import Place, Plan, Segments, Table, tensor_runs
 
 Views: TypeAlias = dict[int, dict[str, torch.Tensor]]
 Buffers: TypeAlias = Mapping[str, Mapping[int, Mapping[str, torch.Tensor]]]

@@ -20,7 +20,7 @@ import lmdb
 import psutil
 
 from hicache.errors import InputError
-from hicache.tiers.stores.disk_index import DiskIndex
+from hicache.tiers.stores.disk.index import DiskIndex
 
 FORMAT = 1
 _HEADER = "hicache.json"

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from hicache.tiers.copiers import Copier, KernelCopier, TorchCopier
-from hicache.tiers.executor import Event, Lane
-from hicache.tiers.plans import Place, Plan, Segments, tensor_runs
-from hicache.tiers.threads import ThreadExecutor
+from hicache.tiers.memory.copiers import Copier, KernelCopier, TorchCopier
+from hicache.tiers.memory.executor import Event, Lane
+from hicache.tiers.memory.plans import Place, Plan, Segments, tensor_runs
+from hicache.tiers.memory.threads import ThreadExecutor
 
 _log = logging.getLogger("hicache")
 

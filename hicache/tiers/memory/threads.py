@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from hicache.tiers import _native
-from hicache.tiers.executor import LANE_WIDTHS, Event, Job, Lane, Stream
-from hicache.tiers.plans import Plan
+from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Job, Lane, Stream
+from hicache.tiers.memory.plans import Plan
 
 _log = logging.getLogger("hicache")
 

@@ -20,8 +20,8 @@ from numpy.typing import ArrayLike
 
 from hicache.errors import ClosedError, InputError
 from hicache.orders import Fault
-from hicache.tiers.breaker import Breaker, StoreDownError
-from hicache.tiers.stores.checked import CheckingStore, Trailers
+from hicache.tiers.stores.breaker import Breaker, StoreDownError
+from hicache.tiers.stores.envelope import CheckingStore, Trailers
 from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, object_bytes
 from hicache.tiers.stores.url import open_store, redact
 

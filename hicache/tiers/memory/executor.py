@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 
-from hicache.tiers.plans import Plan
+from hicache.tiers.memory.plans import Plan
 
 Lane: TypeAlias = Literal["load", "backup", "lookup", "read", "write"]
 

@@ -24,9 +24,9 @@ import psutil
 from hicache.errors import ClosedError, InputError
 from hicache.sizes import parse_bytes
 from hicache.tiers import _native
-from hicache.tiers.stores.checked import CheckingStore
-from hicache.tiers.stores.disk_folder import Folder
-from hicache.tiers.stores.disk_index import DiskIndex, index_key, rounded
+from hicache.tiers.stores.disk.folder import Folder
+from hicache.tiers.stores.disk.index import DiskIndex, index_key, rounded
+from hicache.tiers.stores.envelope import CheckingStore
 from hicache.tiers.stores.protocol import BATCH_KEYS, THREADS, TIMEOUT_S, Spans, object_bytes
 from hicache.tiers.stores.url import parse_seconds, read_options
 

@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from hicache.tiers.plans import BYTES, Plan, Segments, Table
+from hicache.tiers.memory.plans import BYTES, Plan, Segments, Table
 
 KERNEL_NAME = "copy_plan"
 _THREADS = 1024
@@ -45,7 +45,7 @@ class _Runtime(Protocol):
 
 
 def kernel_source() -> str:
-    return files("hicache.tiers").joinpath("copy.cu").read_text()
+    return files(__package__).joinpath("copy.cu").read_text()
 
 
 class KernelCopier:

@@ -1,0 +1,1 @@
+"""The disk store: pages in files, under one index that all processes share."""
