@@ -23,8 +23,8 @@ from hicache.bench.multiturn import DEFAULT_MODEL
 from hicache.bench.rounds import play
 from hicache.bench.targets import Server, ServerTarget
 from hicache.bench.workloads import RecordedClients
-from hicache.engine.shapes import load_tokenizer
-from hicache.engine.text import Codec
+from hicache.engine.decoding.text import Codec
+from hicache.engine.model.shapes import load_tokenizer
 
 PAGE_TOKENS = 16
 TURN_TOKENS = 48

@@ -8,7 +8,7 @@ from typing import Any
 
 from hicache import InputError
 from hicache.bench.records import Record, read_records
-from hicache.engine.text import Codec
+from hicache.engine.decoding.text import Codec
 
 _LISTS = ("messages", "conversations", "conversation")
 _ROLES = {

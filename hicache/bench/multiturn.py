@@ -20,9 +20,9 @@ from hicache.bench.synthetic import SyntheticModel, SyntheticTarget
 from hicache.bench.targets import EngineTarget, Server, ServerTarget
 from hicache.bench.workloads import RandomClients, RecordedClients, Workload
 from hicache.engine import Engine, Model, load_model
+from hicache.engine.decoding.text import Codec
+from hicache.engine.model.shapes import load_tokenizer
 from hicache.engine.options import Options, shared_flags
-from hicache.engine.shapes import load_tokenizer
-from hicache.engine.text import Codec
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RANDOM_DEFAULTS = {"clients": 6, "rounds": 4, "input_len": 48}

@@ -15,9 +15,9 @@ from hicache.bench.bounds import ceiling_tokens
 from hicache.bench.multiturn import DEFAULT_MODEL
 from hicache.bench.simulation import Outcome, Tiers, simulate
 from hicache.bench.traces import Trace, read_trace
+from hicache.engine.decoding.text import Codec
+from hicache.engine.model.shapes import describe_model, load_tokenizer
 from hicache.engine.options import Options
-from hicache.engine.shapes import describe_model, load_tokenizer
-from hicache.engine.text import Codec
 from hicache.layout import Layout
 from hicache.sizes import count_blocks, format_bytes
 from hicache.spec import Paged

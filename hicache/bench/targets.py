@@ -20,7 +20,7 @@ from hicache import HiCacheError, InputError
 from hicache.bench.rounds import Reply
 from hicache.bench.workloads import Turn, Workload
 from hicache.engine import Engine, Request
-from hicache.engine.text import Codec
+from hicache.engine.decoding.text import Codec
 
 _CONNECT_TIMEOUT_S = 10
 _READ_TIMEOUT_S = 600

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from hicache import InputError
 from hicache.bench.conversations import to_conversation
 from hicache.bench.records import Record, read_records
-from hicache.engine.text import Codec
+from hicache.engine.decoding.text import Codec
 
 MOONCAKE_BLOCK_TOKENS = 512
 MAX_BLOCK_TOKENS = 1 << 16

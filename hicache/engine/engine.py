@@ -12,15 +12,15 @@ from typing import Any, Literal, Self
 import torch
 
 from hicache import CacheFullError, ClosedError, HiCache, InputError, Step
-from hicache.engine.draft import Drafter
-from hicache.engine.intake import Intake
-from hicache.engine.job import Job
-from hicache.engine.model import Model
-from hicache.engine.replies import advance
+from hicache.engine.decoding.draft import Drafter
+from hicache.engine.decoding.replies import advance
+from hicache.engine.decoding.speculation import MOST_GUESSES, Speculator
+from hicache.engine.execution.runner import Runner
+from hicache.engine.model.loading import Model
 from hicache.engine.request import Output, Request
-from hicache.engine.runner import Runner
-from hicache.engine.scheduler import Chunk, Scheduler
-from hicache.engine.speculation import MOST_GUESSES, Speculator
+from hicache.engine.scheduling.intake import Intake
+from hicache.engine.scheduling.job import Job
+from hicache.engine.scheduling.scheduler import Chunk, Scheduler
 
 _DRAFT_MODEL_GUESSES = 8
 _IDLE_WAIT_S = 0.005

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from hicache import Hit, InputError
-from hicache.engine.grammar import Grammar
+from hicache.engine.decoding.grammar.matcher import Grammar
 
 MAX_LOGPROBS = 20
 MAX_REPLIES = 128

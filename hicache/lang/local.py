@@ -8,8 +8,8 @@ from typing import Any
 
 from hicache import HiCacheError, InputError
 from hicache.engine import Engine, load_model
-from hicache.engine.server.errors import ApiError
-from hicache.engine.server.protocol import Chat, Completion, parse
+from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.protocol import Chat, Completion, parse
 from hicache.engine.server.service import Service
 from hicache.lang.backend import Backend, refusal
 from hicache.lang.expressions import check_fields

@@ -10,7 +10,8 @@ import pytest
 
 from hicache.bench import cli
 from hicache.bench.workloads import UnlimitedCache
-from hicache.engine import Engine, load_model, replies
+from hicache.engine import Engine, load_model
+from hicache.engine.decoding import replies
 from tests.engine.models import save_tiny_model
 from tests.server.rig import NO_HIT, ROOT, serving
 

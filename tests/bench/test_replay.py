@@ -7,7 +7,7 @@ import torch
 from hicache.bench.bounds import belady_tokens, ceiling_tokens
 from hicache.bench.traces import read_trace
 from hicache.engine import Model
-from hicache.engine.shapes import describe_model
+from hicache.engine.model.shapes import describe_model
 from tests.bench.traffic import chats, request, save
 from tests.engine.models import FAMILIES, tiny_model
 from tests.rig.model import tiers

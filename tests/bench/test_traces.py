@@ -8,7 +8,7 @@ import pytest
 from hicache import InputError
 from hicache.bench.bounds import ceiling_tokens
 from hicache.bench.traces import read_trace
-from hicache.engine.text import Codec
+from hicache.engine.decoding.text import Codec
 from tests.bench.traffic import chats, request, save
 from tests.engine.models import tiny_tokenizer
 

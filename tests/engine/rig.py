@@ -6,7 +6,8 @@ from unittest import mock
 
 import torch
 
-from hicache.engine import Engine, Model, Request, sampler
+from hicache.engine import Engine, Model, Request
+from hicache.engine.decoding import sampler
 from tests.engine.models import tiny_model
 
 PAGE = 16
@@ -59,7 +60,7 @@ def generate_with_logits(engine, prompts, max_tokens=3, **fields):
             rows.setdefault((job.id, job.index), []).append(row.clone())
         return sampler.sample(logits, jobs)
 
-    with mock.patch("hicache.engine.replies.sample", spy):
+    with mock.patch("hicache.engine.decoding.replies.sample", spy):
         outputs = engine.generate(
             Request(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, **fields) for prompt in prompts
         )

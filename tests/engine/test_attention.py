@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hicache.engine.attention import paged_attention
-from hicache.engine.batch import Batch
+from hicache.engine.execution.attention import paged_attention
+from hicache.engine.execution.batch import Batch
 
 HEADS = 4
 

@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hicache import FullAttention, RecurrentState, SlidingWindow
 from hicache.engine import Request, load_model
-from hicache.engine.batch import Batch
-from hicache.engine.checkpoint import find_folder
+from hicache.engine.execution.batch import Batch
+from hicache.engine.model.checkpoint import find_folder
 from tests.engine.models import FAMILIES, WINDOW, random_tokens
 from tests.engine.rig import (
     TOLERANCE,

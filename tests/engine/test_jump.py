@@ -10,7 +10,8 @@ import pytest
 import transformers
 
 from hicache import InputError
-from hicache.engine import Grammars, Model, Request, sampler
+from hicache.engine import Grammars, Model, Request
+from hicache.engine.decoding import sampler
 from tests.engine.models import random_tokens, tiny_model, tiny_tokenizer
 from tests.engine.rig import KINDS, QUICK_KINDS, TOLERANCE, blurred, drain, only, pair, running, stock_logits
 
@@ -46,7 +47,7 @@ def checked(engine, family, *requests):
         seen.extend((job.tokens.copy(), row.clone()) for row, job in zip(logits, jobs, strict=True))
         return sampler.sample(logits, jobs)
 
-    with mock.patch("hicache.engine.replies.sample", spy):
+    with mock.patch("hicache.engine.decoding.replies.sample", spy):
         outputs = engine.generate(requests)
     assert [output.error for output in outputs] == [None] * len(outputs)
     for tokens, row in seen:

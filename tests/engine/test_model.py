@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from hicache import InputError
 from hicache import identity as files
-from hicache.engine import Model, Request, load_model, network, runner
+from hicache.engine import Model, Request, load_model
+from hicache.engine.execution import runner
+from hicache.engine.model import network
 from tests.engine.models import FAMILIES, random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import exact, only, pair, running
 

@@ -13,8 +13,8 @@ from transformers import (
 
 from hicache import InputError
 from hicache.engine import Request
-from hicache.engine.job import Job
-from hicache.engine.sampler import sample
+from hicache.engine.decoding.sampler import sample
+from hicache.engine.scheduling.job import Job
 
 LOGITS = torch.tensor([[0.5, 2.0, -1.0, 1.5, 1.0, -math.inf, 0.0]])
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from hicache.engine import Request
-from hicache.engine.waiting import LEAD_TOKENS, PATIENCE
+from hicache.engine.scheduling.waiting import LEAD_TOKENS, PATIENCE
 from tests.engine.models import random_tokens
 from tests.engine.rig import drain, exact, only, pair, running
 from tests.stores.memory import MemoryStore

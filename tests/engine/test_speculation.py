@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from hicache import InputError
-from hicache.engine import Model, Request, speculation
+from hicache.engine import Model, Request
+from hicache.engine.decoding import speculation
 from tests.engine.models import random_tokens, tiny_model, tiny_tokenizer
 from tests.engine.rig import (
     KINDS,

@@ -1,7 +1,7 @@
 """Grammars over single bytes, compiled in this process, and random texts from them."""
 
-from hicache.engine.grammar import Vocabulary
-from hicache.engine.grammar_compiler import to_ebnf
+from hicache.engine.decoding.grammar.compiler import to_ebnf
+from hicache.engine.decoding.grammar.matcher import Vocabulary
 
 END = 256
 _VOCABULARY = Vocabulary([*(bytes([byte]) for byte in range(END)), b""])

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from hicache import InputError
-from hicache.engine import grammar, grammars
+from hicache.engine.decoding.grammar import grammars
+from hicache.engine.decoding.grammar import matcher as grammar
 from tests.engine.models import VOCAB_SIZE, tiny_tokenizer
 from tests.grammar.rig import END, compiled
 

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 
 from hicache import InputError
-from hicache.engine.grammar_compiler import to_ebnf
+from hicache.engine.decoding.grammar.compiler import to_ebnf
 from tests.grammar.rig import accepts, compiled, random_text
 from tests.grammar.schemas import INTEGER, MODELS, NUMBER, SCHEMAS, formatted, matching, record, text, whole
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from hicache.engine.kernels.attention import paged_attention
-from hicache.engine.kernels.check import compare
+from hicache.engine.execution.kernels.attention import paged_attention
+from hicache.engine.execution.kernels.check import compare
 
 # New tokens, and lengths after them.
 MIXED = [1, 1, 1, 37, 1, 2], [1, 17, 600, 37, 64, 131]

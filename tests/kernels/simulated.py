@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from hicache.engine import attention as plain
-from hicache.engine.kernels import attention
+from hicache.engine.execution import attention as plain
+from hicache.engine.execution.kernels import attention
 
 
 class Interpreter:
@@ -157,4 +157,4 @@ class Cuda:
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(self))
         monkeypatch.setattr(torch.cuda, "stream", stream)
         monkeypatch.setattr(torch.cuda, "graph", graph)
-        monkeypatch.setattr("hicache.engine.runner._TUNED_DEVICE", "cpu")
+        monkeypatch.setattr("hicache.engine.execution.runner._TUNED_DEVICE", "cpu")

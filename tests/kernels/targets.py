@@ -14,9 +14,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hicache.engine.batch import Batch
-from hicache.engine.kernels import attention
-from hicache.engine.kernels.check import MadeUpStep
+from hicache.engine.execution.batch import Batch
+from hicache.engine.execution.kernels import attention
+from hicache.engine.execution.kernels.check import MadeUpStep
 
 # Heads, KV heads, widths of K and V, dtype, page size, and options.
 LAYERS = {

@@ -7,10 +7,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from hicache.engine import attention as plain
-from hicache.engine.batch import Batch
-from hicache.engine.kernels.attention import paged_attention
-from hicache.engine.kernels.check import MadeUpStep
+from hicache.engine.execution import attention as plain
+from hicache.engine.execution.batch import Batch
+from hicache.engine.execution.kernels.attention import paged_attention
+from hicache.engine.execution.kernels.check import MadeUpStep
 from tests.kernels.cases import CASES, check
 
 pytestmark = pytest.mark.kernels

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from hicache import InputError, Step
-from hicache.engine import Model, Request, runner
-from hicache.engine import kernels as kernels_package
-from hicache.engine.attention import paged_attention
-from hicache.engine.graphs import Graphs, RefuseHostWork
-from hicache.engine.kernels import attention, check
-from hicache.engine.network import Network
+from hicache.engine import Model, Request
+from hicache.engine.execution import kernels as kernels_package
+from hicache.engine.execution import runner
+from hicache.engine.execution.attention import paged_attention
+from hicache.engine.execution.graphs import Graphs, RefuseHostWork
+from hicache.engine.execution.kernels import attention, check
+from hicache.engine.model.network import Network
 from tests.engine.models import FAMILIES, random_tokens, tiny_model
 from tests.engine.rig import exact, only, pair, running
 from tests.kernels.simulated import Graph
@@ -134,7 +135,7 @@ def test_a_replay_waits_for_the_last_layer_of_a_load_and_a_capture_for_none(cuda
 def test_without_triton_the_plain_path_runs(cuda, small, caplog, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     for name in ("attention", "programs"):
-        monkeypatch.delitem(sys.modules, f"hicache.engine.kernels.{name}")
+        monkeypatch.delitem(sys.modules, f"hicache.engine.execution.kernels.{name}")
         monkeypatch.delattr(kernels_package, name)
     falls_back(small, caplog, "torch", "ModuleNotFoundError")
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from hicache.engine import Model, Request
-from hicache.engine.runner import Runner
+from hicache.engine.execution.runner import Runner
 from tests.engine.models import random_tokens, tiny_model
 from tests.engine.rig import generate_with_logits, only, pair, running, stock_logits
 from tests.kernels.cases import CASES, check

@@ -20,7 +20,8 @@ from hicache import HiCache
 from hicache.bench import cli as bench
 from hicache.engine import load_model
 from hicache.engine.server import cli as serve
-from hicache.engine.server import prefill, protocol, router
+from hicache.engine.server import prefill, router
+from hicache.engine.server.apis import protocol
 from tests.engine.models import save_tiny_model
 from tests.server.rig import serving
 

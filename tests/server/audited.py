@@ -5,7 +5,7 @@ import gc
 import signal
 
 from hicache import HiCache
-from hicache.engine.server import usage
+from hicache.engine.server.apis import usage
 from hicache.engine.server.cli import main
 from hicache.tree import hints
 

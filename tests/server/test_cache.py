@@ -4,7 +4,8 @@ import json
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from hicache.engine.server import app, usage
+from hicache.engine.server import app
+from hicache.engine.server.apis import usage
 from tests.engine.models import random_tokens
 from tests.rig.store import FaultyStore
 from tests.server.rig import NO_HIT, details, serving, until

@@ -12,7 +12,7 @@ import jsonschema
 import openai
 import pytest
 
-from hicache.engine import grammars
+from hicache.engine.decoding.grammar import grammars
 from tests.grammar.schemas import SCHEMAS, Adoption, record
 from tests.server.rig import ROOT, until
 from tests.server.test_api import stock_logprobs

@@ -5,7 +5,7 @@ import tokenizers
 import transformers
 
 from hicache import InputError
-from hicache.engine.text import Codec, TextStream
+from hicache.engine.decoding.text import Codec, TextStream
 from tests.engine.models import tiny_tokenizer
 
 

@@ -4,9 +4,9 @@ import random
 import jsonschema
 import pytest
 
-from hicache.engine.server.protocol import Message, Tool
-from hicache.engine.server.tools import CallStream, Template, extend
-from hicache.engine.text import Codec
+from hicache.engine.decoding.text import Codec
+from hicache.engine.server.apis.protocol import Message, Tool
+from hicache.engine.server.chat.tools import CallStream, Template, extend
 from tests.engine.models import tiny_tokenizer
 from tests.grammar.rig import accepts, compiled
 from tests.grammar.schemas import one_of, record, text, whole

@@ -10,10 +10,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from hicache.engine.server.errors import ApiError
+from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.protocol import Body, CloseSession, Evict, Pin, Prefetch
 from hicache.engine.server.guard import Guard
 from hicache.engine.server.prefill import Prefill
-from hicache.engine.server.protocol import Body, CloseSession, Evict, Pin, Prefetch
 from hicache.engine.server.router import Chat, Completion, add_discovery
 from hicache.engine.server.service import Service
 from hicache.engine.server.transport import GeneratedResponse, read_body

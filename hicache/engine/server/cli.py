@@ -13,9 +13,9 @@ from typer import Option
 
 from hicache import InputError
 from hicache.engine import Engine, load_model
+from hicache.engine.decoding.speculation import MOST_GUESSES
 from hicache.engine.options import Options, new_program, run_program, shared_flags
-from hicache.engine.recorder import TraceRecorder
-from hicache.engine.speculation import MOST_GUESSES
+from hicache.engine.server.recorder import TraceRecorder
 
 program = new_program()
 _fleet_flag = partial(Option, metavar="URL", rich_help_panel="Several servers")

@@ -7,10 +7,10 @@ from typing import Any
 
 from hicache import InputError
 from hicache.engine import Model
-from hicache.engine.grammar import Grammar
-from hicache.engine.grammars import MAX_COMPILING, GrammarCache
-from hicache.engine.server.errors import ApiError
-from hicache.engine.server.protocol import Chat, Completion, NamedTool
+from hicache.engine.decoding.grammar.grammars import MAX_COMPILING, GrammarCache
+from hicache.engine.decoding.grammar.matcher import Grammar
+from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.protocol import Chat, Completion, NamedTool
 
 TURN_TIMEOUT_S = 60.0
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hicache.engine.server.errors import ApiError
+from hicache.engine.server.apis.errors import ApiError
 
 _WAY_OUT = "start the server with --api-key to allow that"
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from hicache import HiCache
 from hicache.engine import Engine, Output, Request
-from hicache.engine.server.errors import ApiError
+from hicache.engine.server.apis.errors import ApiError
 
 CALL_TIMEOUT_S = 30.0
 _IDLE_POLL_S = 0.02

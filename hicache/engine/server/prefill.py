@@ -19,9 +19,9 @@ import httpx
 
 from hicache import HiCache, Hit, InputError
 from hicache.engine import Request
-from hicache.engine.server.errors import ApiError
+from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.protocol import Addressed, Label, WithPrompts
 from hicache.engine.server.loop import EngineLoop
-from hicache.engine.server.protocol import Addressed, Label, WithPrompts
 
 _BEAT_S = 0.1
 _SILENCE_S = 5.0

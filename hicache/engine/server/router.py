@@ -11,8 +11,8 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic import model_validator
 
-from hicache.engine.server import protocol
-from hicache.engine.server.errors import ApiError
+from hicache.engine.server.apis import protocol
+from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.service import Service
 
 # With these values they ask for nothing. With others they are refused, as any unknown field is.

@@ -14,14 +14,10 @@ from typing import Any, TypeVar
 
 from hicache import HiCache, InputError
 from hicache.engine import Engine, Model, Output, Request
-from hicache.engine.recorder import TraceRecorder
-from hicache.engine.server.choices import Choice, Piece
-from hicache.engine.server.constraints import Constraints
-from hicache.engine.server.errors import ApiError
-from hicache.engine.server.loop import EngineLoop
-from hicache.engine.server.metrics import Metrics
-from hicache.engine.server.prefill import Prefill, PrefillClient, compute_into_store
-from hicache.engine.server.protocol import (
+from hicache.engine.decoding.text import Codec
+from hicache.engine.server.apis.choices import Choice, Piece
+from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.protocol import (
     MAX_CHOICES,
     MAX_SCORED_CHARS,
     Addressed,
@@ -31,10 +27,14 @@ from hicache.engine.server.protocol import (
     Prefetch,
     Prompt,
 )
-from hicache.engine.server.replies import ChatReply, CompletionReply
-from hicache.engine.server.tools import CallStream, Template
-from hicache.engine.server.usage import Sessions, usage
-from hicache.engine.text import Codec
+from hicache.engine.server.apis.replies import ChatReply, CompletionReply
+from hicache.engine.server.apis.usage import Sessions, usage
+from hicache.engine.server.chat.tools import CallStream, Template
+from hicache.engine.server.constraints import Constraints
+from hicache.engine.server.loop import EngineLoop
+from hicache.engine.server.metrics import Metrics
+from hicache.engine.server.prefill import Prefill, PrefillClient, compute_into_store
+from hicache.engine.server.recorder import TraceRecorder
 
 _DEFAULT_MAX_TOKENS = 16
 

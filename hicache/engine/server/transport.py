@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from hicache.engine.server.errors import ApiError
-from hicache.engine.server.protocol import MAX_BODY_BYTES, AnyBody, parse
+from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.protocol import MAX_BODY_BYTES, AnyBody, parse
 
 READ_TIMEOUT_S = 60.0
 WRITE_TIMEOUT_S = 10.0

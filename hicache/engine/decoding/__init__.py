@@ -1,0 +1,1 @@
+"""From logits to a reply: sampling, grammars, speculation and text."""

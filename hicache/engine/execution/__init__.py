@@ -1,0 +1,1 @@
+"""A step's forward: attention, kernels and graphs."""

@@ -1,0 +1,118 @@
+"""Holds an attention against the plain one, on made-up steps whose pages are scattered among NaN."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from hicache import PageTable, Step
+from hicache.engine.execution.attention import paged_attention
+from hicache.engine.execution.batch import Attention, Batch
+
+# Relative to the largest result. Weights are rounded to the dtype, and so is the result.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# New tokens and lengths: decodes beside prompts, then a few tokens after a hit, whose keys are split.
+_STEPS = (([1, 1, 1, 70, 1], [1, 33, 300, 90, 5]), ([5], [600]))
+_LONGEST_WINDOW = 280  # So that its edge lies within those lengths. Every window runs the same programs.
+
+
+@dataclass
+class MadeUpStep:
+    """What a forward reads of a `Step`, and of the one `PageTable` that all its layers share."""
+
+    positions: Tensor
+    offsets: Tensor
+    lengths: Tensor
+    rows: Tensor
+    pages: Tensor
+    slots: Tensor
+    starts: Tensor
+
+    @classmethod
+    def of(cls, counts: Sequence[int], lengths: Sequence[int], page_size: int, device: torch.device) -> Any:
+        """Sequences that lie on the null block and the null row."""
+        positions = [p for n, end in zip(counts, lengths, strict=True) for p in range(end - n, end)]
+        return cls(
+            positions=torch.tensor(positions, device=device),
+            offsets=torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device),
+            lengths=torch.tensor(lengths, dtype=torch.int32, device=device),
+            rows=torch.zeros(len(counts), dtype=torch.int64, device=device),
+            pages=torch.zeros(len(counts), -(-max(lengths) // page_size), dtype=torch.int32, device=device),
+            slots=torch.zeros(len(positions), dtype=torch.int64, device=device),
+            starts=torch.zeros(len(counts), dtype=torch.int32, device=device),
+        )
+
+    def tables(self, component: str) -> "MadeUpStep":
+        return self
+
+    def __getitem__(self, layer: int) -> "MadeUpStep":
+        return self
+
+    def wait_layer(self, layer: int) -> None:
+        """No load writes the null block."""
+
+
+def checking(candidate: Attention) -> Attention:
+    """The plain attention, which first checks `candidate` at each kind of layer that it is called for."""
+    seen = set()
+
+    def attention(
+        query: Tensor, keys: Tensor, values: Tensor, table: PageTable, batch: Batch, **options: Any
+    ) -> Tensor:
+        settings = tuple(value is not None if name == "sinks" else value for name, value in options.items())
+        if (kind := (query.shape[1:], keys.shape, values.shape, settings)) not in seen:
+            seen.add(kind)
+            shorter = options | {"window": options["window"] and min(options["window"], _LONGEST_WINDOW)}
+            for counts, lengths in _STEPS:
+                compare(candidate, query.shape[1], keys, values, counts, lengths, **shorter)
+        return paged_attention(query, keys, values, table, batch, **options)
+
+    return attention
+
+
+def compare(
+    candidate: Attention,
+    heads: int,
+    keys: Tensor,
+    values: Tensor,
+    counts: Sequence[int],
+    lengths: Sequence[int],
+    **options: Any,
+) -> None:
+    """Raise unless `candidate` agrees with the plain attention, on new pools like `keys` and `values`."""
+    page_size, device, window = keys.shape[1], keys.device, options.get("window")
+    generator = torch.Generator().manual_seed(0)
+    step = MadeUpStep.of(counts, lengths, page_size, torch.device("cpu"))
+    blocks = 1 + torch.randperm(step.pages.numel(), generator=generator).view_as(step.pages)
+    read = []
+    for sequence, (count, length) in enumerate(zip(counts, lengths, strict=True)):
+        first = max(0, length - count - window + 1) if window else 0
+        step.starts[sequence] = start = first - first % page_size
+        at = torch.arange(first, length) - start
+        step.pages[sequence, at // page_size] = blocks[sequence, at // page_size].int()
+        read.append(blocks[sequence, at // page_size] * page_size + at % page_size)
+    slots = torch.cat(read).to(device)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, keys.dtype)
+
+    def scatter(like: Tensor) -> Tensor:
+        pool = like.new_full((blocks.numel() + 1, 2, *like.shape[1:]), torch.nan)[:, 0]
+        pool[slots // page_size, slots % page_size] = random(len(slots), *like.shape[2:])
+        return pool
+
+    # Scores of about ±2 at any scale: no key drowns the rest, and none is lost in the mean.
+    query = random(sum(counts), heads, keys.shape[3]) * (2 / options["scale"] / keys.shape[3] ** 0.5)
+    step = MadeUpStep(**{name: tensor.to(device) for name, tensor in vars(step).items()})
+    k, v, table = scatter(keys), scatter(values), cast(PageTable, step)
+    batches = [Batch(cast(Step, step), counts, lengths, {}, candidate) for _ in range(2)]
+    actual = candidate(query, k, v, table, batches[0], **options)
+    expected = paged_attention(query.float(), k.float(), v.float(), table, batches[1], **options)
+    errors = (actual - expected).abs().amax((1, 2)) / expected.abs().amax((1, 2))
+    if not (error := float(errors.max())) <= _TOLERANCE[keys.dtype]:
+        raise RuntimeError(
+            f"its results differ from plain torch's by {error:.2%} (limit {_TOLERANCE[keys.dtype]:.2%})"
+        )

@@ -1,0 +1,1 @@
+"""Loading a model, its identity, and all contact with transformers."""

@@ -1,0 +1,143 @@
+"""A model that is loaded, described and checked. Any number of engines can share one."""
+
+import copy
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+
+from hicache import HiCache, InputError, ModelSpec
+from hicache.engine.model.checkpoint import find_folder
+from hicache.engine.model.packing import pack_linear_layers
+from hicache.engine.model.probe import probe, stock_logits
+from hicache.identity import digest, stamps
+
+DRAFT_PREFIX = "draft_"
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+logger = logging.getLogger(__name__)
+
+
+class Model:
+    """Takes over a transformers causal model. `identity` must change whenever its weights or config do."""
+
+    def __init__(self, module: Any, identity: str, *, name: str | None = None, tokenizer: Any = None) -> None:
+        from hicache.engine.model.network import Network  # transformers takes seconds to import.
+
+        config = module.config.get_text_config()
+        self.name: str = name or config.model_type
+        self.tokenizer = tokenizer
+        self.draft: Model | None = None
+        self.device: torch.device = module.device
+        self.dtype: torch.dtype = module.dtype
+        self.vocab_size: int = config.vocab_size
+        ends = [
+            getattr(source, "eos_token_id", None) for source in (module.generation_config, config, tokenizer)
+        ]
+        self.eos_token_ids: frozenset[int] = frozenset(
+            token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
+        )
+        with _refusing(f"model {self.name!r} ({config.model_type}) is not supported"):
+            reference = stock_logits(module.eval().requires_grad_(False))
+            pack_linear_layers(module)
+            self.network = Network(module)
+            identity = hashlib.sha256(f"{identity}/{self.dtype}".encode()).hexdigest()
+            self.spec = ModelSpec(identity, self.network.components)
+            probe(self.network, self.spec, self.dtype, *reference)
+        self.context_length = self.network.context_length
+        if self.context_length < getattr(config, "max_position_embeddings", 0):
+            logger.warning(
+                "The context of %s ends at %d tokens, where its rotary settings switch",
+                self.name,
+                self.context_length,
+            )
+
+    def with_draft(self, draft: "Model") -> Self:
+        """This model with a smaller one that guesses its tokens. One cache keeps the state of both."""
+        if self.draft or draft.draft:
+            raise InputError(f"draft is {draft.name!r}, but one of the two has a draft already; use just one")
+        if draft.device != self.device:
+            raise InputError(f"draft is on {draft.device}; load it on {self.device}, with the model")
+        if self.tokenizer is None or draft.tokenizer is None:
+            alike = self.vocab_size == draft.vocab_size
+        else:
+            alike = self.tokenizer.get_vocab() == draft.tokenizer.get_vocab()
+        if not alike:
+            raise InputError(
+                f"draft model {draft.name!r} has another vocabulary than {self.name!r}; "
+                "use one with the same tokenizer"
+            )
+        both = copy.copy(self)
+        both.draft = draft
+        added = {
+            DRAFT_PREFIX + name: replace(component, identity=draft.spec.identity)
+            for name, component in draft.spec.components.items()
+        }
+        both.spec = ModelSpec(self.spec.identity, {**self.spec.components, **added})
+        if draft.context_length < self.context_length:
+            both.context_length = draft.context_length
+            logger.warning("The context ends at %d tokens, with that of %s", draft.context_length, draft.name)
+        return both
+
+    def open_cache(self, **options: Any) -> HiCache:
+        """A cache for this model. `options` are those of `HiCache`."""
+        return HiCache(self.spec, **{"device": self.device, "layerwise": True, **options})
+
+
+def load_model(
+    name: str | os.PathLike[str], *, device: str | torch.device = "auto", dtype: str | torch.dtype = "auto"
+) -> Model:
+    """Load a hub model or a folder. Raises `InputError` if it is missing or would give wrong answers."""
+    name, target = os.fspath(name), _choose_device(device)
+    if dtype == "auto":
+        dtype = torch.float32 if target.type == "cpu" else "auto"
+    elif dtype not in (*_DTYPES, *_DTYPES.values()):
+        raise InputError(f"dtype is {dtype!r}; use auto, {', '.join(_DTYPES)}")
+    folder = find_folder(name)
+    import transformers
+
+    with _refusing(f"model {name!r} cannot be loaded"):
+        files = stamps(folder)
+        identity = digest(files)
+        loader: Any = transformers.AutoModelForCausalLM
+        module, report = loader.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"its files lack {len(missing)} weights, such as {missing[0]}")
+        # Weights may be mapped from their file, and would change with it, under the old identity.
+        for tensor in (*module.parameters(), *module.buffers()):
+            tensor.data = tensor.data.to(target, copy=True)
+        if stamps(folder) != files:
+            raise InputError("its files changed while they were read; try again")
+        tokenizer = None
+        if any(folder.glob("tokenizer*")):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return Model(module, identity, name=name, tokenizer=tokenizer)
+
+
+def _choose_device(device: str | torch.device) -> torch.device:
+    gpus = [f"cuda:{i}" for i in range(torch.cuda.device_count())]
+    known = ["cpu", *(["cuda"] if gpus else []), *gpus]
+    if device == "auto":
+        return torch.device("cuda" if gpus else "cpu")
+    if str(device) not in known:
+        raise InputError(f"device is {device!r}; this machine has {', '.join(known)}")
+    return torch.device(device)
+
+
+@contextmanager
+def _refusing(verdict: str) -> Iterator[None]:
+    """transformers raises errors of every type for a model that it cannot read or run."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{verdict}: {error}") from error
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{verdict}: {type(error).__name__}: {reason}") from error

@@ -1,0 +1,66 @@
+"""The check at load: chunked, batched, forked and decoded logits against the stock one-shot forward."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from hicache import HiCache, InputError, Lease, ModelSpec
+from hicache.engine.execution.runner import Runner
+
+if TYPE_CHECKING:
+    from hicache.engine.model.network import Network
+
+_LENGTH = 12
+_FORK_AT = 5
+_PAGE_SIZE = 4
+
+
+@torch.inference_mode()
+def stock_logits(module: Any) -> tuple[Tensor, Tensor]:
+    """Two sequences with a common prefix, and their logits. Call it before a `Network` takes the module."""
+    vocab_size = min(1000, module.get_input_embeddings().weight.shape[0])
+    tokens = torch.randint(
+        vocab_size // 10, vocab_size, (2, _LENGTH), generator=torch.Generator().manual_seed(0)
+    )
+    tokens[1, :_FORK_AT] = tokens[0, :_FORK_AT]
+    module.set_attn_implementation("eager")
+    return tokens, module(input_ids=tokens.to(module.device), use_cache=False).logits
+
+
+def probe(network: "Network", spec: ModelSpec, dtype: torch.dtype, tokens: Tensor, expected: Tensor) -> None:
+    """Raise `InputError` if the network's logits are further from the stock ones than rounding explains."""
+    expected = expected.float()
+    if not expected.isfinite().all():
+        raise InputError(f"its logits are not finite in {dtype}; check the weights, or try another dtype")
+    size_bytes = 32 * _LENGTH * spec.token_bytes + 16 * spec.state_bytes + (1 << 20)
+    actual = torch.empty_like(expected)
+    with HiCache(
+        spec, device=expected.device, page_size=_PAGE_SIZE, device_size=size_bytes, host_size=0, max_running=2
+    ) as cache:
+        runner = Runner(network, cache, tuned=False)
+
+        def advance(leases: list[Lease], counts: list[int]) -> None:
+            spans = [slice(lease.length, lease.length + n) for lease, n in zip(leases, counts, strict=True)]
+            chunks = [tokens[i, span].tolist() for i, span in enumerate(spans)]
+            step = cache.prepare(leases, counts)
+            logits = runner.forward(step, chunks, [span.stop for span in spans], counts)
+            step.commit(chunks)
+            for i, (span, part) in enumerate(zip(spans, logits.split(counts), strict=True)):
+                actual[i, span] = part
+
+        with cache.lease(tokens[0, :_FORK_AT]) as lease:
+            lease.wait()
+            advance([lease], [_FORK_AT])
+            actual[1, :_FORK_AT] = actual[0, :_FORK_AT]
+            with lease.fork() as branch:
+                for counts in ([1, 4], [5, 2], [1, 1]):
+                    advance([lease, branch], counts)
+
+    errors = (actual - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+    # At 16 bits, rounding alone can send a token to other experts, so single tokens prove nothing.
+    error, limit = (errors.max(), 2e-3) if dtype.itemsize > 2 else (errors[:, _FORK_AT:].median(), 0.25)
+    if not error <= limit:
+        raise InputError(
+            f"its logits in chunks differ from the stock forward's by {error:.1%} (limit {limit:.1%})"
+        )

@@ -1,0 +1,111 @@
+"""Checks a request against a model, and turns it into a job, with a branch for each reply or choice."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hicache import InputError
+from hicache.engine.decoding.jump import jump
+from hicache.engine.model.loading import Model
+from hicache.engine.request import Request
+from hicache.engine.scheduling.job import Job
+
+# Each branch has a list of the prompt's tokens, at 8 bytes for each.
+_MOST_BRANCH_TOKENS = 1 << 25
+
+
+class Intake:
+    def __init__(self, model: Model, max_length: int, *, jump_forward: bool) -> None:
+        self._model = model
+        self._max_length = max_length
+        self._jumps = jump_forward and model.tokenizer is not None
+
+    def check(self, request: Request) -> tuple[NDArray[np.int32], list[list[int]]]:
+        """Copies of the prompt and the choices. Raises `InputError` if the request can never run."""
+        prompt = self._token_ids("prompt", request.prompt)
+        self._token_ids("stop_token_ids", request.stop_token_ids)
+        if not len(prompt):
+            raise InputError("prompt is empty; give at least one token")
+        if request.grammar is not None and len(request.grammar.pieces) != self._model.vocab_size:
+            raise InputError("grammar was compiled for another vocabulary; use Grammars(model)")
+        name, count = ("n", request.n) if request.choices is None else ("choices", len(request.choices))
+        if count > (most := _MOST_BRANCH_TOKENS // len(prompt)):
+            raise InputError(
+                f"{name} asks for {count} branches of {len(prompt)} prompt tokens; ask for at most {most}"
+            )
+        if request.choices is None:
+            reply = 1 if request.max_tokens is None else request.max_tokens
+            self._require_room(prompt, reply, f"max_tokens is {reply}", "ask for fewer")
+            return prompt, []
+        choices = [self._token_ids(f"choices[{i}]", c).tolist() for i, c in enumerate(request.choices)]
+        for i, choice in enumerate(choices):
+            if not choice:
+                raise InputError(f"choices[{i}] is empty; give at least one token")
+            self._require_room(prompt, len(choice), f"choices[{i}] has {len(choice)} tokens", "shorten it")
+        return prompt, choices
+
+    def open(self, id: int, request: Request) -> Job:
+        prompt, choices = self.check(request)
+        length = self._max_length if request.max_tokens is None else len(prompt) + request.max_tokens
+        stops = frozenset(request.stop_token_ids).union(
+            () if request.ignore_eos else self._model.eos_token_ids
+        )
+        new = partial(Job, id, request, prompt, len(prompt) if choices else length, stops)
+        job = new()
+        if request.prompt_logprobs is not None:
+            job.targets = job.tokens[1:]
+        if choices:
+            job.branches = [_score(new(index, job), choice) for index, choice in enumerate(choices)]
+        elif request.n > 1:
+            job.branches = [self._constrain(new(index, job)) for index in range(request.n)]
+        else:
+            self._constrain(job)
+        return job
+
+    def _constrain(self, job: Job) -> Job:
+        if job.request.grammar is not None and not job.finish_reason:
+            job.matcher = job.request.grammar.start(job.stops)
+            # A token that was not sampled has no row of logits to report from.
+            job.jumps = self._jumps and job.request.logprobs is None
+            if job.jumps:
+                jump(job, self._model.tokenizer)
+        return job
+
+    def _require_room(self, prompt: NDArray[np.int32], reply: int, asked: str, remedy: str) -> None:
+        most = self._max_length
+        if len(prompt) + reply <= most:
+            return
+        limit = f"the model's context of {most} tokens"
+        if most < self._model.context_length:
+            limit = f"the {most} tokens that the device tier holds (raise device_size)"
+        if len(prompt) + min(reply, 1) > most:
+            raise InputError(f"prompt has {len(prompt)} tokens, which leaves no room in {limit}; shorten it")
+        raise InputError(
+            f"{asked}, but after a prompt of {len(prompt)} tokens only {most - len(prompt)} fit in {limit}; "
+            f"{remedy}"
+        )
+
+    def _token_ids(self, name: str, tokens: Any) -> NDArray[np.int32]:
+        """A checked copy, which the caller cannot change later."""
+        vocab_size = self._model.vocab_size
+        try:
+            ids = np.asarray(tokens.cpu() if isinstance(tokens, torch.Tensor) else tokens)
+        except (TypeError, ValueError):
+            ids = np.asarray(None)
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise InputError(f"{name} must be a flat list of token ids, from 0 to {vocab_size - 1}")
+        if len(ids) and not 0 <= ids.min() <= ids.max() < vocab_size:
+            at = np.flatnonzero((ids < 0) | (ids >= vocab_size))[0]
+            raise InputError(f"{name} has {ids[at]} at index {at}; token ids run from 0 to {vocab_size - 1}")
+        return ids.astype(np.int32)
+
+
+def _score(job: Job, choice: list[int]) -> Job:
+    """The prompt's last logits score a choice's first token, and its last needs no forward."""
+    job.targets, job.scored_from = choice, len(job.tokens) - 1
+    job.tokens += choice[:-1]
+    job.max_length = len(job.tokens)
+    return job

@@ -1,0 +1,254 @@
+"""Decides what each step computes: admission, chunks, and preemption.
+
+A job is waiting (no lease), running (a lease, which may still be loading) or preempted (a suspended lease, or
+none if it could not fork or its tokens changed). Preempted jobs return before any waiting one starts, and the
+youngest running job is the one to be preempted, so the oldest always makes progress.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+from hicache import CacheFullError, HiCache, Lease, Step
+from hicache.engine.scheduling.job import Job
+from hicache.engine.scheduling.waiting import WaitingLine
+
+# Room set aside at admission for each reply. Longer replies may cause a preemption.
+_REPLY_TOKENS = 64
+# Every token of a scored prompt has a row of logits, as wide as the vocabulary.
+_SCORED_TOKENS = 256
+# What a generated token costs its client, in prompt tokens.
+_REPLY_WEIGHT = 2
+# Waiting jobs are matched anew after a chunk that adds much to the cache, and else every few steps.
+_REMATCH_TOKENS = 64
+_REMATCH_STEPS = 32
+
+
+Source: TypeAlias = Literal["jump", "ngram", "model"]
+
+
+class Chunk:
+    """The tokens from `start` to `end` of a job, and then a draft of `guesses` more."""
+
+    __slots__ = ("end", "guesses", "job", "kept", "lease", "rows", "source", "start", "tokens")
+
+    def __init__(self, job: Job, lease: Lease, end: int) -> None:
+        self.job, self.lease = job, lease
+        self.start, self.end = job.computed, end
+        self.tokens = job.tokens[self.start : end]
+        self.rows = 1
+        """How many of its last tokens need logits."""
+        self.kept = len(self.tokens)
+        """How many of its tokens are to be committed."""
+        self.guesses = 0
+        self.source: Source | None = None
+
+    def lengthen(self, draft: list[int], source: Source) -> None:
+        self.tokens += draft
+        self.rows += len(draft)
+        self.guesses, self.source = len(draft), source
+
+
+class Scheduler:
+    def __init__(self, cache: HiCache, *, reuse: bool, fair: bool, max_batch: int, step_tokens: int) -> None:
+        self._cache = cache
+        self._reuse = reuse
+        self._recurrent = bool(cache.spec.state_bytes)
+        self._step_tokens = min(step_tokens, cache.max_step_tokens)
+        self._max_batch = min(max_batch, cache.max_running, self._step_tokens)
+        self.waiting = WaitingLine(fair=fair)
+        self.running: dict[Job, Lease] = {}
+        self.preempted: dict[Job, None] = {}
+        self.preemptions = 0
+        self._loading: dict[Job, Lease] = {}  # Those of `running` that were not ready when last seen.
+        self._matches: dict[Job, int] = {}
+        self._match_age = 0
+
+    def add(self, job: Job) -> None:
+        _reserve(job)
+        if self._may_hit(job):
+            self._cache.prefetch(job.prompt, salt=job.request.salt)
+        self.waiting.add(job)
+
+    def remove(self, job: Job) -> None:
+        self.waiting.forget(job)
+        self.running.pop(job, None)
+        self.preempted.pop(job, None)
+        self._loading.pop(job, None)
+        self._matches.pop(job, None)
+        if job.lease is not None:
+            job.lease.close()
+
+    def branch(self, stem: Job, branches: Sequence[Job]) -> None:
+        """Hand a computed prompt over. A branch with no room to fork will find the prompt in the cache."""
+        lease = self.running.pop(stem)
+        stem.lease, full = None, False
+        for job in branches:
+            _reserve(job)
+            self.waiting.join(job)
+            try:
+                if job is branches[0]:
+                    job.lease = lease
+                elif not full and len(self.running) < self._max_batch:
+                    job.lease = lease.fork()
+            except CacheFullError:
+                full = True
+            if job.lease is None:
+                self.preempted[job] = None
+            else:
+                self.running[job], job.computed = job.lease, stem.computed
+
+    def schedule(
+        self, pad_to: Callable[[list[int]], int], propose: Callable[[list[Chunk], int], None] | None
+    ) -> tuple[Step, list[Chunk]] | None:
+        """Reserve the next step, if any job is ready. Raises `CacheFullError` if a lone job cannot go on."""
+        self._settle()
+        self._admit()
+        budget = self._step_tokens
+        while chunks := self._cut(budget):
+            if propose:
+                propose(chunks, budget - sum([len(chunk.tokens) for chunk in chunks]))
+            counts = [len(chunk.tokens) for chunk in chunks]
+            tentative = [chunk.lease for chunk in chunks if chunk.guesses] if propose else []
+            try:
+                leases = [chunk.lease for chunk in chunks]
+                step = self._cache.prepare(leases, counts, pad_to=pad_to(counts), tentative=tentative)
+            except CacheFullError:
+                if tentative:
+                    propose = None
+                elif max(counts) > 1:
+                    budget = (sum(counts) + counts.count(1)) // 2
+                elif len(self.running) > 1:
+                    self._suspend(next(reversed(self.running)))
+                    self.preemptions += 1
+                else:
+                    raise
+            else:
+                self._match_age += 1
+                if self._match_age >= _REMATCH_STEPS or max(counts) >= _REMATCH_TOKENS:
+                    self._matches, self._match_age = {}, 0
+                return step, chunks
+        return None
+
+    def commit(self, step: Step, chunks: list[Chunk]) -> None:
+        """Commit what stands of each chunk, and bring each lease back in line with its job."""
+        step.commit([c.tokens if c.kept == len(c.tokens) else c.tokens[: c.kept] for c in chunks])
+        for chunk in chunks:
+            job = chunk.job
+            if job.stale:
+                self._suspend(job)
+                chunk.lease.close()
+                job.lease, job.stale = None, False
+            elif not self._recurrent or chunk.kept == len(chunk.tokens):
+                job.computed += chunk.kept
+            elif not chunk.guesses:
+                self._suspend(job)  # Its state has run ahead. After a draft, the cache has restored it.
+
+    def charge(self, job: Job, reply_tokens: int) -> None:
+        self.waiting.charge(job, _REPLY_WEIGHT * reply_tokens)
+
+    def _suspend(self, job: Job) -> None:
+        """Give up a job's device memory. Its pages stay cached, and move to the host as room is needed."""
+        self.running.pop(job).suspend()
+        self._loading.pop(job, None)
+        self.preempted[job] = None
+
+    def _may_hit(self, job: Job) -> bool:
+        return self._reuse and not job.targets
+
+    def _cached(self, job: Job) -> int:
+        if job not in self._matches:
+            self._matches[job] = (
+                self._cache.peek(job.prompt, salt=job.request.salt) if self._may_hit(job) else 0
+            )
+        return self._matches[job]
+
+    def _settle(self) -> None:
+        """Take note of the leases that have become ready."""
+        for job, lease in list(self._loading.items()):
+            if lease.ready:
+                del self._loading[job]
+                job.computed = lease.length
+                if job.hit is None:
+                    job.hit = lease.hit
+                    self.waiting.charge(job, len(job.prompt) - lease.hit.tokens - job.charged)
+
+    def _admit(self) -> None:
+        """Start jobs as late as possible: when this step has tokens to spare and their prompts have room."""
+        running, loading = self.running, self._loading
+        if not (self.waiting or self.preempted) or len(running) - len(loading) >= self._max_batch:
+            return
+        owed = sum([len(job.tokens) - job.computed for job in running])
+        budget = self._step_tokens - owed + sum(len(job.tokens) - job.computed for job in loading)
+        promised = owed + sum([job.reserve for job in running])
+        while (self.preempted or self.waiting) and budget > 0:
+            if max(len(running) - len(loading), len(loading)) >= self._max_batch:
+                return
+            job = (
+                min(self.preempted, key=lambda j: j.id)
+                if self.preempted
+                else self.waiting.first(self._cached)
+            )
+            if running and promised + len(job.tokens) + job.reserve > self._cache.free_tokens:
+                return
+            job.lease = lease = self._resume(job) if job in self.preempted else self._start(job)
+            running[job] = loading[job] = lease
+            job.computed = lease.length
+            promised += len(job.tokens) - job.computed + job.reserve
+            if lease.ready:
+                self._settle()
+                budget -= len(job.tokens) - job.computed
+
+    def _start(self, job: Job) -> Lease:
+        reuse = self._may_hit(job)
+        lease = self._lease(job, job.prompt, max_hit=None if reuse else 0, follow=reuse)
+        self.waiting.take(job)
+        job.charged = max(1, len(job.prompt) - self._cached(job))
+        self.waiting.charge(job, job.charged)
+        return lease
+
+    def _resume(self, job: Job) -> Lease:
+        del self.preempted[job]
+        if job.lease is None:
+            return self._lease(job, job.tokens, max_hit=len(job.prompt) if job.targets else None)
+        job.lease.resume()
+        return job.lease
+
+    def _lease(self, job: Job, tokens: Any, **options: Any) -> Lease:
+        request = job.request
+        return self._cache.lease(
+            tokens, salt=request.salt, session=request.session, priority=request.priority, **options
+        )
+
+    def _cut(self, budget: int) -> list[Chunk]:
+        """A token for each job that decodes, and the rest of the budget for prompts, oldest first."""
+        chunks: list[Chunk] = []
+        prompts = []
+        for job, lease in self.running.items():
+            if job in self._loading:
+                continue
+            if job.suspect:
+                chunks, prompts = [], [(job, lease)]
+                break
+            if job.computed + 1 == len(job.tokens):
+                chunks.append(Chunk(job, lease, job.computed + 1))
+            else:
+                prompts.append((job, lease))
+        del chunks[self._max_batch :]
+        budget -= len(chunks)
+        scored = _SCORED_TOKENS
+        for job, lease in prompts[: self._max_batch - len(chunks)]:
+            start = job.computed
+            end = min(len(job.tokens), start + budget, lease.next_boundary or len(job.tokens))
+            if job.targets:
+                end = min(end, start + scored)
+                scored -= end - start
+            if end > start:
+                chunks.append(Chunk(job, lease, end))
+                if job.targets:
+                    chunks[-1].rows = max(1, end - max(start, job.scored_from))
+                budget -= end - start
+        return chunks
+
+
+def _reserve(job: Job) -> None:
+    job.reserve = min(_REPLY_TOKENS, job.max_length - len(job.tokens))

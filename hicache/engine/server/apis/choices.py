@@ -1,0 +1,100 @@
+"""Turns the outputs of one engine request into the pieces of one choice."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from hicache import Hit
+from hicache.engine import Logprob, Output, Request
+from hicache.engine.decoding.text import Codec, TextStream
+from hicache.engine.server.chat.tools import Call, CallStream, extend
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    offset: int
+    """Where its text begins in the choice's text."""
+    logprob: Logprob | None
+
+
+@dataclass(slots=True)
+class Piece:
+    text: str = ""
+    tokens: list[Token] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    score: float | None = None
+    finish_reason: str | None = None
+
+    def extend(self, later: "Piece") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        extend(self.calls, later.calls)
+        self.score, self.finish_reason = later.score, later.finish_reason
+
+
+class Choice:
+    """A token is given out with its text, so that neither ids nor log-probabilities leak a stop string."""
+
+    def __init__(
+        self,
+        request: Request,
+        codec: Codec,
+        stops: list[str],
+        *,
+        continues_prompt: bool,
+        end_tokens: frozenset[int],
+        calls: CallStream | None,
+    ) -> None:
+        self.request = request
+        self.hit: Hit | None = None
+        self.tokens: list[int] = []
+        """All that were generated, up to the one that ended the reply."""
+        self.finished = False
+        self._codec, self._end_tokens, self._calls = codec, end_tokens, calls
+        self._stream = TextStream(codec, stops, request.prompt if continues_prompt else ())
+        self._held: deque[Token] = deque()
+        self._echoed_chars = self._given_chars = 0
+
+    def echo(self, given: str | list[int], logprobs: list[Logprob]) -> Piece:
+        """The prompt as it was given, as the piece before all others."""
+        stream, offsets, decoded = TextStream(self._codec, special=True), [], ""
+        for token in self.request.prompt:
+            offsets.append(stream.decoded_chars)
+            decoded += stream.add(token)
+        decoded += stream.end()
+        text = given if isinstance(given, str) else decoded
+        # The tokenizer may have put tokens of its own before the text.
+        shift = max(0, decoded.rfind(text))
+        self._echoed_chars = self._given_chars = len(text)
+        tokens = [
+            Token(token, min(max(0, offset - shift), len(text)), logprobs[i - 1] if i and logprobs else None)
+            for i, (token, offset) in enumerate(zip(self.request.prompt, offsets, strict=True))
+        ]
+        return Piece(text, tokens)
+
+    def add(self, output: Output) -> Piece:
+        self.hit = output.hit
+        stream, piece = self._stream, Piece(score=output.score, finish_reason=output.finish_reason)
+        for i, token in enumerate(output.tokens):
+            self.tokens.append(token)
+            offset = self._echoed_chars + stream.decoded_chars
+            self._held.append(Token(token, offset, output.logprobs[i] if output.logprobs else None))
+            # The token that ends a reply is no part of its text.
+            if output.finish_reason != "stop" or token not in self._end_tokens:
+                piece.text += stream.add(token)
+            if stream.stopped:
+                break
+        if output.finish_reason:
+            piece.text += stream.end()
+        if stream.stopped:
+            piece.finish_reason = "stop"
+        self.finished = piece.finish_reason is not None
+        self._given_chars += len(piece.text)
+        everything = self.finished and not stream.stopped
+        while self._held and (everything or self._held[0].offset < self._given_chars):
+            piece.tokens.append(self._held.popleft())
+        if self._calls:
+            piece.text, piece.calls = self._calls.add(piece.text, last=self.finished)
+            if piece.finish_reason == "stop" and self._calls.complete:
+                piece.finish_reason = "tool_calls"
+        return piece
