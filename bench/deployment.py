@@ -12,9 +12,9 @@ from pathlib import Path
 
 from eviction import SPEC, TRACES
 
-from hicache.bench.bounds import ceiling_tokens
-from hicache.bench.simulation import Tiers, simulate
-from hicache.bench.traces import read_trace
+from hicache.bench.planning.bounds import ceiling_tokens
+from hicache.bench.planning.simulation import Tiers, simulate
+from hicache.bench.traces.reading import read_trace
 
 # Llama 3.1 8B: layers, keys and values, KV heads, their width, bfloat16. The replay runs faster on the small
 # pages of SPEC, one block each, so sizes and rates are converted.

@@ -18,9 +18,9 @@ import torch
 from matplotlib.figure import Figure
 
 from hicache import FullAttention, ModelSpec
-from hicache.bench.bounds import belady_tokens, ceiling_tokens
-from hicache.bench.simulation import DEFAULT_POLICY, Tiers, simulate
-from hicache.bench.traces import Trace, read_trace
+from hicache.bench.planning.bounds import belady_tokens, ceiling_tokens
+from hicache.bench.planning.simulation import DEFAULT_POLICY, Tiers, simulate
+from hicache.bench.traces.reading import Trace, read_trace
 
 MOONCAKE = "github.com/kvcache-ai/Mooncake at 3b5a594, in FAST25-release/traces"
 AGENTS = (

@@ -23,9 +23,9 @@ from rich.console import Console
 from rich.table import Table
 
 from hicache import HiCacheError, InputError
-from hicache.bench.rounds import play
-from hicache.bench.targets import EngineTarget
-from hicache.bench.workloads import RandomClients
+from hicache.bench.workloads.chats import RandomClients
+from hicache.bench.workloads.rounds import play
+from hicache.bench.workloads.targets import EngineTarget
 from hicache.engine import Engine, Model, Request
 from hicache.orders import Load
 from hicache.tiers.checks import parse_device

@@ -14,10 +14,10 @@ from pathlib import Path
 
 from servers import ISOLATED, Mooncake, missing_for_mooncake
 
-from hicache.bench import report
-from hicache.bench.rounds import play
-from hicache.bench.synthetic import SyntheticModel, SyntheticTarget
-from hicache.bench.workloads import RandomClients
+from hicache.bench.reports import console as report
+from hicache.bench.workloads.chats import RandomClients
+from hicache.bench.workloads.rounds import play
+from hicache.bench.workloads.synthetic import SyntheticModel, SyntheticTarget
 
 # A size in tokens pays for both paged components. Spent on full attention alone, device and host together
 # would still hold less than a quarter of the working set.

@@ -19,10 +19,10 @@ import httpx
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from examples.fleet import Fleet
-from hicache.bench.multiturn import DEFAULT_MODEL
-from hicache.bench.rounds import play
-from hicache.bench.targets import Server, ServerTarget
-from hicache.bench.workloads import RecordedClients
+from hicache.bench.workloads.chats import RecordedClients
+from hicache.bench.workloads.multiturn import DEFAULT_MODEL
+from hicache.bench.workloads.rounds import play
+from hicache.bench.workloads.targets import Server, ServerTarget
 from hicache.engine.decoding.text import Codec
 from hicache.engine.model.shapes import load_tokenizer
 

@@ -2,10 +2,10 @@
 
 import sys
 
-from hicache.bench.multiturn import multiturn
-from hicache.bench.plan import plan
-from hicache.bench.replay import replay
+from hicache.bench.planning.plan import plan
+from hicache.bench.planning.replay import replay
 from hicache.bench.store import store
+from hicache.bench.workloads.multiturn import multiturn
 from hicache.engine.options import new_program, run_program
 
 program = new_program()

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from hicache import HiCacheError, InputError, PageStore, Scope
-from hicache.bench.report import check_writable, write_json
+from hicache.bench.reports.console import check_writable, write_json
 from hicache.sizes import format_bytes, parse_bytes
 from hicache.spec import require_count
 from hicache.tiers.stores.page_store import Result

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from hicache import InputError
-from hicache.bench import records
-from hicache.bench.conversations import read_conversations
+from hicache.bench.traces import records
+from hicache.bench.traces.conversations import read_conversations
 
 CHATS = [
     [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 'Où est\n"東京"\u2028?'}],

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from hicache.bench import cli
-from hicache.bench.workloads import UnlimitedCache
+from hicache.bench.workloads.chats import UnlimitedCache
 from hicache.engine import Engine, load_model
 from hicache.engine.decoding import replies
 from tests.engine.models import save_tiny_model

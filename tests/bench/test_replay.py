@@ -4,8 +4,8 @@ import random
 import pytest
 import torch
 
-from hicache.bench.bounds import belady_tokens, ceiling_tokens
-from hicache.bench.traces import read_trace
+from hicache.bench.planning.bounds import belady_tokens, ceiling_tokens
+from hicache.bench.traces.reading import read_trace
 from hicache.engine import Model
 from hicache.engine.model.shapes import describe_model
 from tests.bench.traffic import chats, request, save

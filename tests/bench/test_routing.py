@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from hicache.bench.routing import route
-from hicache.bench.traces import read_trace
+from hicache.bench.planning.routing import route
+from hicache.bench.traces.reading import read_trace
 from tests.bench.test_replay import PAGE_BYTES, config_only
 from tests.bench.traffic import chats, request, save
 from tests.rig.model import tiers

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from hicache import HiCacheError
-from hicache.bench.rounds import play
-from hicache.bench.synthetic import SyntheticModel, SyntheticTarget
-from hicache.bench.workloads import RandomClients
+from hicache.bench.workloads.chats import RandomClients
+from hicache.bench.workloads.rounds import play
+from hicache.bench.workloads.synthetic import SyntheticModel, SyntheticTarget
 from tests.rig.model import assert_idle
 
 

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from hicache import InputError
-from hicache.bench.bounds import ceiling_tokens
-from hicache.bench.traces import read_trace
+from hicache.bench.planning.bounds import ceiling_tokens
+from hicache.bench.traces.reading import read_trace
 from hicache.engine.decoding.text import Codec
 from tests.bench.traffic import chats, request, save
 from tests.engine.models import tiny_tokenizer

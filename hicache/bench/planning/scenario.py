@@ -10,11 +10,11 @@ import torch
 from typer import Argument, Context, Option
 
 from hicache import FullAttention, InputError, ModelSpec
-from hicache.bench import report
-from hicache.bench.bounds import ceiling_tokens
-from hicache.bench.multiturn import DEFAULT_MODEL
-from hicache.bench.simulation import Outcome, Tiers, simulate
-from hicache.bench.traces import Trace, read_trace
+from hicache.bench.planning.bounds import ceiling_tokens
+from hicache.bench.planning.simulation import Outcome, Tiers, simulate
+from hicache.bench.reports import console as report
+from hicache.bench.traces.reading import Trace, read_trace
+from hicache.bench.workloads.multiturn import DEFAULT_MODEL
 from hicache.engine.decoding.text import Codec
 from hicache.engine.model.shapes import describe_model, load_tokenizer
 from hicache.engine.options import Options

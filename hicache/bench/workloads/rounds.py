@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hicache.bench.workloads import Tokens, Turn, UnlimitedCache, Workload
+from hicache.bench.workloads.chats import Tokens, Turn, UnlimitedCache, Workload
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from hicache.bench.traces import Trace
+from hicache.bench.traces.reading import Trace
 
 Routing: TypeAlias = Literal["cache_aware", "round_robin"]
 

@@ -8,12 +8,13 @@ from rich.table import Table
 from typer import Context, Option
 
 from hicache import FullAttention
-from hicache.bench import plots, report
-from hicache.bench.bounds import belady_tokens
-from hicache.bench.report import JsonPath, PlotPath
-from hicache.bench.routing import Routing
-from hicache.bench.scenario import BlockSize, Scenario, TracePath, format_size
-from hicache.bench.simulation import DEFAULT_POLICY, Tiers
+from hicache.bench.planning.bounds import belady_tokens
+from hicache.bench.planning.routing import Routing
+from hicache.bench.planning.scenario import BlockSize, Scenario, TracePath, format_size
+from hicache.bench.planning.simulation import DEFAULT_POLICY, Tiers
+from hicache.bench.reports import console as report
+from hicache.bench.reports import plots
+from hicache.bench.reports.console import JsonPath, PlotPath
 from hicache.engine.options import Options, shared_flags
 
 _DEVICE_SHARE = 20

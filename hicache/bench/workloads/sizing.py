@@ -3,7 +3,7 @@
 import torch
 
 from hicache import FullAttention, ModelSpec, SlidingWindow
-from hicache.bench.workloads import Workload
+from hicache.bench.workloads.chats import Workload
 from hicache.layout import Layout
 from hicache.sizes import plan_sizes
 

@@ -9,10 +9,11 @@ from rich.table import Table
 from typer import Context
 
 from hicache import InputError
-from hicache.bench import plots, report
-from hicache.bench.report import JsonPath, PlotPath
-from hicache.bench.scenario import BlockSize, Scenario, TracePath, format_size
-from hicache.bench.simulation import Outcome, Tiers
+from hicache.bench.planning.scenario import BlockSize, Scenario, TracePath, format_size
+from hicache.bench.planning.simulation import Outcome, Tiers
+from hicache.bench.reports import console as report
+from hicache.bench.reports import plots
+from hicache.bench.reports.console import JsonPath, PlotPath
 from hicache.engine.options import Options, shared_flags
 
 SHARES = (0.5, 0.9, 0.99)

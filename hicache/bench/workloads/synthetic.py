@@ -25,8 +25,8 @@ from hicache import (
     RecurrentState,
     SlidingWindow,
 )
-from hicache.bench.rounds import Reply
-from hicache.bench.workloads import Tokens, Turn, Workload
+from hicache.bench.workloads.chats import Tokens, Turn, Workload
+from hicache.bench.workloads.rounds import Reply
 
 _DIGEST = {"digest": ((), torch.int32)}
 _COMPONENTS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hicache import InputError
-from hicache.bench.report import TIERS, check_writable
+from hicache.bench.reports.console import TIERS, check_writable
 from hicache.sizes import format_bytes
 
 _FORMATS = (".png", ".svg", ".pdf")

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hicache import InputError
-from hicache.bench.conversations import to_conversation
-from hicache.bench.records import Record, read_records
+from hicache.bench.traces.conversations import to_conversation
+from hicache.bench.traces.records import Record, read_records
 from hicache.engine.decoding.text import Codec
 
 MOONCAKE_BLOCK_TOKENS = 512

@@ -12,13 +12,14 @@ from urllib.parse import quote
 from typer import Option
 
 from hicache import InputError
-from hicache.bench import plots, report
-from hicache.bench.conversations import Conversation, read_conversations
-from hicache.bench.rounds import Run, Target, play
-from hicache.bench.sizing import pick_sizes
-from hicache.bench.synthetic import SyntheticModel, SyntheticTarget
-from hicache.bench.targets import EngineTarget, Server, ServerTarget
-from hicache.bench.workloads import RandomClients, RecordedClients, Workload
+from hicache.bench.reports import console as report
+from hicache.bench.reports import plots
+from hicache.bench.traces.conversations import Conversation, read_conversations
+from hicache.bench.workloads.chats import RandomClients, RecordedClients, Workload
+from hicache.bench.workloads.rounds import Run, Target, play
+from hicache.bench.workloads.sizing import pick_sizes
+from hicache.bench.workloads.synthetic import SyntheticModel, SyntheticTarget
+from hicache.bench.workloads.targets import EngineTarget, Server, ServerTarget
 from hicache.engine import Engine, Model, load_model
 from hicache.engine.decoding.text import Codec
 from hicache.engine.model.shapes import load_tokenizer

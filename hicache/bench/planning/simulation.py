@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hicache import Index, ModelSpec
-from hicache.bench.routing import Routing, route
-from hicache.bench.traces import Arrival, Trace
+from hicache.bench.planning.routing import Routing, route
+from hicache.bench.traces.reading import Arrival, Trace
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
 from hicache.tiers.lookup import find_boundary

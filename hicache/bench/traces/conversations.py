@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hicache import InputError
-from hicache.bench.records import Record, read_records
+from hicache.bench.traces.records import Record, read_records
 from hicache.engine.decoding.text import Codec
 
 _LISTS = ("messages", "conversations", "conversation")

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from hicache.bench.traces import Trace
+from hicache.bench.traces.reading import Trace
 
 
 def ceiling_tokens(trace: Trace) -> int:

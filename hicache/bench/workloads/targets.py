@@ -17,8 +17,8 @@ from typing import Any
 import httpx
 
 from hicache import HiCacheError, InputError
-from hicache.bench.rounds import Reply
-from hicache.bench.workloads import Turn, Workload
+from hicache.bench.workloads.chats import Turn, Workload
+from hicache.bench.workloads.rounds import Reply
 from hicache.engine import Engine, Request
 from hicache.engine.decoding.text import Codec
 

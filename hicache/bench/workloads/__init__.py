@@ -1,0 +1,1 @@
+"""Multi-turn workloads, and the engines and servers that they drive."""
