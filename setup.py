@@ -17,11 +17,12 @@ FLAGS = SANITIZERS if os.environ.get("HICACHE_SANITIZE") else ["-O3"]
 
 
 def extension(package: str) -> Pybind11Extension:
-    folder = Path("cpp", package)
+    folders = Path("cpp", package), Path("cpp", "hashing")
     return Pybind11Extension(
         f"hicache.{package}._native",
-        sorted(map(str, folder.glob("*.cpp"))),
-        depends=sorted(map(str, folder.glob("*.hpp"))),
+        sorted(str(file) for folder in folders for file in folder.rglob("*.cpp")),
+        depends=sorted(str(file) for folder in folders for file in folder.rglob("*.hpp")),
+        include_dirs=["cpp"],
         cxx_std=20,
         extra_compile_args=[*FLAGS, "-Wall", "-Wextra"],
         extra_link_args=FLAGS,

@@ -1,4 +1,4 @@
-#include "audit.hpp"
+#include "tree/audit.hpp"
 
 #include <set>
 

@@ -1,7 +1,7 @@
 // Counts everything again from scratch, and throws std::logic_error where the running counts disagree.
 #pragma once
 
-#include "leases.hpp"
+#include "tree/leases.hpp"
 
 namespace hicache {
 

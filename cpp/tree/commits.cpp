@@ -2,7 +2,7 @@
 //
 // Full-attention pages are published as they fill. Window pages and snapshots stay the lease's own, and are
 // published only for a kept boundary.
-#include "leases.hpp"
+#include "tree/leases.hpp"
 
 namespace hicache {
 

@@ -1,4 +1,4 @@
-#include "leases.hpp"
+#include "tree/leases.hpp"
 
 namespace hicache {
 namespace {

@@ -7,8 +7,8 @@
 // all that its boundary needs on the device, even what is still on its way there.
 #pragma once
 
-#include "hints.hpp"
-#include "mover.hpp"
+#include "tree/eviction/hints.hpp"
+#include "tree/mover.hpp"
 
 namespace hicache {
 

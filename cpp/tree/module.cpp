@@ -5,8 +5,8 @@
 
 #include <deque>
 
-#include "audit.hpp"
-#include "steps.hpp"
+#include "tree/audit.hpp"
+#include "tree/steps.hpp"
 
 namespace py = pybind11;
 

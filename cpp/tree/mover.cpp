@@ -1,4 +1,4 @@
-#include "mover.hpp"
+#include "tree/mover.hpp"
 
 namespace hicache {
 namespace {

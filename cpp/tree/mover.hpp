@@ -8,7 +8,7 @@
 #include <optional>
 #include <utility>
 
-#include "tree.hpp"
+#include "tree/tree.hpp"
 
 namespace hicache {
 

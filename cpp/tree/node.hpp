@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "tokens.hpp"
+#include "tree/tokens.hpp"
 
 namespace hicache {
 

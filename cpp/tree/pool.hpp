@@ -1,7 +1,7 @@
 // The block numbers of one tier, and how many are in each use.
 #pragma once
 
-#include "node.hpp"
+#include "tree/node.hpp"
 
 namespace hicache {
 

@@ -1,6 +1,6 @@
 // Every change to a slot goes through update(), which keeps the pool's counts and the queues true.
-#include "sequences.hpp"
-#include "tree.hpp"
+#include "tree/sequences.hpp"
+#include "tree/tree.hpp"
 
 namespace hicache {
 

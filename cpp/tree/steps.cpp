@@ -1,4 +1,4 @@
-#include "steps.hpp"
+#include "tree/steps.hpp"
 
 #include <numeric>
 

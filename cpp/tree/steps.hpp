@@ -1,7 +1,7 @@
 // One forward of a batch: reserving its blocks, filling its tables, and committing what it computed.
 #pragma once
 
-#include "leases.hpp"
+#include "tree/leases.hpp"
 
 namespace hicache {
 

@@ -1,4 +1,4 @@
-#include "tokens.hpp"
+#include "tree/tokens.hpp"
 
 #include <limits>
 

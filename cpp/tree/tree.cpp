@@ -1,6 +1,6 @@
-#include "tree.hpp"
+#include "tree/tree.hpp"
 
-#include "sequences.hpp"
+#include "tree/sequences.hpp"
 
 namespace hicache {
 namespace {

@@ -7,8 +7,8 @@
 #include <functional>
 #include <unordered_map>
 
-#include "lru.hpp"
-#include "pool.hpp"
+#include "tree/eviction/lru.hpp"
+#include "tree/pool.hpp"
 
 namespace hicache {
 

@@ -5,8 +5,8 @@
 // newly exposed, which comes close to comparing all of them. The draws are seeded, so ranks choose alike.
 #pragma once
 
-#include "policy.hpp"
-#include "trails.hpp"
+#include "tree/eviction/policy.hpp"
+#include "tree/eviction/trails.hpp"
 
 namespace hicache {
 

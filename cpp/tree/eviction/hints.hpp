@@ -6,7 +6,7 @@
 
 #include <list>
 
-#include "tree.hpp"
+#include "tree/tree.hpp"
 
 namespace hicache {
 

@@ -1,8 +1,8 @@
-#include "learned.hpp"
+#include "tree/eviction/learned.hpp"
 
 #include <random>
 
-#include "tree.hpp"
+#include "tree/tree.hpp"
 
 namespace hicache {
 namespace {

@@ -2,7 +2,7 @@
 // is a tail, and no call depends on how many there are.
 #pragma once
 
-#include "policy.hpp"
+#include "tree/eviction/policy.hpp"
 
 namespace hicache {
 

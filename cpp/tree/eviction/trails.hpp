@@ -10,8 +10,8 @@
 #include <list>
 #include <unordered_map>
 
-#include "node.hpp"
-#include "reuse_model.hpp"
+#include "tree/eviction/reuse_model.hpp"
+#include "tree/node.hpp"
 
 namespace hicache {
 

@@ -1,4 +1,4 @@
-#include "reuse_model.hpp"
+#include "tree/eviction/reuse_model.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "node.hpp"
+#include "tree/node.hpp"
 
 namespace hicache {
 

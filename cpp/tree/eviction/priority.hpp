@@ -2,7 +2,7 @@
 // requests that used it, so a head never ranks below its tail.
 #pragma once
 
-#include "lru.hpp"
+#include "tree/eviction/lru.hpp"
 
 namespace hicache {
 

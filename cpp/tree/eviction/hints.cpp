@@ -1,4 +1,4 @@
-#include "hints.hpp"
+#include "tree/eviction/hints.hpp"
 
 namespace hicache {
 namespace {

@@ -1,9 +1,9 @@
-#include "trails.hpp"
+#include "tree/eviction/trails.hpp"
 
 #include <cmath>
 #include <utility>
 
-#include "sequences.hpp"
+#include "tree/sequences.hpp"
 
 namespace hicache {
 namespace {

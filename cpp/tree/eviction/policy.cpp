@@ -1,8 +1,8 @@
-#include "policy.hpp"
+#include "tree/eviction/policy.hpp"
 
-#include "learned.hpp"
-#include "lru.hpp"
-#include "priority.hpp"
+#include "tree/eviction/learned.hpp"
+#include "tree/eviction/lru.hpp"
+#include "tree/eviction/priority.hpp"
 
 namespace hicache {
 namespace {
