@@ -10,8 +10,8 @@ A worker takes orders in the sequence given, and owes these rules:
 2. No order touches a device block before the model's work that was queued ahead of it has ended.
 3. An order without an `id` runs in the model's stream: after earlier loads into its blocks, and before
    the next forward.
-4. A write from the host waits for all earlier backups.
-5. Writes, touches and clears take effect in sequence. Lookups and reads do not wait for them.
+4. A write from the host waits for all earlier backups, and fails if one that was to fill its blocks did.
+5. One identity's writes, touches and clears take effect in sequence. Lookups and reads do not wait for them.
 """
 
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ __all__ = [
 HASH_BYTES = 32
 
 Fault: TypeAlias = Literal["missing", "corrupt", "down", "dropped", "cancelled"]
-"""Why a store order stopped short. "dropped" is a write that the store had no room or budget for."""
+"""Why an order stopped short. "dropped" is a write that the store had no room or budget for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +99,10 @@ class Write:
     device: list[int]
     host: list[int]
     overwrite: bool
+    start: int = 0
+    """How many pages of the prefix precede these. A store takes no more of one prefix than it can hold."""
+    reused: bool = True
+    """Whether a second request has used them. A store that is short of write budget takes only those."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,11 +160,21 @@ class Clone:
 Order: TypeAlias = Load | Backup | Lookup | Read | Write | Touch | Clear | Cancel | Snapshot | Restore | Clone
 
 
+class Batch(list[Order]):
+    """The orders that an index hands over in one `submit`.
+
+    If an exception cuts that call short, the index submits the same object again before any other. So a
+    link can go on from where it was, and start each order exactly once.
+    """
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Completion:
     """An order has ended. Its first `pages` pages succeeded, and `fault` says why no more did.
 
-    A lookup or touch that merely finds a gap has no fault. A copy between memories cannot fail.
+    A lookup or touch that merely finds a gap has no fault. A copy with a fault has failed as a whole.
     """
 
     order: int
@@ -174,7 +188,7 @@ class Completion:
         """What two ranks achieved together: only what both did."""
         worse = min(self, other, key=lambda completion: (completion.pages, completion.fault is None))
         seen, busy_s = min(self.seen, other.seen), max(self.busy_s, other.busy_s)
-        return Completion(self.order, worse.pages, worse.fault, seen, busy_s)
+        return Completion(self.order, worse.pages, worse.fault or self.fault or other.fault, seen, busy_s)
 
 
 class Link(Protocol):

@@ -1,6 +1,6 @@
-"""Lists all that a program may rely on, a line each. After adding to it:
+"""Lists all that a program may rely on, a line each. To append what is new to surface.txt:
 
-python -m tests.release.surface > tests/release/surface.txt
+python -m tests.release.surface
 """
 
 import importlib
@@ -25,6 +25,7 @@ from hicache.engine.server.apis import protocol
 from tests.engine.models import save_tiny_model
 from tests.server.rig import serving
 
+PINNED = Path(__file__).with_name("surface.txt")
 MODULES = [
     "hicache",
     "hicache.engine",
@@ -191,4 +192,6 @@ def surface():
 
 
 if __name__ == "__main__":
-    print("\n".join(surface()))
+    pinned = set(PINNED.read_text().splitlines())
+    with PINNED.open("a") as file:
+        file.writelines(f"{line}\n" for line in surface() if line not in pinned)

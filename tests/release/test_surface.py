@@ -7,15 +7,29 @@ from pathlib import Path
 
 import pytest
 
-from tests.release.surface import MODULES, surface
+from tests.release.surface import MODULES, PINNED, surface
 
 ROOT = Path(__file__).parents[2]
 
 
+def extends(line, released):
+    """Whether a signature is a released one with more arguments at its end, all with defaults."""
+    head, _, tail = released.rpartition(")")
+    return bool(head and re.fullmatch(rf"{re.escape(head)}(, \w+=[^,]+)+\){re.escape(tail)}", line))
+
+
+def test_a_signature_may_only_gain_defaults_at_its_end():
+    assert extends("f(a, b=1, c=None)", "f(a, b=1)")
+    assert not any(extends(line, "f(a, b=1)") for line in ("f(a)", "f(a, b=1, c)", "f(a, c=0, b=1)", "f"))
+
+
 def test_the_surface_is_the_pinned_one():
-    pinned, found = set(Path(__file__).with_name("surface.txt").read_text().splitlines()), set(surface())
-    assert not sorted(pinned - found), "released programs use these; a signature may only gain defaults"
-    assert not sorted(found - pinned), "these would be kept for good; if so, write surface.txt anew"
+    pinned, found = set(PINNED.read_text().splitlines()), set(surface())
+    lost = [old for old in sorted(pinned - found) if not any(extends(line, old) for line in found)]
+    assert not lost, "released programs use these; a signature may only gain defaults"
+    assert not sorted(found - pinned), (
+        "these would be kept for good; if so, run python -m tests.release.surface"
+    )
 
 
 @pytest.mark.parametrize("package", ["engine", "plugins"])
