@@ -2,6 +2,9 @@
 
 import ast
 import copy
+import functools
+import io
+import pickle
 import subprocess
 import sys
 import threading
@@ -146,6 +149,144 @@ def test_a_model_that_changes_while_attached_misses(change, identity, tmp_path):
             assert prefixes.last_hit.by_tier == tiers(device=hit)
 
 
+def own_logits_error(model, tokens):
+    """How far the first logits of `generate` are from those of a plain forward."""
+    first = call(model.generate, tokens).logits[0]
+    return (first - model(torch.tensor([tokens])).logits[:, -1]).abs().max()
+
+
+def at_tokens(actions):
+    """Options for a call that runs `actions[n]` once it has the logits of its nth new token."""
+
+    def processor(tokens, scores):
+        actions.get(tokens.shape[1] - len(PROMPT) + 1, lambda: None)()
+        return scores
+
+    return {"logits_processor": [processor], "max_new_tokens": 45, "suppress_tokens": [0]}
+
+
+def scale(model):
+    for weight in model.parameters():
+        weight.mul_(1.1)
+
+
+def scale_unseen(model):
+    for weight in model.parameters():
+        weight.data *= 1.1
+
+
+def replace(model):
+    model.load_state_dict({name: 1.1 * weight for name, weight in model.state_dict().items()}, assign=True)
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("change", [scale, scale_unseen, replace, retune, torch.nn.Module.train])
+def test_nothing_is_kept_from_the_moment_that_the_model_changes_during_a_call(family, change):
+    model, store = tiny_model(family), FaultyStore()
+    with attach(model, store=store) as prefixes:
+        text = call(model.generate, PROMPT, **at_tokens({14: lambda: change(model)})).sequences[0].tolist()
+        assert_idle(prefixes.cache)
+    old = tiny_model(family)
+    with attach(old, store=store) as prefixes:
+        assert own_logits_error(old, text) < 2e-4
+        assert prefixes.last_hit.by_tier == tiers(store=112)
+
+
+def with_lora(model):
+    import peft
+
+    config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+    wrapped = peft.get_peft_model(model, config, "first")
+    wrapped.add_adapter("second", config)
+    return wrapped.eval()
+
+
+@pytest.mark.parametrize("what", ["weights", "adapter"])
+def test_a_change_that_is_undone_within_a_page_is_seen_too(what):
+    model = tiny_model()
+    wrapped, weight = with_lora(model), model.model.embed_tokens.weight
+    swaps = {
+        "weights": {2: lambda: setattr(weight, "data", 2 * data), 5: lambda: setattr(weight, "data", data)},
+        "adapter": {2: lambda: wrapped.set_adapter("second"), 5: lambda: wrapped.set_adapter("first")},
+    }
+    data = weight.data
+    with attach(model) as prefixes:
+        text = call(model.generate, PROMPT, **at_tokens(swaps[what])).sequences[0].tolist()
+        assert own_logits_error(model, text) < 2e-4
+        assert prefixes.last_hit.by_tier == tiers(device=96)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def shallow(model):
+    twin = copy.copy(model)
+    twin._modules = copy.deepcopy(model._modules)
+    return twin
+
+
+@pytest.mark.parametrize("during_a_call", [False, True])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, shallow, lambda model: pickle.loads(pickle.dumps(model)), saved_and_loaded]
+)
+def test_a_copy_is_a_plain_model_with_its_own_weights(clone, during_a_call):
+    model, twins = tiny_model(), []
+    with attach(model) as prefixes:
+        actions = {2: lambda: twins.append(clone(model))} if during_a_call else {}
+        call(model.generate, PROMPT, **at_tokens(actions))
+        twin = twins[0] if during_a_call else clone(model)
+        scale(twin)
+        assert own_logits_error(twin, PROMPT) < 2e-4
+        assert vars(twin).keys() == vars(tiny_model()).keys() and not twin._forward_hooks
+        with attach(twin) as its_own:
+            assert max(own_logits_error(twin, PROMPT) for _ in range(2)) < 2e-4
+            assert its_own.last_hit.by_tier == tiers(device=96)
+        check(model, PROMPT)
+        assert prefixes.last_hit.by_tier == tiers(device=96)
+
+
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_a_wrapper_with_tokens_of_its_own_goes_past_the_cache(kind):
+    import peft
+
+    def generate(inputs, **options):
+        return wrapped.generate(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options)
+
+    model = tiny_model()
+    wrapped = peft.get_peft_model(model, getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=4))
+    wrapped.eval()
+    cold = call(generate, PROMPT)
+    with attach(model) as prefixes:
+        check(model, PROMPT)
+        torch.testing.assert_close(call(generate, PROMPT).logits, cold.logits)
+        assert prefixes.stats()["bypassed"] == {"inputs that a wrapper prepares": 1}
+        check(model, PROMPT)
+        assert prefixes.last_hit.by_tier == tiers(device=96)
+
+
+def test_an_adapter_named_for_one_call_goes_past_the_cache():
+    wrapped = with_lora(model := tiny_model())
+    cold = call(wrapped.generate, PROMPT, adapter_names=["second"])
+    with attach(model) as prefixes:
+        for _ in range(2):
+            named = call(wrapped.generate, PROMPT, adapter_names=["second"])
+            torch.testing.assert_close(named.logits, cold.logits)
+            assert own_logits_error(wrapped, PROMPT) < 2e-4
+        assert prefixes.last_hit.by_tier == tiers(device=96)
+        assert prefixes.stats()["bypassed"] == {"adapters chosen for one call": 2}
+
+
+def test_a_model_that_gets_another_window_goes_past_the_cache():
+    model = tiny_model("mistral")
+    with attach(model) as prefixes:
+        model.config.sliding_window = 60
+        for _ in range(2):
+            check(model, PROMPT)
+        assert prefixes.stats()["bypassed"] == {"a model whose layers have changed": 2}
+
+
 def test_other_weights_settings_or_dtype_never_hit_in_a_shared_store():
     store, rope = FaultyStore(), {"rope_type": "default", "rope_theta": 500.0}
     models = [tiny_model(), tiny_model(seed=1), tiny_model(rope_parameters=rope)]
@@ -159,13 +300,7 @@ def test_other_weights_settings_or_dtype_never_hit_in_a_shared_store():
 
 
 def test_each_state_of_an_adapter_has_its_own_pages():
-    import peft
-
-    model = tiny_model()
-    config = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
-    wrapped = peft.get_peft_model(model, config, "first")
-    wrapped.add_adapter("second", config)
-    wrapped.eval()
+    wrapped = with_lora(tiny_model())
 
     def hit():
         cached = call(wrapped.generate, PROMPT)
@@ -228,6 +363,44 @@ def test_a_call_interrupted_inside_a_forward_leaves_the_cache_exact(family):
         assert_idle(prefixes.cache)
         check(model, PROMPT)
         assert prefixes.last_hit.by_tier["device"] >= 80
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize(
+    ("method", "calls"), [("buffers", 1), ("buffers", 3), ("prepare", 1), ("prepare", 2)]
+)
+def test_a_call_interrupted_inside_a_step_leaks_no_lease(family, method, calls, monkeypatch):
+    model, longer, seen = tiny_model(family), PROMPT + random_tokens(60, seed=1), []
+
+    def interrupted(*arguments, **options):
+        seen.append(really(*arguments, **options))
+        if len(seen) == calls:
+            raise KeyboardInterrupt
+        return seen[-1]
+
+    with attach(model) as prefixes:
+        check(model, PROMPT)
+        really = getattr(prefixes.cache, method)
+        monkeypatch.setattr(prefixes.cache, method, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            call(model.generate, longer, max_new_tokens=20)
+        assert_idle(prefixes.cache)
+        assert not model._forward_hooks
+        check(model, longer)
+        assert prefixes.last_hit.by_tier["device"] >= 80
+
+
+def test_a_callback_may_read_the_stats_generate_and_close():
+    model, leases = tiny_model(), []
+    actions = {
+        2: lambda: leases.append(prefixes.stats()["leases"]),
+        3: lambda: check(model, PROMPT),
+        4: lambda: prefixes.close(),
+    }
+    cold = call(model.generate, PROMPT, **at_tokens({}))
+    with attach(model) as prefixes:
+        assert torch.equal(call(model.generate, PROMPT, **at_tokens(actions)).sequences, cold.sequences)
+    assert leases == [1]
 
 
 def test_nothing_is_kept_of_a_forward_that_gave_nan():
@@ -308,7 +481,10 @@ def test_mistakes_get_a_clear_error_and_closing_restores_the_model():
     with attach(model) as prefixes, pytest.raises(InputError, match="already replaced"):
         attach(model)
     prefixes.close()
-    assert "generate" not in vars(model) and not model._forward_hooks
+    assert vars(model).keys() == vars(tiny_model()).keys() and not model._forward_hooks
+    with attach(model):
+        model.generate = theirs = functools.partial(model.generate, max_new_tokens=1)
+    assert model.generate is theirs
 
 
 def test_a_pipeline_reuses_prefixes():

@@ -11,8 +11,9 @@ import torch
 import transformers
 
 from hicache import CacheFullError, HiCache, Hit, InputError, ModelSpec
-from hicache.plugins.transformers.identity import Identity
+from hicache.plugins.transformers.identity import Identity, Version, adapted_layers, is_chosen_by_hooks
 from hicache.plugins.transformers.layers import Layers
+from hicache.plugins.transformers.patch import Patch
 from hicache.plugins.transformers.turn import Turn
 
 # The model's device is left to transformers' own cache. Prefill happens outside our steps, so the policy
@@ -52,18 +53,20 @@ class PrefixCache:
             raise InputError(f"{type(model).__name__} cannot reuse prefixes: {error}") from None
         self._dtype = model.dtype
         self._identity = Identity(model, identity)
-        spec = ModelSpec(self._identity.current(), self._layers.components)
-        self.cache = HiCache(spec, **{**_DEFAULTS, **options})
+        spec = ModelSpec(self._identity.name(Version(model)), self._layers.components)
+        # A hit is copied out whole, so every layer must have arrived.
+        self.cache = HiCache(spec, **{**_DEFAULTS, **options, "layerwise": False})
         self.last_hit: Hit | None = None
         """That of the latest call, or `None` if it went past the cache."""
         self._bypassed = Counter[str]()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A call's own streamer may ask for stats(), or close().
+        self._serving = False
 
         @functools.wraps(self._stock)
         def generate(*arguments: Any, cache_salt: str | None = None, **keywords: Any) -> Any:
             return self._generate(arguments, keywords, cache_salt)
 
-        self._model.generate = generate
+        self._patch = Patch(model, generate)
 
     def stats(self) -> dict[str, Any]:
         """Those of `HiCache`, and under "bypassed" the calls that went past it, by reason."""
@@ -73,8 +76,8 @@ class PrefixCache:
     def close(self) -> None:
         """Give the model its own `generate` back, and let pending writes land."""
         with self._lock:
+            self._patch.remove()
             if not self.cache.closed:
-                del self._model.generate
                 self.cache.close()
 
     def __enter__(self) -> Self:
@@ -88,9 +91,13 @@ class PrefixCache:
         settings = self._settings(keywords)
         reason = "positional arguments" if arguments[1:] else self._obstacle(prompt, keywords, settings)
         if reason is None and self._lock.acquire(blocking=False):
+            nested = self._serving
             try:
-                return self._serve(prompt, arguments, keywords, settings, salt)
+                if not nested and not self.cache.closed:
+                    self._serving = True
+                    return self._serve(prompt, arguments, keywords, settings, salt)
             finally:
+                self._serving = nested
                 self._lock.release()
         reason = reason or "another call under way"
         if reason not in self._bypassed:
@@ -102,13 +109,14 @@ class PrefixCache:
     def _serve(
         self, prompt: Any, arguments: Any, keywords: dict[str, Any], settings: Any, salt: str | None
     ) -> Any:
-        self.cache.set_identity(self._identity.current())
+        version = Version(self._model)
+        self.cache.set_identity(self._identity.name(version))
         limit = min(self.cache.max_tokens, _rotary_limit(self._model.config))
         tokens = prompt[0, :limit].cpu()
-        with self.cache.lease(tokens, salt=salt, adapter=self._identity.adapter()) as lease:
+        with self.cache.lease(tokens, salt=salt, adapter=version.adapter) as lease:
             try:
                 lease.wait()
-                turn = Turn(self.cache, self._layers, lease, limit)
+                turn = Turn(self.cache, self._layers, lease, version, limit)
             except CacheFullError:
                 self.last_hit = None
                 return self._stock(*arguments, **keywords)
@@ -157,6 +165,12 @@ class PrefixCache:
             return "training mode or autocast"
         if self._model.dtype != self._dtype:
             return "a model cast to another dtype"
+        if self._layers.have_changed():
+            return "a model whose layers have changed"
+        if _has_foreign_inputs(self._model):
+            return "inputs that a wrapper prepares"
+        if is_chosen_by_hooks(adapted_layers(self._model)):
+            return "adapters chosen for one call"
         if prompt.shape[1] > _rotary_limit(self._model.config):
             return "a prompt so long that the rotary settings switch"
         return "a closed PrefixCache" if self.cache.closed else None
@@ -165,6 +179,12 @@ class PrefixCache:
 @functools.cache
 def _is_setting(name: str) -> bool:
     return hasattr(transformers.GenerationConfig(), name)
+
+
+def _has_foreign_inputs(model: Any) -> bool:
+    """PEFT's prompt and prefix tuning put tokens of their own before the prompt, by replacing this method."""
+    method = model.prepare_inputs_for_generation
+    return getattr(method, "__func__", None) is not type(model).prepare_inputs_for_generation
 
 
 def _is_padded(prompt: Any, mask: Any, settings: Mapping[str, Any]) -> bool:

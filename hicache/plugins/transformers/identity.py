@@ -20,35 +20,93 @@ class Identity:
         if given is not None and (not isinstance(given, str) or not given.strip()):
             raise InputError(f"identity is {given!r}; give a name that changes whenever the weights do")
         self._model = model
-        tensors = self._tensors()
+        tensors = _tensors(model)
         self._stamp = _stamp(tensors)
         self._weights = given or _digest(tensors)
 
-    def current(self) -> str:
-        tensors = self._tensors()
-        if (stamp := _stamp(tensors)) != self._stamp:
-            self._weights, self._stamp = _digest(tensors), stamp
-        config = self._model.config
-        settings = json.loads(config.to_json_string(use_diff=False))
-        settings.pop("_name_or_path", None)
-        facts = [self._weights, self._model.dtype, type(self._model).__name__, settings]
-        # Some attention functions leave out a model's soft cap or sinks.
-        facts += [config._attn_implementation, transformers.__version__]
+    def name(self, version: "Version") -> str:
+        """The name of the model's pages. It is right only for as long as `version` holds."""
+        if version.stamp != self._stamp:
+            weights = _digest(_tensors(self._model))
+            # Weights that changed while they were hashed may change back, so that digest is not kept.
+            if version.holds(thorough=True):
+                self._weights, self._stamp = weights, version.stamp
+        else:
+            weights = self._weights
+        facts = [weights, *version.settings]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
-    def adapter(self) -> str | None:
-        """Which of PEFT's adapters are in force, and how strongly. Their weights are among the model's."""
-        states = [
-            [name, *(getattr(module, field, None) for field in _ADAPTER_FIELDS)]
-            for name, module in self._model.named_modules()
-            if hasattr(type(module), "active_adapters") and hasattr(type(module), "disable_adapters")
-            if not isinstance(module, transformers.PreTrainedModel)
-        ]
-        return hashlib.sha256(repr(states).encode()).hexdigest() if states else None
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        state = self._model.state_dict(keep_vars=True)
-        return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+class Version:
+    """A model as it is at the start of a call, to which each of the call's forwards is held."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._modules = list(model.modules())
+        self._adapted = adapted_layers(model)
+        self._glance = self._look()
+        self.stamp, self.settings = _stamp(_tensors(model)), _settings(model)
+        self.adapter = _adapter(self._adapted)
+
+    def holds(self, *, thorough: bool) -> bool:
+        """The quick look is for every forward, since a change may be undone before the page is full.
+
+        The thorough one is for every commit. It also sees settings, and writes through `.data`.
+        """
+        if self._look() != self._glance:
+            return False
+        model = self._model
+        return not thorough or (_stamp(_tensors(model)) == self.stamp and _settings(model) == self.settings)
+
+    def _look(self) -> list[object]:
+        look: list[object] = [_adapter(self._adapted), is_chosen_by_hooks(self._adapted)]
+        for module in self._modules:
+            look += (module.training, *module._modules.values())
+            for weight in module._parameters.values():
+                if weight is not None:
+                    look += (_version(weight), weight.data_ptr() if _readable(weight) else 0)
+        return look
+
+
+def adapted_layers(model: Any) -> dict[str, Any]:
+    """The layers that PEFT has given adapters."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if hasattr(type(module), "active_adapters") and hasattr(type(module), "disable_adapters")
+        if not isinstance(module, transformers.PreTrainedModel)
+    }
+
+
+def is_chosen_by_hooks(adapted: dict[str, Any]) -> bool:
+    """PEFT passes a call's `adapter_names`, and the offsets of aLoRA, to its layers through hooks."""
+    return any(layer._forward_pre_hooks for layer in adapted.values())
+
+
+def _adapter(adapted: dict[str, Any]) -> str | None:
+    """Which of PEFT's adapters are in force, and how strongly. Their weights are among the model's."""
+    states = [
+        [name, *(getattr(layer, field, None) for field in _ADAPTER_FIELDS)] for name, layer in adapted.items()
+    ]
+    return hashlib.sha256(repr(states).encode()).hexdigest() if states else None
+
+
+def _settings(model: Any) -> list[object]:
+    config = json.loads(model.config.to_json_string(use_diff=False))
+    config.pop("_name_or_path", None)
+    # Some attention functions leave out a model's soft cap or sinks.
+    attention = model.config._attn_implementation
+    return [model.dtype, type(model).__name__, config, attention, transformers.__version__]
+
+
+def _tensors(model: Any) -> dict[str, torch.Tensor]:
+    state = model.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """How often it was written in place."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _readable(tensor: torch.Tensor) -> bool:
@@ -65,7 +123,7 @@ def _stamp(tensors: dict[str, torch.Tensor]) -> list[object]:
     stamp: list[object] = []
     samples: dict[torch.device, list[torch.Tensor]] = {}
     for name, tensor in tensors.items():
-        stamp.append((name, tensor.shape, tensor.dtype, 0 if tensor.is_inference() else tensor._version))
+        stamp.append((name, tensor.shape, tensor.dtype, _version(tensor)))
         if _readable(tensor) and tensor.numel():
             step = max(1, (tensor.numel() - 1) // _SAMPLES)
             sample = tensor.data.reshape(-1)[::step].clone(memory_format=torch.contiguous_format)

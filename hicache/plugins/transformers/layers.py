@@ -42,7 +42,12 @@ class Layers:
         if type(self._template) is not transformers.DynamicCache or kinds - set(_KNOWN_LAYERS):
             raise InputError(f"its cache is a {type(self._template).__name__} of {', '.join(sorted(kinds))}")
         self.components = _describe(self._template)
+        self._outline = _outline(self.empty())
         self._require_continuation(tokens)
+
+    def have_changed(self) -> bool:
+        """Whether the model has since lost or gained a layer, or got another window."""
+        return _outline(self.empty()) != self._outline
 
     def empty(self) -> Any:
         return transformers.DynamicCache(config=self._model.config.get_text_config(decoder=True))
@@ -96,6 +101,10 @@ def states(layer: Any) -> dict[str, Tensor]:
         for index, state in getattr(layer, kind, {}).items()
         if state is not None
     }
+
+
+def _outline(cache: Any) -> list[tuple[type, int | None]]:
+    return [(type(layer), getattr(layer, "sliding_window", None)) for layer in cache.layers]
 
 
 def _describe(cache: Any) -> dict[str, FullAttention | SlidingWindow | RecurrentState]:

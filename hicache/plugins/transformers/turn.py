@@ -1,7 +1,7 @@
 """One call of `generate`: its prefix read from pages, and what it computes copied into them.
 
 The model runs on transformers' own cache throughout. Only tokens that were seen to go through the model, into
-that very cache, are committed.
+that very cache, are committed, and only while the model is as it was when the lease was taken.
 """
 
 import contextlib
@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from hicache import CacheFullError, HiCache, Lease, RecurrentState, SlidingWindow
+from hicache.plugins.transformers.identity import Version
 from hicache.plugins.transformers.layers import CACHE_NAMES, Layers, states
 
 
 class Turn:
     """`kept` is the cache to hand to the model. Nothing beyond `limit` tokens is committed."""
 
-    def __init__(self, cache: HiCache, layers: Layers, lease: Lease, limit: int) -> None:
+    def __init__(self, cache: HiCache, layers: Layers, lease: Lease, version: Version, limit: int) -> None:
         self._cache, self._layers, self._lease, self._limit = cache, layers, lease, limit
+        self._version = version
         self._recurrent = lease.next_boundary is not None
         self._recording = True
         # What has been computed since the last commit.
@@ -43,13 +45,13 @@ class Turn:
     @contextlib.contextmanager
     def recording(self, model: Any) -> Iterator[None]:
         watched = [layer for layer in self.kept.layers if hasattr(layer, "keys")]
-        hook = model.register_forward_hook(self._after_forward, with_kwargs=True)
         try:
             for layer in watched:
                 layer.update = partial(self._update, self.kept.layers.index(layer), layer.update)
-            yield
+            with model.register_forward_hook(self, with_kwargs=True):
+                yield
         finally:
-            hook.remove()
+            self._stop()
             for layer in watched:
                 vars(layer).pop("update", None)
 
@@ -62,11 +64,12 @@ class Turn:
                 self._rows.setdefault((index, name), []).append(tensor[0].transpose(0, 1).clone())
         return update(keys, values, *args, **kwargs)
 
-    def _after_forward(self, _model: Any, _arguments: Any, inputs: dict[str, Any], _output: Any) -> None:
+    def __call__(self, _model: Any, _arguments: Any, inputs: dict[str, Any], _output: Any) -> None:
+        """The hook that follows each forward."""
         if not self._recording or not any(inputs.get(name) is self.kept for name in CACHE_NAMES):
             return
         tokens, page_size = inputs.get("input_ids"), self._cache.page_size
-        if tokens is None:
+        if tokens is None or self._cache.closed or not self._version.holds(thorough=False):
             self._stop()
             return
         self._tokens += tokens[0].tolist()
@@ -99,7 +102,7 @@ class Turn:
             self._stop()
             return
         page_size, most = self._cache.page_size, self._cache.max_step_tokens
-        if self._recurrent and count > most:
+        if (self._recurrent and count > most) or not self._version.holds(thorough=True):
             self._stop()
             return
         for start in range(0, count, most):
