@@ -183,8 +183,9 @@ class Worker:
             else:
                 stream.copy(plan)
                 snapshots += group
+        events = [stream.record()] if snapshots else []
         if snapshots:
-            self._loading.append((stream.record(), snapshots))
+            self._loading.append((events[0], snapshots))
         layers = {name: self._layout.spec.components[name].layer_ids for name in paged}
         depth = 1 + max((ids[-1] for ids in layers.values()), default=0)
         stages = sum(plan.nbytes for plan in paged.values()) // self._executor.stage_bytes
@@ -197,7 +198,7 @@ class Worker:
                     stream.copy(Plan(self._memory.segments(name, "device", "host", span), plan.index))
             self._stages.append((first + step - 1, stream.record()))
         self._loading.append((self._stages[-1][1], [order for order in orders if order.component in paged]))
-        self._complete("load", orders, began, self._stages[-1][1])
+        self._complete("load", orders, began, events + [event for _, event in self._stages])
 
     def _back_up(self, orders: list[Backup], computed: Event) -> None:
         stream = self._executor.stream("backup")
@@ -206,16 +207,16 @@ class Worker:
         for name, group in _by_component(orders).items():
             stream.copy(self._plan(name, "host", "device", group))
         self._backed_up = stream.record()
-        self._complete("backup", orders, began, self._backed_up)
+        self._complete("backup", orders, began, [self._backed_up])
 
     def _plan(self, name: str, target: Where, source: Where, orders: list[_Copy]) -> Plan:
         to, of = ([block for order in orders for block in getattr(order, side)] for side in (target, source))
         return self._memory.plan(name, target, to, source, of)
 
     def _complete(
-        self, lane: Literal["load", "backup"], orders: list[_Copy], began: Event, end: Event
+        self, lane: Literal["load", "backup"], orders: list[_Copy], began: Event, events: list[Event]
     ) -> None:
-        tickets = []
+        tickets, end = [], events[-1]
         for order in orders:
             part = self._layout.components[order.component]
             pages = len(order.device) // part.blocks
@@ -225,6 +226,8 @@ class Worker:
         def job() -> Job:
             try:
                 yield end
+                for event in filter(lambda event: event.query(), events):
+                    event.synchronize()
                 byte_s = began.elapsed_time(end) / 1000 / sum(ticket.moved_bytes for ticket in tickets)
                 for ticket in tickets:
                     ticket.busy_s = byte_s * ticket.moved_bytes

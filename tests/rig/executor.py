@@ -8,8 +8,11 @@ import random
 from collections import deque
 from functools import partial
 
+import numpy as np
+
 from hicache.tiers import _native
 from hicache.tiers.memory.executor import LANE_WIDTHS
+from hicache.tiers.memory.plans import BYTES, SOURCE
 
 STREAMS = ("model", "load", "backup", "read", "write")
 
@@ -17,12 +20,15 @@ STREAMS = ("model", "load", "backup", "read", "write")
 class SimEvent:
     def __init__(self):
         self.time_s = None
+        self.error = None
 
     def query(self):
         return self.time_s is not None
 
     def synchronize(self):
-        raise AssertionError("the worker blocked its caller on an event")
+        assert self.query(), "the worker blocked its caller on an event"
+        if self.error:
+            raise self.error
 
     def elapsed_time(self, end_event):
         return (end_event.time_s - self.time_s) * 1000
@@ -35,6 +41,7 @@ class SimStream:
         self._executor = executor
         self.name = name
         self.queue = deque()
+        self._error = None
 
     def call(self, work):
         """Queue any work, such as a forward."""
@@ -42,11 +49,15 @@ class SimStream:
         self._queued()
 
     def copy(self, plan):
+        copy = self._executor.copy
+        if self._executor.next_copy_fails(self.name):
+            copy, self._error = self._executor.spoil, OSError(f"injected failure of a {self.name}")
         for page in range(len(plan.index)):
-            self.call(partial(self._executor.copy, plan.segments, plan.index[page : page + 1]))
+            self.call(partial(copy, plan.segments, plan.index[page : page + 1]))
 
     def record(self):
         event = SimEvent()
+        event.error, self._error = self._error, None
         self.call(lambda: setattr(event, "time_s", self._executor.now()))
         return event
 
@@ -82,6 +93,10 @@ class SimExecutor:
 
     `paused` holds names of streams and lanes that stand still; "read" and "write" name one of each. While
     `store.paused`, jobs stand inside their calls to it, where a cancel cannot reach them.
+
+    A copy in the stream of loads or of backups fails if `fail_copies` is above 0, which then counts down, or
+    by a chance of `copy_fault_rate`. It fills its targets with garbage, and the stream's next event fails.
+    Orders of one `submit` share copies, and a load takes one for each layer. `failed_copies` counts them.
     """
 
     stage_bytes = 1
@@ -94,6 +109,9 @@ class SimExecutor:
         self.time_s = 0.0
         self.paused = set()
         self.closed = False
+        self.copy_fault_rate = 0.0
+        self.fail_copies = 0
+        self.failed_copies = 0
         self._streams = {name: SimStream(self, name) for name in STREAMS}
         self._queued = {lane: deque() for lane in LANE_WIDTHS}
         self._running = {lane: [] for lane in LANE_WIDTHS}
@@ -143,6 +161,22 @@ class SimExecutor:
     def copy(self, segments, index):
         _native.copy_plan(segments.table, index, 1)
 
+    def next_copy_fails(self, stream):
+        if stream not in ("load", "backup"):
+            return False
+        if self.fail_copies:
+            self.fail_copies -= 1
+        elif not (self.copy_fault_rate and self.random.random() < self.copy_fault_rate):
+            return False
+        self.failed_copies += 1
+        return True
+
+    def spoil(self, segments, index):
+        garbage = np.full(segments.table[:, BYTES].max(), 0xA5, np.uint8)
+        table = segments.table.copy()
+        table[:, SOURCE : SOURCE + 3] = garbage.ctypes.data, 0, 0
+        _native.copy_plan(table, index, 1)
+
     def attach(self, host, device):
         pass
 
@@ -175,7 +209,8 @@ class SimExecutor:
         return running.at == "start" or running.at.query()
 
     def _resume(self, lane, running):
+        error = isinstance(running.at, SimEvent) and running.at.error
         try:
-            running.at = next(running.job)
+            running.at = running.job.throw(error) if error else next(running.job)
         except StopIteration:
             self._running[lane].remove(running)
