@@ -12,6 +12,7 @@
 #include "copy.hpp"
 #include "crc32c.hpp"
 #include "file_io.hpp"
+#include "keys.hpp"
 #include "parallel.hpp"
 
 namespace py = pybind11;
@@ -20,9 +21,8 @@ using namespace py::literals;
 namespace hicache {
 namespace {
 
-using Keys = std::vector<std::string>;
 using Spans = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
-using Rows = std::vector<int64_t>;  // For each object, the address of its bytes in one piece.
+using Rows = Spans;  // For each object, the address of its bytes in one piece.
 using Ranges = std::vector<std::pair<int64_t, int64_t>>;
 
 // Each object's spans, as a view of the array.
@@ -44,8 +44,8 @@ int64_t total_bytes(std::span<const Span> spans) {
 
 // Each object's checksum, by add(sum, a span's address, its place in the object's row, its length).
 template <class Add>
-py::array_t<uint32_t> sum_objects(const Keys& keys, const Spans& spans, const Rows& rows, Add add) {
-  if (rows.size() != keys.size()) throw std::invalid_argument("give one row for each key");
+py::array_t<uint32_t> sum_objects(const Keys& keys, const Spans& spans, const Rows* rows, Add add) {
+  if (rows && rows->size() != std::ssize(keys)) throw std::invalid_argument("give one row for each key");
   const auto objects = split(spans, keys.size());
   py::array_t<uint32_t> result(keys.size());
   uint32_t* sums = result.mutable_data();
@@ -53,7 +53,7 @@ py::array_t<uint32_t> sum_objects(const Keys& keys, const Spans& spans, const Ro
     py::gil_scoped_release released;
     for (size_t i = 0; i < keys.size(); ++i) {
       sums[i] = crc32c(0, keys[i].data(), keys[i].size());
-      int64_t place = rows[i];
+      int64_t place = rows ? rows->data()[i] : 0;
       for (const Span& span : objects[i]) {
         sums[i] =
             add(sums[i], reinterpret_cast<void*>(span.start), reinterpret_cast<void*>(place), span.bytes);
@@ -66,19 +66,19 @@ py::array_t<uint32_t> sum_objects(const Keys& keys, const Spans& spans, const Ro
 }
 
 auto checksums(const Keys& keys, const Spans& spans, bool portable) {
-  return sum_objects(keys, spans, Rows(keys.size()), [&](uint32_t sum, void* span, void*, size_t bytes) {
+  return sum_objects(keys, spans, nullptr, [&](uint32_t sum, void* span, void*, size_t bytes) {
     return (portable ? crc32c_portable : crc32c)(sum, span, bytes);
   });
 }
 
 auto gather(const Keys& keys, const Spans& spans, const Rows& rows) {
-  return sum_objects(keys, spans, rows, [](uint32_t sum, void* span, void* place, size_t bytes) {
+  return sum_objects(keys, spans, &rows, [](uint32_t sum, void* span, void* place, size_t bytes) {
     return crc32c_copy(sum, place, span, bytes);
   });
 }
 
 auto scatter(const Keys& keys, const Spans& spans, const Rows& rows) {
-  return sum_objects(keys, spans, rows, crc32c_stream);
+  return sum_objects(keys, spans, &rows, crc32c_stream);
 }
 
 // Buffers are kept, since fresh memory costs more than a small read. The GIL guards the spare ones.
@@ -140,6 +140,7 @@ PYBIND11_MODULE(_native, m) {
   using namespace hicache;
   m.doc() = "The native half of hicache.tiers.";
   bind_copy(m);
+  bind_keys(m);
   m.def("checksums", checksums, "keys"_a, "spans"_a, "portable"_a = false);
   m.def("gather", gather, "keys"_a, "spans"_a, "rows"_a);
   m.def("scatter", scatter, "keys"_a, "spans"_a, "rows"_a);

@@ -1,12 +1,15 @@
 """Where checksums are made and checked: in a store that overlaps them with its I/O, or around any other."""
 
 from collections.abc import Sequence
-from itertools import compress
+from typing import TypeVar
 
 import numpy as np
 
 from hicache.tiers import _native
-from hicache.tiers.stores.protocol import Spans, Store, object_bytes
+from hicache.tiers.stores.keys import Keys, Rows
+from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, object_bytes
+
+_Rows = TypeVar("_Rows", bound=Rows)
 
 _TRAILER_BYTES = 4
 _SLICE_BYTES = 8 << 20  # Small enough to be summed while it is still in the CPU's cache.
@@ -15,10 +18,24 @@ _SHORT_SPAN_BYTES = 64 << 10
 
 
 class CheckingStore(Store):
-    """Keeps the CRC-32C of each key and object, and reports an object that fails it as of size 0."""
+    """Keeps the CRC-32C of each key and object, and reports an object that fails it as of size 0.
+
+    These are hicache's own stores. A `PageStore` gives them `Keys`, and others give them lists of strings.
+    """
+
+    _batch_keys = BATCH_KEYS
+    """The most keys that a `PageStore` puts in one call."""
+    _skips_stored = False
+    """Whether `_write_absent` is there, which spares a write its own call to `contains`."""
+    _refusal: str | None = None
+    """Why the server refuses writes, for as long as it does."""
+
+    def _write_absent(self, keys: Sequence[str], spans: Spans) -> list[bool | None]:
+        """Like `write`, but a key that is stored already is renewed instead, and gives None."""
+        raise NotImplementedError
 
 
-class Parcel:
+class Envelopes:
     """One call's objects, each followed by its checksum. They move a few rows at a time.
 
     An object of many short spans is joined into one as it is summed, which costs less than the spans would.
@@ -27,61 +44,77 @@ class Parcel:
 
     def __init__(self, keys: Sequence[str], spans: Spans, slice_bytes: int) -> None:
         self.object_bytes = size = object_bytes(spans)
-        self._keys, self._spans = keys, spans
+        self._keys, self._spans = Keys.of(keys), spans
         self._step = min(len(keys), max(1, slice_bytes // size))
         self._sums = np.zeros(len(keys), "<u4")
         self._joins = spans.shape[1] >= max(_MANY_SPANS, size / _SHORT_SPAN_BYTES) and size <= _SLICE_BYTES
         self._buffer = np.empty((self._step, size if self._joins else 0), np.uint8)
-        self._places = (self._buffer.ctypes.data + size * np.arange(self._step)).tolist()
+        self._places = self._buffer.ctypes.data + size * np.arange(self._step)
 
-    def slices(self, rows: list[int]) -> list[list[int]]:
-        return [rows[at : at + self._step] for at in range(0, len(rows), self._step)]
+    def slices(self, rows: _Rows) -> list[_Rows]:
+        return [rows[at : at + self._step] for at in range(0, len(rows), self._step)]  # type: ignore[misc]
 
-    def room(self, rows: list[int]) -> Spans:
+    def room(self, rows: Rows) -> Spans:
         """Where a slice's objects go, with their checksums."""
+        rows = np.asarray(rows)
         room = np.empty((len(rows), 2 if self._joins else self._spans.shape[1] + 1, 2), np.int64)
         if self._joins:
-            room[:, 0] = [(place, self.object_bytes) for place in self._places[: len(rows)]]
+            room[:, 0, 0], room[:, 0, 1] = self._places[: len(rows)], self.object_bytes
         else:
             room[:, :-1] = self._spans[rows]
-        first = self._sums.ctypes.data
-        room[:, -1] = [(first + row * _TRAILER_BYTES, _TRAILER_BYTES) for row in rows]
+        room[:, -1, 0], room[:, -1, 1] = self._sums.ctypes.data + rows * _TRAILER_BYTES, _TRAILER_BYTES
         return room
 
-    def sealed(self, rows: list[int]) -> Spans:
+    def sealed(self, rows: Rows) -> Spans:
         """A slice, ready to be written."""
-        objects = [self._keys[row] for row in rows], self._spans[rows]
+        rows = np.asarray(rows)
+        objects = self._keys[rows], self._spans[rows]
         places = self._places[: len(rows)]
         self._sums[rows] = _native.gather(*objects, places) if self._joins else _native.checksums(*objects)
         return self.room(rows)
 
-    def check(self, rows: list[int], found: Sequence[int | None]) -> list[int | None]:
+    def check(self, rows: Rows, found: Sequence[int | None]) -> list[int | None]:
         """Deliver a slice that was read into its room. Return sizes as a `CheckingStore` does."""
-        fits = [size == self.object_bytes + _TRAILER_BYTES for size in found]
-        filled, places = list(compress(rows, fits)), list(compress(self._places, fits))
-        objects = [self._keys[row] for row in filled], self._spans[filled]
-        sums = _native.scatter(*objects, places) if self._joins else _native.checksums(*objects)
-        bad = set(compress(filled, sums != self._sums[filled]))
-        return [
-            None if size is None else 0 if row in bad else max(0, size - _TRAILER_BYTES)
-            for row, size in zip(rows, found, strict=True)
-        ]
+        if len(found) != len(rows):
+            raise ValueError(f"the store gave {len(found)} sizes for {len(rows)} keys")
+        stored = np.array(found, float)  # None becomes NaN.
+        fits = np.flatnonzero(stored == self.object_bytes + _TRAILER_BYTES)
+        filled = np.asarray(rows)[fits]
+        objects = self._keys[filled], self._spans[filled]
+        sums = _native.scatter(*objects, self._places[fits]) if self._joins else _native.checksums(*objects)
+        missing = np.isnan(stored)
+        stored[missing] = stored[fits[sums != self._sums[filled]]] = 0
+        sizes = np.maximum(0, stored - _TRAILER_BYTES).astype(np.int64).astype(object)
+        sizes[missing] = None
+        return list(sizes)
 
 
-class Trailers:
-    """Reads and writes like a `CheckingStore`, over one that is not."""
+class Trailers(CheckingStore):
+    """Makes a `CheckingStore` of any other, which sees its keys as lists of strings."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
+    def contains(self, keys: Sequence[str]) -> list[bool]:
+        return list(map(bool, self._store.contains(list(keys))))
+
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        parcel, sizes = Parcel(keys, spans, _SLICE_BYTES), []
-        for rows in parcel.slices(list(range(len(keys)))):
-            sizes += parcel.check(rows, self._store.read([keys[row] for row in rows], parcel.room(rows)))
+        keys, envelopes, sizes = Keys.of(keys), Envelopes(keys, spans, _SLICE_BYTES), []
+        for rows in envelopes.slices(np.arange(len(keys))):
+            sizes += envelopes.check(rows, self._store.read(list(keys[rows]), envelopes.room(rows)))
         return sizes
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        parcel, written = Parcel(keys, spans, _SLICE_BYTES), []
-        for rows in parcel.slices(list(range(len(keys)))):
-            written += self._store.write([keys[row] for row in rows], parcel.sealed(rows))
+        keys, envelopes, written = Keys.of(keys), Envelopes(keys, spans, _SLICE_BYTES), []
+        for rows in envelopes.slices(np.arange(len(keys))):
+            written += map(bool, self._store.write(list(keys[rows]), envelopes.sealed(rows)))
         return written
+
+    def touch(self, keys: Sequence[str]) -> list[bool]:
+        return list(map(bool, self._store.touch(list(keys))))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        self._store.delete(list(keys))
+
+    def clear(self, prefix: str) -> None:
+        self._store.clear(prefix)

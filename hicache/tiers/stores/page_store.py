@@ -4,12 +4,10 @@ Safe from several threads. A store's fault is a result, never an exception. A pa
 its checksum holds, and once a call has returned, its spans are never touched again.
 """
 
-import hashlib
-import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,31 +20,16 @@ from hicache.errors import ClosedError, InputError
 from hicache.orders import Fault
 from hicache.tiers.stores.breaker import Breaker, StoreDownError
 from hicache.tiers.stores.envelope import CheckingStore, Trailers
-from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, object_bytes
+from hicache.tiers.stores.keys import Hashes, Keys, Scope, key_prefix
+from hicache.tiers.stores.protocol import Spans, Store, object_bytes
 from hicache.tiers.stores.url import open_store, redact
+
+__all__ = ["PageStore", "Result", "Scope"]
 
 T = TypeVar("T")
 
-FORMAT = 1
 _BATCH_BYTES = 32 << 20
 _COUNTERS = ("read_pages", "read_bytes", "written_pages", "written_bytes", "corrupt_pages", "dropped_pages")
-
-
-@dataclass(frozen=True)
-class Scope:
-    """Whose pages these are. The same prefix hash in another scope is another page."""
-
-    identity: str
-    descriptor: bytes
-    """All that decides what the bytes mean, such as `ModelSpec.descriptor`."""
-    namespace: str = "hicache"
-    """Who made the prefix hashes. An engine that brings its own gives its name."""
-
-    def keys(self, hashes: Sequence[bytes]) -> list[str]:
-        fields = (_encode(self.identity), self.descriptor, _encode(self.namespace))
-        head = b"".join(len(field).to_bytes(8, "little") + field for field in fields)
-        prefix, seed = _prefix(self.identity), hashlib.sha256(head).digest()
-        return [prefix + hashlib.sha256(seed + prefix_hash).hexdigest() for prefix_hash in hashes]
 
 
 @dataclass(frozen=True)
@@ -85,30 +68,28 @@ class PageStore:
         self._store.register(address, size_bytes)
         self._pools.append(address)
 
-    def contains(self, scope: Scope, hashes: Sequence[bytes]) -> Result:
-        return _found(*self._ask(self._store.contains, scope.keys(hashes)))
+    def contains(self, scope: Scope, hashes: Hashes) -> Result:
+        return _found(*self._ask(self._checked.contains, scope._keys(hashes)))
 
-    def touch(self, scope: Scope, hashes: Sequence[bytes]) -> Result:
+    def touch(self, scope: Scope, hashes: Hashes) -> Result:
         """Renew a chain from its tail to its head, so that a full store loses the tail first."""
-        present, fault = self._ask(self._store.touch, scope.keys(hashes)[::-1])
+        present, fault = self._ask(self._checked.touch, scope._keys(hashes)[::-1])
         return _found(present[::-1], fault)
 
-    def read(self, scope: Scope, hashes: Sequence[bytes], spans: ArrayLike) -> Result:
+    def read(self, scope: Scope, hashes: Hashes, spans: ArrayLike) -> Result:
         """Fill pages up to the first that fails; those after it hold anything. Corrupt ones are deleted."""
-        return self._move(self._read, scope.keys(hashes), spans)
+        return self._move(self._read, scope._keys(hashes), spans)
 
-    def write(
-        self, scope: Scope, hashes: Sequence[bytes], spans: ArrayLike, *, overwrite: bool = False
-    ) -> Result:
+    def write(self, scope: Scope, hashes: Hashes, spans: ArrayLike, *, overwrite: bool = False) -> Result:
         """Store pages up to the first that fails. Those already stored are skipped, unless `overwrite`."""
-        result = self._move(partial(self._write, overwrite=overwrite), scope.keys(hashes), spans)
+        result = self._move(partial(self._write, overwrite=overwrite), scope._keys(hashes), spans)
         self._count(dropped_pages=len(hashes) - result.pages)
         return result
 
     def clear(self, identity: str) -> Result:
         """Delete an identity's pages, in every scope."""
         try:
-            self._call(self._store.clear, _prefix(identity), may_be_long=True)
+            self._call(self._checked.clear, key_prefix(identity), may_be_long=True)
         except StoreDownError:
             return Result(0, "down")
         return Result(0)
@@ -140,20 +121,22 @@ class PageStore:
         with self._lock:
             self._counts.update(amounts)
 
-    def _ask(self, method: Callable[..., list[bool]], keys: list[str]) -> tuple[list[bool], Fault | None]:
+    def _ask(self, method: Callable[..., list[bool]], keys: Keys) -> tuple[list[bool], Fault | None]:
         present: list[bool] = []
         try:
-            for batch in _batches(keys, BATCH_KEYS):
+            for batch in keys.batches(self._checked._batch_keys):
                 present += self._call(method, keys[batch])
         except StoreDownError:
             return present + [False] * (len(keys) - len(present)), "down"
         return present, None
 
-    def _move(self, move: Callable[[list[str], Spans], Result], keys: list[str], given: ArrayLike) -> Result:
+    def _move(self, move: Callable[[Keys, Spans], Result], keys: Keys, given: ArrayLike) -> Result:
         if not keys:
             return Result(0)
         spans = _checked(given, len(keys))
-        for batch in _batches(keys, max(1, min(BATCH_KEYS, _BATCH_BYTES // object_bytes(spans)))):
+        for batch in keys.batches(
+            max(1, min(self._checked._batch_keys, _BATCH_BYTES // object_bytes(spans)))
+        ):
             try:
                 result = move(keys[batch], spans[batch])
             except StoreDownError:
@@ -162,52 +145,38 @@ class PageStore:
                 return Result(batch.start + result.pages, result.fault)
         return Result(len(keys))
 
-    def _read(self, keys: list[str], spans: Spans) -> Result:
+    def _read(self, keys: Keys, spans: Spans) -> Result:
         page_bytes = object_bytes(spans)
         sizes = self._call(self._checked.read, keys, spans)
-        good = [size == page_bytes for size in sizes]
-        corrupt = [
-            key for key, size, ok in zip(keys, sizes, good, strict=True) if size is not None and not ok
-        ]
-        pages = _leading(good)
+        if sizes.count(page_bytes) == len(keys):
+            self._count(read_pages=len(keys), read_bytes=len(keys) * page_bytes)
+            return Result(len(keys))
+        found = np.array(sizes, float)  # None becomes NaN.
+        pages = int(np.argmax(found != page_bytes))
+        corrupt = np.flatnonzero((found != page_bytes) & ~np.isnan(found))
         self._count(read_pages=pages, read_bytes=pages * page_bytes, corrupt_pages=len(corrupt))
-        if corrupt:
+        if len(corrupt):
             with suppress(StoreDownError):
-                self._call(self._store.delete, corrupt)
-        if pages == len(keys):
-            return Result(pages)
+                self._call(self._checked.delete, keys[corrupt])
         return Result(pages, "missing" if sizes[pages] is None else "corrupt")
 
-    def _write(self, keys: list[str], spans: Spans, overwrite: bool) -> Result:
+    def _write(self, keys: Keys, spans: Spans, overwrite: bool) -> Result:
+        answers: Sequence[bool | None]
         if overwrite:
-            self._call(self._store.delete, keys)
-        stored = np.array([False] * len(keys) if overwrite else self._call(self._store.contains, keys), bool)
-        if (absent := np.flatnonzero(~stored)).size:
-            keys, spans = [keys[i] for i in absent], spans[absent]
-            stored[absent] = self._call(self._checked.write, keys, spans)
-            written = int(stored[absent].sum())
-            self._count(written_pages=written, written_bytes=written * object_bytes(spans))
-        return Result(_leading(stored.tolist()), None if stored.all() else "dropped")
-
-
-def _encode(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
-
-
-def _prefix(identity: str) -> str:
-    """Readable, and free of whatever a store might take for a pattern, a path or a hash tag."""
-    readable = re.sub(r"[^A-Za-z0-9_-]", "_", identity[:24])
-    return f"hicache:{FORMAT}:{readable}-{hashlib.sha256(_encode(identity)).hexdigest()[:16]}:"
-
-
-def _batches(keys: list[str], size: int) -> Iterator[slice]:
-    """Consecutive batches, none of which holds a key twice."""
-    start = 0
-    while batch := keys[start : start + size]:
-        while len(set(batch)) < len(batch):
-            del batch[len(set(batch)) :]
-        yield slice(start, start + len(batch))
-        start += len(batch)
+            self._call(self._checked.delete, keys)
+            answers = self._call(self._checked.write, keys, spans)
+        elif self._checked._skips_stored:
+            answers = self._call(self._checked._write_absent, keys, spans)
+        else:
+            absent = np.flatnonzero(~np.array(self._call(self._checked.contains, keys), bool))
+            table = np.full(len(keys), None)
+            if len(absent):
+                table[absent] = self._call(self._checked.write, keys[absent], spans[absent])
+            answers = table.tolist()
+        written = answers.count(True)
+        self._count(written_pages=written, written_bytes=written * object_bytes(spans))
+        pages = _leading(answers)
+        return Result(pages, None if pages == len(keys) else "dropped")
 
 
 def _checked(given: ArrayLike, pages: int) -> Spans:
@@ -226,8 +195,8 @@ def _checked(given: ArrayLike, pages: int) -> Spans:
     return spans
 
 
-def _leading(flags: Sequence[bool]) -> int:
-    return next((i for i, flag in enumerate(flags) if not flag), len(flags))
+def _leading(flags: Sequence[bool | None]) -> int:
+    return flags.index(False) if False in flags else len(flags)
 
 
 def _found(present: list[bool], fault: Fault | None) -> Result:

@@ -21,7 +21,7 @@ import redis
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
 from hicache.errors import ClosedError, InputError
-from hicache.tiers.stores.envelope import CheckingStore, Parcel
+from hicache.tiers.stores.envelope import CheckingStore, Envelopes
 from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, views
 from hicache.tiers.stores.redis.link import Command, Link, RefusalError
 from hicache.tiers.stores.url import parse_seconds, read_options, redact
@@ -76,12 +76,12 @@ class RedisStore(CheckingStore):
         return [reply == 1 for reply in self._run([(b"EXISTS", key.encode()) for key in keys])]
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        exchange = partial(_get, Parcel(keys, spans, _SLICE_BYTES))
+        exchange = partial(_get, Envelopes(keys, spans, _SLICE_BYTES))
         replies = self._run([(b"GET", key.encode()) for key in keys], exchange, tolerated="WRONGTYPE")
         return [0 if isinstance(reply, RefusalError) else reply for reply in replies]
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        exchange = partial(_set, Parcel(keys, spans, _SLICE_BYTES))
+        exchange = partial(_set, Envelopes(keys, spans, _SLICE_BYTES))
         expiry = [b"PX", *self._ttl_ms] if self._ttl_ms else []
         replies = self._run([(b"SET", key.encode(), *expiry) for key in keys], exchange, tolerated="OOM")
         return [reply == b"OK" for reply in replies]
@@ -219,23 +219,27 @@ def _plain(link: Link, commands: Sequence[Command], rows: list[int], asking: boo
     return [link.receive(asking=asking) for _ in rows]
 
 
-def _set(parcel: Parcel, link: Link, commands: Sequence[Command], rows: list[int], asking: bool) -> list[Any]:
+def _set(
+    envelopes: Envelopes, link: Link, commands: Sequence[Command], rows: list[int], asking: bool
+) -> list[Any]:
     """Each slice is summed while the server takes the one before."""
-    for some in parcel.slices(rows):
-        values = zip((commands[row] for row in some), parcel.sealed(some), strict=True)
+    for some in envelopes.slices(rows):
+        values = zip((commands[row] for row in some), envelopes.sealed(some), strict=True)
         link.send([(verb, key, views(value), *rest) for (verb, key, *rest), value in values], asking)
     return [link.receive(asking=asking) for _ in rows]
 
 
-def _get(parcel: Parcel, link: Link, commands: Sequence[Command], rows: list[int], asking: bool) -> list[Any]:
+def _get(
+    envelopes: Envelopes, link: Link, commands: Sequence[Command], rows: list[int], asking: bool
+) -> list[Any]:
     """The server is one slice ahead, unless objects are large."""
-    slices, ahead = parcel.slices(rows), int(parcel.object_bytes <= _LARGEST_AHEAD_BYTES)
+    slices, ahead = envelopes.slices(rows), int(envelopes.object_bytes <= _LARGEST_AHEAD_BYTES)
     replies: list[Any] = []
     for i, some in enumerate(slices):
         if wanted := slices[i + ahead if i else 0 : i + ahead + 1]:
             link.send([commands[row] for row in chain(*wanted)], asking)
-        answers = [link.receive(views(room), asking) for room in parcel.room(some)]
-        sizes = parcel.check(some, [answer if isinstance(answer, int) else None for answer in answers])
+        answers = [link.receive(views(room), asking) for room in envelopes.room(some)]
+        sizes = envelopes.check(some, [answer if isinstance(answer, int) else None for answer in answers])
         replies += [answer if size is None else size for answer, size in zip(answers, sizes, strict=True)]
     return replies
 

@@ -1,0 +1,90 @@
+"""The keys of pages, and the form in which a batch of them reaches a store. docs/format.md defines a key."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hicache.tiers import _native
+
+FORMAT = 1
+
+Hashes: TypeAlias = Sequence[bytes] | NDArray[np.uint8]
+"""Prefix hashes, one by one or as the rows of a table."""
+Rows: TypeAlias = list[int] | NDArray[np.intp]
+
+
+class Keys(Sequence[str]):
+    """Keys in one array, so that they are cut, picked and passed to native code with no work for each.
+
+    `text.tolist()` gives them as bytes. A native function takes a `Keys` as it takes a list of strings.
+    """
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: NDArray[np.bytes_]) -> None:
+        self.text = text
+
+    @classmethod
+    def of(cls, keys: Sequence[str]) -> "Keys":
+        return keys if isinstance(keys, Keys) else cls(np.array(keys, np.bytes_))
+
+    def __len__(self) -> int:
+        return len(self.text)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(bytes.decode, self.text.tolist())
+
+    @overload
+    def __getitem__(self, at: int) -> str: ...
+    @overload
+    def __getitem__(self, at: slice | Rows) -> "Keys": ...
+    def __getitem__(self, at: int | slice | Rows) -> "str | Keys":
+        picked = self.text[at]
+        return picked.decode() if isinstance(picked, bytes) else Keys(picked)
+
+    def batches(self, size: int) -> Iterator[slice]:
+        """Consecutive batches, none of which holds a key twice."""
+        start = 0
+        while start < len(self):
+            end = start + _native.count_distinct(self[start : start + size])
+            yield slice(start, end)
+            start = end
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Whose pages these are. The same prefix hash in another scope is another page."""
+
+    identity: str
+    descriptor: bytes
+    """All that decides what the bytes mean, such as `ModelSpec.descriptor`."""
+    namespace: str = "hicache"
+    """Who made the prefix hashes. An engine that brings its own gives its name."""
+
+    def keys(self, hashes: Sequence[bytes]) -> list[str]:
+        return list(self._keys(hashes))
+
+    def _keys(self, hashes: Hashes) -> Keys:
+        return Keys(_native.derive_keys(*self._prefix_and_seed, hashes))
+
+    @cached_property
+    def _prefix_and_seed(self) -> tuple[str, bytes]:
+        fields = (_encode(self.identity), self.descriptor, _encode(self.namespace))
+        head = b"".join(len(field).to_bytes(8, "little") + field for field in fields)
+        return key_prefix(self.identity), hashlib.sha256(head).digest()
+
+
+def key_prefix(identity: str) -> str:
+    """Readable, and free of whatever a store might take for a pattern, a path or a hash tag."""
+    readable = re.sub(r"[^A-Za-z0-9_-]", "_", identity[:24])
+    return f"hicache:{FORMAT}:{readable}-{hashlib.sha256(_encode(identity)).hexdigest()[:16]}:"
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
