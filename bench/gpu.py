@@ -24,8 +24,8 @@ from rich.table import Table
 
 from hicache import HiCacheError, InputError
 from hicache.bench.workloads.chats import RandomClients
+from hicache.bench.workloads.engine_target import EngineTarget
 from hicache.bench.workloads.rounds import play
-from hicache.bench.workloads.targets import EngineTarget
 from hicache.engine import Engine, Model, Request
 from hicache.orders import Load
 from hicache.tiers.checks import parse_device

@@ -22,7 +22,7 @@ from examples.fleet import Fleet
 from hicache.bench.workloads.chats import RecordedClients
 from hicache.bench.workloads.multiturn import DEFAULT_MODEL
 from hicache.bench.workloads.rounds import play
-from hicache.bench.workloads.targets import Server, ServerTarget
+from hicache.bench.workloads.server_target import Server, ServerTarget
 from hicache.engine.decoding.text import Codec
 from hicache.engine.model.shapes import load_tokenizer
 

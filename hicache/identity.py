@@ -6,8 +6,6 @@ import json
 import time
 from pathlib import Path
 
-import platformdirs
-
 __all__ = ["Stamps", "digest", "stamps"]
 
 Stamps = dict[Path, tuple[int, ...]]
@@ -38,6 +36,8 @@ def digest(files: Stamps) -> str:
 
 def _file_digest(file: Path, stamp: tuple[int, ...]) -> str:
     """Hashing takes a second per gigabyte, so the digests of large files are remembered."""
+    import platformdirs  # A model that was made in memory runs without it.
+
     note = (
         platformdirs.user_cache_path("hicache")
         / "digests"

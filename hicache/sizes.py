@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-import psutil
 import torch
 
 from hicache.errors import InputError
@@ -169,8 +168,8 @@ def _local_ranks() -> int:
 
 def _host_memory() -> tuple[int, int]:
     """Total and free bytes, within every control group that this process is in."""
-    machine = psutil.virtual_memory()
-    total, free = machine.total, machine.available
+    kibibytes = dict(re.findall(r"^(\w+): +(\d+) kB", (_ROOT / "proc/meminfo").read_text(), re.M))
+    total, free = int(kibibytes["MemTotal"]) << 10, int(kibibytes["MemAvailable"]) << 10
     for limit, used in _cgroup_limits():
         total, free = min(total, limit), min(free, max(0, limit - used))
     return total, free

@@ -1,8 +1,5 @@
 """Sizes as users write them, held against the memory of made-up machines."""
 
-from types import SimpleNamespace
-
-import psutil
 import pytest
 import torch
 
@@ -82,9 +79,6 @@ def test_sizes_that_make_no_sense(layout, options, message):
 def machine(tmp_path, monkeypatch):
     """512 GiB, of which 400 are free, and a GPU of 80, of which 60 are."""
     monkeypatch.setattr(sizes, "_ROOT", tmp_path)
-    monkeypatch.setattr(
-        psutil, "virtual_memory", lambda: SimpleNamespace(total=512 * GIB, available=400 * GIB)
-    )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GIB, 80 * GIB))
     for name in sizes._RANK_VARIABLES:
         monkeypatch.delenv(name, raising=False)
@@ -94,6 +88,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / path).write_text(f"{text}\n")
 
+    write({"proc/meminfo": f"MemTotal:  {512 * MIB} kB\nMemFree:  1 kB\nMemAvailable:  {400 * MIB} kB"})
     return write
 
 

@@ -16,10 +16,11 @@ from hicache.bench.reports import console as report
 from hicache.bench.reports import plots
 from hicache.bench.traces.conversations import Conversation, read_conversations
 from hicache.bench.workloads.chats import RandomClients, RecordedClients, Workload
+from hicache.bench.workloads.engine_target import EngineTarget
 from hicache.bench.workloads.rounds import Run, Target, play
+from hicache.bench.workloads.server_target import Server, ServerTarget
 from hicache.bench.workloads.sizing import pick_sizes
 from hicache.bench.workloads.synthetic import SyntheticModel, SyntheticTarget
-from hicache.bench.workloads.targets import EngineTarget, Server, ServerTarget
 from hicache.engine import Engine, Model, load_model
 from hicache.engine.decoding.text import Codec
 from hicache.engine.model.shapes import load_tokenizer

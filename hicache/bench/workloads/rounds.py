@@ -23,6 +23,11 @@ class Reply:
 
 
 class Target(Protocol):
+    """Keeps at most `concurrency` requests open, and times a first token from the moment of sending.
+
+    Each uses a fresh salt, so that nothing hits from an earlier run.
+    """
+
     def send(self, turns: Sequence[Turn], workload: Workload) -> Iterator[Reply]:
         """Send one round, and yield each reply as it ends. Replies are greedy."""
 

@@ -1,17 +1,11 @@
-"""What a workload can drive: the bundled engine, or any server of the OpenAI API.
-
-Each keeps at most `concurrency` requests open, and times a first token from the moment of sending. Each uses
-a fresh salt, so that nothing hits from an earlier run.
-"""
+"""Drives any server of the OpenAI API with a workload. See `Target`."""
 
 import json
 import os
 import secrets
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
@@ -19,51 +13,10 @@ import httpx
 from hicache import HiCacheError, InputError
 from hicache.bench.workloads.chats import Turn, Workload
 from hicache.bench.workloads.rounds import Reply
-from hicache.engine import Engine, Request
 from hicache.engine.decoding.text import Codec
 
 _CONNECT_TIMEOUT_S = 10
 _READ_TIMEOUT_S = 600
-
-
-@dataclass
-class _Open:
-    turn: Turn
-    sent: float
-    ttft_s: float = 0.0
-    tokens: list[int] = field(default_factory=list)
-
-
-class EngineTarget:
-    def __init__(self, engine: Engine, concurrency: int) -> None:
-        self._engine, self._concurrency, self._salt = engine, concurrency, secrets.token_hex(8)
-        # The first steps set up kernels and threads.
-        engine.generate([Request(prompt=[0], max_tokens=2, ignore_eos=True)])
-
-    def send(self, turns: Sequence[Turn], workload: Workload) -> Iterator[Reply]:
-        unsent = deque(turns)
-        opened: dict[int, _Open] = {}
-        while unsent or opened:
-            while unsent and len(opened) < self._concurrency:
-                state = _Open(unsent.popleft(), time.perf_counter())
-                request = Request(
-                    prompt=state.turn.prompt.tolist(),
-                    max_tokens=workload.output_len,
-                    ignore_eos=workload.ignore_eos,
-                    salt=self._salt,
-                    client=str(state.turn.client),
-                )
-                opened[self._engine.add(request)] = state
-            for output in self._engine.step():
-                if output.error or output.hit is None:
-                    raise HiCacheError(f"a request failed: {output.error}") from output.error
-                state = opened[output.id]
-                if not state.tokens:
-                    state.ttft_s = time.perf_counter() - state.sent
-                state.tokens += output.tokens
-                if output.finish_reason:
-                    del opened[output.id]
-                    yield Reply(state.turn, state.tokens, state.ttft_s, output.hit.tokens, output.hit.by_tier)
 
 
 class Server:
