@@ -22,6 +22,10 @@ def missing_for_redis():
     return None if shutil.which("redis-server") else "sudo apt-get install redis-server"
 
 
+def missing_for_twemproxy():
+    return None if _nutcracker() else "sudo apt-get install nutcracker"
+
+
 def missing_for_mooncake():
     """What to run so that Mooncake can be started, or None."""
     if subprocess.run([sys.executable, "-c", "import mooncake.store"], capture_output=True).returncode:
@@ -96,16 +100,20 @@ class Redis(Server):
 
 
 class RedisCluster(ExitStack):
-    """Three primaries, and a replica of the first."""
+    """Three primaries, and a replica of the first. `make` starts each, given the cluster's options."""
+
+    def __init__(self, *options, make=Redis):
+        super().__init__()
+        self.options, self.make = options, make
 
     def __enter__(self):
         with ExitStack() as stack:
-            nodes, options = [], ["--cluster-enabled", "yes", "--cluster-node-timeout", 1000]
+            nodes, options = [], ["--cluster-enabled", "yes", "--cluster-node-timeout", 1000, *self.options]
             # A replica is listed only once it has heard from its primary.
             options += ["--repl-diskless-sync-delay", 0, "--repl-ping-replica-period", 1]
             for _ in range(4):
                 bus = free_port()
-                node = stack.enter_context(Redis(*options, "--cluster-port", bus))
+                node = stack.enter_context(self.make(*options, "--cluster-port", bus))
                 node.id = node.ask("CLUSTER", "MYID")
                 node.ask("CLUSTER", "SET-CONFIG-EPOCH", len(nodes) + 1)
                 for other in nodes:
@@ -128,6 +136,36 @@ class RedisCluster(ExitStack):
     def _is_ready(self, node):
         members = sum(len(shard) - 2 for shard in node.ask("CLUSTER", "SLOTS"))
         return members == 4 and "cluster_state:ok" in node.ask("CLUSTER", "INFO")
+
+
+class Sentinel(Redis):
+    """It watches one primary under the name kv, and decides alone."""
+
+    def __init__(self, primary, *lines):
+        self.config = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
+        watch = [f"monitor kv 127.0.0.1 {primary.port} 1", "down-after-milliseconds kv 1000"]
+        print(*(f"sentinel {line}" for line in watch), *lines, sep="\n", file=self.config, flush=True)
+        super().__init__("--sentinel")
+        self.command.insert(1, self.config.name)
+        del self.command[4:6]  # A Sentinel has nothing to save.
+
+
+class Twemproxy(Server):
+    """Spreads keys over these servers."""
+
+    def __init__(self, shards):
+        port = free_port()
+        self.url = f"redis://127.0.0.1:{port}"
+        self.config = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
+        lines = [f"listen: 127.0.0.1:{port}", "redis: true", "hash: murmur", "timeout: 5000", "servers:"]
+        lines += [f"  - 127.0.0.1:{shard.port}:1 shard{i}" for i, shard in enumerate(shards)]
+        print("kv:", *lines, sep="\n  ", file=self.config, flush=True)
+        stats = ["--stats-addr", "127.0.0.1", "--stats-port", free_port()]
+        super().__init__(port, [_nutcracker(), "--conf-file", self.config.name, "--output", "log", *stats])
+
+
+def _nutcracker():
+    return shutil.which("nutcracker") or shutil.which("nutcracker", path="/usr/sbin")
 
 
 class Mooncake(ExitStack):

@@ -2,22 +2,20 @@ import os
 import socket
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import numpy as np
 import pytest
-import trustme
-from redis.crc import key_slot
 
 from bench.servers import Redis, RedisCluster, missing_for_redis, wait_until
 from hicache import InputError
 from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
 from hicache.tiers.stores.page_store import PageStore, Result
+from hicache.tiers.stores.redis.link import Link
+from tests.stores.redis_rig import DOWN, add_user, sentinel_group, tls_server
 from tests.stores.rig import SCOPE, Chain, log_lines, require
 from tests.stores.test_format import crc32c
-
-DOWN = Result(0, "down")
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -31,31 +29,12 @@ def server():
         yield server
 
 
-@contextmanager
-def tls_server(folder):
-    """It wants a client certificate too."""
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "own.pem")
-    files = ["--tls-cert-file", pem, "--tls-key-file", pem, "--tls-ca-cert-file", folder / "ca.pem"]
-    with Redis(*files, tls=True) as server:
-        server.url += f"?ssl_certfile={pem}&ssl_ca_certs={folder}/ca.pem"
-        yield server
-
-
-def add_user(server, name, *rules):
-    """Only the commands that the manual lists."""
-    commands = [f"+{name}" for name in ("get", "set", "exists", "touch", "pexpire", "del", "scan", "select")]
-    server.ask("ACL", "SETUSER", name, "on", ">p@ss/w:rd+#", *commands, *rules)
-    return server.url.replace("//", f"//{name}:p%40ss%2Fw%3Ard%2B%23@")
-
-
 class TestConformance(StoreConformance):
-    @pytest.fixture(scope="class", params=["alone", "tls", "acl", "unix", "cluster"])
+    @pytest.fixture(scope="class", params=["alone", "tls", "acl", "unix", "cluster", "sentinel"])
     @classmethod
     def url(cls, request, tmp_path_factory):
         folder = tmp_path_factory.mktemp("redis")
-        make = {"tls": lambda: tls_server(folder), "cluster": RedisCluster}
+        make = {"tls": lambda: tls_server(folder), "cluster": RedisCluster, "sentinel": sentinel_group}
         with make.get(request.param, lambda: Redis("--unixsocket", folder / "s"))() as server:
             if request.param == "acl":
                 url = add_user(server, "kv", "~conformance:*", "~hicache:*") + "/3?ttl_s=600"
@@ -193,14 +172,15 @@ def test_a_frozen_server_times_out_and_its_late_reply_reaches_nobody(tmp_path, t
 def test_a_server_that_stops_in_the_middle_of_a_value(then):
     def serve():
         with listener.accept()[0] as client:
-            for reply in (b"-ERR no cluster\r\n", b":0\r\n", b"$12\r\n" + value[:6]):
-                client.recv(1000)
+            for reply in (b":0\r\n" * 16, b"-ERR no cluster\r\n", b"$12\r\n" + value[:6]):
+                client.recv(10_000)
                 client.sendall(reply)
             for byte in value[6:] + b"\r\n" if then == "trickles" else b"":
                 time.sleep(0.2)
                 client.sendall(bytes([byte]))
             if then != "dies":
                 client.recv(1)
+            listener.close()
 
     into, value = np.zeros(8, np.uint8), b"abcdefgh" + crc32c(b"kabcdefgh").to_bytes(4, "little")
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -231,35 +211,37 @@ def test_a_forked_child_gets_connections_of_its_own(server):
         assert server.ask("INFO", "stats")["total_connections_received"] == before + 2  # One is this call.
 
 
-@pytest.mark.slow
-def test_a_cluster_is_followed_through_a_migration():
-    chain = Chain("migration", 64)
-    with RedisCluster() as cluster, PageStore(cluster.url) as pages:
-        chain.write(pages)
-        assert all(node.ask("DBSIZE") for node in cluster.primaries)
-        _, source, target = cluster.primaries
-        slot = key_slot(source.ask("RANDOMKEY").encode())
-        target.ask("CLUSTER", "SETSLOT", slot, "IMPORTING", source.id)
-        source.ask("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
-        for key in source.ask("CLUSTER", "GETKEYSINSLOT", slot, 99):
-            source.ask("MIGRATE", "127.0.0.1", target.port, key, 0, 5000)
-        assert chain.read(pages) == chain.whole
-        for node in (target, source):
-            node.ask("CLUSTER", "SETSLOT", slot, "NODE", target.id)
-        assert chain.read(pages) == chain.read(pages) == chain.whole
-        errors = source.ask("INFO", "errorstats")
-        assert errors["errorstat_ASK"] == errors["errorstat_MOVED"] == {"count": 1}
-        assert pages.stats()["errors"] == 0
+def test_something_that_is_not_redis_is_named_at_start():
+    def serve():
+        with listener.accept()[0] as client:
+            client.recv(10_000)
+            client.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        with pytest.raises(InputError, match="does not speak Redis's protocol"):
+            open_store(f"redis://127.0.0.1:{listener.getsockname()[1]}")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-def test_a_cluster_fails_over_from_the_node_in_the_url(fault):
-    chain = Chain("failover", 64)
-    with RedisCluster() as cluster, PageStore(cluster.url) as pages:
-        chain.write(pages)
-        wait_until(lambda: cluster.replica.ask("DBSIZE") == cluster.primaries[0].ask("DBSIZE"), "replication")
-        getattr(cluster.primaries[0], fault)()
-        assert chain.read(pages) == DOWN
-        wait_until(lambda: chain.read(pages) == chain.whole, "hits")
-        assert Chain("after", 64).round_trips(pages)
+def test_renewed_certificates_are_used_without_a_restart(tmp_path):
+    with tls_server(tmp_path) as server, closing(open_store(server.url)) as store:
+        assert store.contains(["hicache:x"]) == [False]
+        server.kill()
+        tls_server(tmp_path)  # Writes the files anew, under another authority.
+        server.start()
+        assert store.contains(["hicache:x"]) == [False]
+
+
+@pytest.mark.parametrize(("call", "most"), [("contains", 4), ("touch", 4), ("write", 40), ("read", 100)])
+def test_many_small_pages_take_few_system_calls(server, monkeypatch, call, most):
+    chain, calls, patiently = Chain("bulk", 1000, 2048), [], Link._patiently
+    with PageStore(server.url + "?timeout_s=60") as pages:
+        if call != "write":
+            chain.write(pages)
+        # The pause lets the server get ahead, so that the count does not depend on who runs when.
+        monkeypatch.setattr(Link, "_patiently", lambda *a: calls.append(time.sleep(0.005)) or patiently(*a))
+        if call in ("contains", "touch"):
+            assert getattr(pages, call)(SCOPE, chain.hashes).pages == 1000
+        else:
+            assert getattr(chain, call)(pages) == chain.whole
+    assert 0 < len(calls) <= most

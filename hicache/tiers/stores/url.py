@@ -14,7 +14,9 @@ _BUILT_IN = {
     "disk": "disk.store:DiskStore",
     "mooncake": "mooncake:MooncakeStore",
     "redis": "redis.store:RedisStore",
+    "redis+sentinel": "redis.store:RedisStore",
     "rediss": "redis.store:RedisStore",
+    "rediss+sentinel": "redis.store:RedisStore",
     "unix": "redis.store:RedisStore",
 }
 
@@ -41,7 +43,8 @@ def redact(url: str) -> str:
         # After a "?", the "@" may as well be inside a password that is given as an option.
         rest = "***" if "?" in credentials else f"***@{rest}"
     # What follows a colon and is no port may be a password whose host was left out.
-    return scheme + re.sub(r":(?!\d*(/|$)|[\da-f:]*\]).*", ":***", re.split(r"[?&;]", rest)[0])
+    after_port = "[/,]" if "+sentinel" in scheme else "/"
+    return scheme + re.sub(rf":(?!\d*({after_port}|$)|[\da-f:]*\]).*", ":***", re.split(r"[?&;]", rest)[0])
 
 
 def read_options(url: str, known: Collection[str]) -> dict[str, str]:

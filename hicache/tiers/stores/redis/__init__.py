@@ -1,1 +1,1 @@
-"""The Redis store, and its connections."""
+"""The Redis store: its commands (`store`), over routes (`router`), pools (`server`) and sockets (`link`)."""

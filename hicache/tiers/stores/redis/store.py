@@ -1,284 +1,198 @@
-"""Redis and Valkey, alone or as a cluster: one string per object, in pipelines of single-key commands.
+"""Redis and Valkey: alone, as a cluster, under Sentinel or behind a proxy. Each object is one string.
 
-A call never waits out more than one deadline, so nothing here sleeps or retries a timeout. After a failure,
-the next call asks another node for the cluster's map.
+A call is one pipeline of single-key commands for each server, since those are all that a cluster and every
+proxy take. It uses only the commands of the manual's ACL.
 """
 
 import logging
-import os
 import re
 import ssl
-import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from itertools import chain
-from typing import Any, TypeAlias
-from urllib.parse import urlsplit
+from typing import Any
 
-import redis
-from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-
-from hicache.errors import ClosedError, InputError
+from hicache.errors import InputError
 from hicache.tiers.stores.envelope import CheckingStore, Envelopes
-from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, views
-from hicache.tiers.stores.redis.link import Command, Link, RefusalError
-from hicache.tiers.stores.url import parse_seconds, read_options, redact
-
-Node: TypeAlias = tuple[str, int] | None
-"""A host and port, or None for the server in the URL."""
-_Exchange: TypeAlias = Callable[[Link, Sequence[Command], list[int], bool], list[Any]]
-"""Sends some rows of the commands, each after ASKING if told, and returns their replies."""
+from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.protocol import Spans, views
+from hicache.tiers.stores.redis.link import HangUpError, Link, RefusalError, SettingsError, encode
+from hicache.tiers.stores.redis.router import WRITES_REFUSED, Router, Steps
+from hicache.tiers.stores.redis.server import Server
+from hicache.tiers.stores.redis.settings import parse_url
 
 # Replies that wait for us count toward the server's maxmemory, and evict keys.
 _SLICE_BYTES = 1 << 20
 _LARGEST_AHEAD_BYTES = 2 << 20
-_REDIRECTS = 4
-_OPTIONS = ("ttl_s", "timeout_s", "db", "username", "password")
-_TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-_TLS_OPTIONS = (*_TLS_FILES, "ssl_cert_reqs", "ssl_check_hostname", "ssl_password")
-_FORMS = "redis://[USER:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH"
+_ASKING = encode(b"ASKING")
 
 _log = logging.getLogger("hicache")
 
 
 class RedisStore(CheckingStore):
-    """`redis://USER:PASSWORD@HOST:PORT/DB?ttl_s=3600&timeout_s=1`, `rediss://...` or `unix:///PATH`"""
+    """`redis://USER:PASSWORD@HOST:PORT/DB?ttl_s=3600&timeout_s=1`, `rediss://...`, `unix:///PATH` or
+    `redis+sentinel://HOST:PORT,HOST:PORT/NAME`
+    """
+
+    _batch_keys = 1024  # The server answers that many in about a millisecond.
 
     def __init__(self, url: str) -> None:
-        options = read_options(url, _OPTIONS + (_TLS_OPTIONS if url.startswith("rediss:") else ()))
-        self._timeout_s = parse_seconds("timeout_s", options.get("timeout_s", str(TIMEOUT_S)))
-        ttl_s = parse_seconds("ttl_s", options["ttl_s"]) if "ttl_s" in options else None
-        self._ttl_ms = [b"%d" % (ttl_s * 1000)] if ttl_s else []
-        self._settings = _settings(url, options, self._timeout_s)
-        self._lock = threading.Lock()
-        self._idle: defaultdict[tuple[int, Node], list[Link]] = defaultdict(list)
-        """By process too: a forked child must not speak on its parent's sockets."""
-        self._nodes: list[Node] = [None]
-        """Whom to ask for the map. One that fails goes to the back."""
-        self._slots: list[Node] = []
-        self._mapped = False
-        self._closed = False
+        settings = parse_url(url)
+        self._ttl_ms = [b"%d" % (settings.ttl_s * 1000)] if settings.ttl_s else []
+        self._router = Router(settings)
         try:
-            self.contains(["hicache:probe"])
-        except (OSError, ValueError, redis.RedisError, RefusalError) as error:
-            self.close()
+            self._router.survey()
+        except OSError as error:
             if _is_for_good(error):
+                self.close()
                 raise InputError(
-                    f"store {redact(url)} cannot be used: {error}; check its address, user, password, "
-                    "database and certificates"
+                    f"store {settings.name} cannot be used: {error}; check its scheme, address, user, "
+                    "password, database and certificates"
                 ) from None
-            self._closed = False
-            _log.warning("store %s does not answer yet: %s", redact(url), error)
+            _log.warning("store %s does not answer yet: %s", settings.name, error)
+
+    @property
+    def _refusal(self) -> str | None:  # type: ignore[override]
+        return self._router.refusal
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        return [reply == 1 for reply in self._run([(b"EXISTS", key.encode()) for key in keys])]
+        return [reply == 1 for reply in self._ask_each(b"EXISTS", _names(keys))]
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        exchange = partial(_get, Envelopes(keys, spans, _SLICE_BYTES))
-        replies = self._run([(b"GET", key.encode()) for key in keys], exchange, tolerated="WRONGTYPE")
-        return [0 if isinstance(reply, RefusalError) else reply for reply in replies]
+        names = _names(keys)
+        replies = self._router.run(names, partial(_get, names, Envelopes(keys, spans, _SLICE_BYTES)))
+        # A key of another type is damaged, and any other refusal is a miss.
+        return [(0 if r.code == "WRONGTYPE" else None) if isinstance(r, RefusalError) else r for r in replies]
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        exchange = partial(_set, Envelopes(keys, spans, _SLICE_BYTES))
-        expiry = [b"PX", *self._ttl_ms] if self._ttl_ms else []
-        replies = self._run([(b"SET", key.encode(), *expiry) for key in keys], exchange, tolerated="OOM")
-        return [reply == b"OK" for reply in replies]
+        names, envelopes = _names(keys), Envelopes(keys, spans, _SLICE_BYTES)
+        exchange = partial(_set, names, envelopes, [b"PX", *self._ttl_ms] if self._ttl_ms else [])
+        return [reply == b"OK" for reply in self._router.run(names, exchange, envelopes.object_bytes)]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        verb = b"PEXPIRE" if self._ttl_ms else b"TOUCH"  # Both count as a use.
-        return [reply == 1 for reply in self._run([(verb, key.encode(), *self._ttl_ms) for key in keys])]
+        names = _names(keys)
+        if not self._ttl_ms:
+            return [reply == 1 for reply in self._ask_each(b"TOUCH", names)]
+        replies = self._ask_each(b"PEXPIRE", names, *self._ttl_ms)  # That counts as a use too.
+        if any(isinstance(reply, RefusalError) and reply.code in WRITES_REFUSED for reply in replies):
+            replies = self._ask_each(b"TOUCH", names)  # The pages are still there to be read.
+        return [reply == 1 for reply in replies]
 
     def delete(self, keys: Sequence[str]) -> None:
-        self._run([(b"DEL", key.encode()) for key in keys])
+        self._ask_each(b"DEL", _names(keys))
 
     def clear(self, prefix: str) -> None:
+        """Clears all that it can, and raises if any key may be left."""
         pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix).encode() + b"*"
-        self._map()
-        for node in set(self._slots) or {None}:
-            cursor = None
-            while cursor != b"0":
-                cursor, keys = self._ask(node, b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"1000")
-                self._run([(b"DEL", key) for key in keys])
+        problems = []
+        for server in self._router.primaries():
+            try:
+                self._clear(server, pattern)
+            except HangUpError as error:
+                problems.append(f"{server.name}: {error} (a proxy may not pass SCAN)")
+            except OSError as error:
+                problems.append(f"{server.name}: {error}")
+        if problems:
+            _log.warning("store %s keeps pages that were to be cleared: %s", self._router.name, problems[0])
+            raise OSError(problems[0])
 
     def takes_any_spans(self) -> bool:
         return True
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            while self._idle:
-                for link in self._idle.popitem()[1]:
-                    link.close()
+        self._router.close()
 
-    def _run(
-        self, commands: Sequence[Command], exchange: _Exchange | None = None, tolerated: str = ""
-    ) -> list[Any]:
-        """Send each command to the node of its key, and follow redirects."""
-        if not self._mapped:
-            self._map()
-        slots = self._slots
-        routes: defaultdict[tuple[Node, bool], list[int]] = defaultdict(list)
-        for i, command in enumerate(commands):
-            routes[slots[key_slot(command[1])] if slots else None, False].append(i)  # type: ignore[arg-type]
-        replies: list[Any] = [None] * len(commands)
-        for _ in range(_REDIRECTS):
-            redirected: defaultdict[tuple[Node, bool], list[int]] = defaultdict(list)
-            for (node, asking), numbers in routes.items():
-                with self._link(node) as link:
-                    answers = (exchange or _plain)(link, commands, numbers, asking)
-                for i, reply in zip(numbers, answers, strict=True):
-                    replies[i] = reply
-                    if isinstance(reply, RefusalError) and reply.code != tolerated:
-                        self._mapped = self._mapped and reply.code == "ASK"
-                        if reply.code not in ("MOVED", "ASK"):
-                            raise reply
-                        host, _, port = str(reply).split()[2].rpartition(":")
-                        redirected[(host or self._host(node), int(port)), reply.code == "ASK"].append(i)
-            if not (routes := redirected):
-                return replies
-        raise ConnectionError(f"the cluster redirected a key {_REDIRECTS} times")
+    def _ask_each(self, verb: bytes, names: list[bytes], *arguments: bytes) -> list[Any]:
+        return self._router.run(names, partial(_flags, names, verb, arguments))
 
-    def _map(self) -> None:
-        """Learn which node serves each slot. A server that is no cluster, or will not say, has no slots."""
-        slots: list[Node] = []
-        nodes: list[Node] = []
-        for asked in self._nodes.copy():
-            try:
-                shards = self._ask(asked, b"CLUSTER", b"SLOTS")
-            except RefusalError as refusal:
-                if refusal.code not in ("ERR", "NOPERM"):
-                    raise
-                shards = []
-            except (ConnectionError, redis.ConnectionError):
-                if asked is None and len(self._nodes) == 1:
-                    raise
-                continue
-            for first, last, *members in shards:
-                shard = [(host.decode() if host else self._host(asked), port) for host, port, *_ in members]
-                slots = slots or [None] * REDIS_CLUSTER_HASH_SLOTS
-                slots[first : last + 1] = shard[:1] * (last + 1 - first)
-                nodes += shard
-            with self._lock:
-                self._slots, self._nodes, self._mapped = (
-                    slots,
-                    list(dict.fromkeys([asked, *nodes, None])),
-                    True,
-                )
-            return
-        raise ConnectionError("no node of the cluster answers")
-
-    def _host(self, node: Node) -> str:
-        return node[0] if node else str(self._settings.get("host"))
-
-    def _ask(self, node: Node, *command: bytes) -> Any:
-        with self._link(node) as link:
-            link.send([command])
-            reply = link.receive()
-        if isinstance(reply, RefusalError):
-            raise reply
-        return reply
-
-    @contextmanager
-    def _link(self, node: Node) -> Iterator[Link]:
-        with self._lock:
-            if self._closed:
-                raise ClosedError("this store is closed; open a new one")
-            idle = self._idle[os.getpid(), node]
-            while (link := idle.pop() if idle else None) and link.is_stale():
-                link.close()
-        try:
-            link = link or self._connect(node)
-            yield link
-        except BaseException:
-            if link:
-                link.close()
-            with self._lock:
-                self._mapped = False
-                self._nodes.sort(key=lambda other: other == node)
-            raise
-        with self._lock:
-            if self._closed:
-                link.close()
-            else:
-                idle.append(link)
-
-    def _connect(self, node: Node) -> Link:
-        settings: dict[str, Any] = self._settings | ({"host": node[0], "port": node[1]} if node else {})
-        try:
-            return Link(settings.pop("connection_class", redis.Connection)(**settings), self._timeout_s)
-        except redis.RedisError as error:
-            if password := settings.get("password"):  # A server that knows no AUTH echoes its arguments.
-                error.args = (re.sub(f"{re.escape(password)}|with args.*", "***", str(error)),)
-            raise
+    def _clear(self, server: Server, pattern: bytes) -> None:
+        cursor = None
+        while cursor != b"0":
+            cursor, names = server.ask(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"1000")
+            for reply in self._ask_each(b"DEL", names) if names else ():
+                if not isinstance(reply, int):
+                    raise reply or ConnectionError("the shard is down")
 
 
-def _plain(link: Link, commands: Sequence[Command], rows: list[int], asking: bool) -> list[Any]:
-    link.send([commands[row] for row in rows], asking)
-    return [link.receive(asking=asking) for _ in rows]
+def _names(keys: Sequence[str]) -> list[bytes]:
+    names: list[bytes] = Keys.of(keys).text.tolist()
+    return names
+
+
+def _frame(verb: bytes, more: Sequence[bytes], asking: bool, has_value: bool = False) -> tuple[bytes, bytes]:
+    """What comes before a command's key, and what comes after its key or value."""
+    head = b"%b*%d\r\n$%d\r\n%b\r\n" % (_ASKING * asking, 2 + has_value + len(more), len(verb), verb)
+    return head, b"\r\n" + b"".join(b"$%d\r\n%b\r\n" % (len(argument), argument) for argument in more)
+
+
+def _pipeline(head: bytes, names: list[bytes], tail: bytes) -> bytes:
+    if len(set(map(len, names))) > 1:
+        return b"".join(_pipeline(head, [name], tail) for name in names)
+    head += b"$%d\r\n" % len(names[0])
+    return head + (tail + head).join(names) + tail
+
+
+def _receive(link: Link, asking: bool, into: list[memoryview] | None = None) -> Any:
+    if asking:
+        link.receive()
+    return link.receive(into)
+
+
+def _flags(
+    names: list[bytes], verb: bytes, more: Sequence[bytes], link: Link, rows: list[int], asking: bool
+) -> Steps:
+    head, tail = _frame(verb, more, asking)
+    link.send([_pipeline(head, [names[row] for row in rows], tail)])
+    yield None
+    yield [_receive(link, asking) for _ in rows] if asking else link.receive_flags(len(rows))
 
 
 def _set(
-    envelopes: Envelopes, link: Link, commands: Sequence[Command], rows: list[int], asking: bool
-) -> list[Any]:
+    names: list[bytes], envelopes: Envelopes, more: Sequence[bytes], link: Link, rows: list[int], asking: bool
+) -> Steps:
     """Each slice is summed while the server takes the one before."""
+    head, tail = _frame(b"SET", more, asking, has_value=True)
     for some in envelopes.slices(rows):
-        values = zip((commands[row] for row in some), envelopes.sealed(some), strict=True)
-        link.send([(verb, key, views(value), *rest) for (verb, key, *rest), value in values], asking)
-    return [link.receive(asking=asking) for _ in rows]
+        sealed = envelopes.sealed(some)
+        size = int(sealed[0, :, 1].sum())
+        pieces: list[Any] = []
+        for row, value in zip(some, _views_of_each(sealed), strict=True):
+            pieces += (b"%b$%d\r\n%b\r\n$%d\r\n" % (head, len(names[row]), names[row], size), *value, tail)
+        link.send(pieces)
+    yield None
+    yield [_receive(link, asking) for _ in rows]
 
 
-def _get(
-    envelopes: Envelopes, link: Link, commands: Sequence[Command], rows: list[int], asking: bool
-) -> list[Any]:
+def _get(names: list[bytes], envelopes: Envelopes, link: Link, rows: list[int], asking: bool) -> Steps:
     """The server is one slice ahead, unless objects are large."""
+    head, tail = _frame(b"GET", (), asking)
     slices, ahead = envelopes.slices(rows), int(envelopes.object_bytes <= _LARGEST_AHEAD_BYTES)
+
+    def request(wanted: list[list[int]]) -> None:
+        if wanted:
+            link.send([_pipeline(head, [names[row] for some in wanted for row in some], tail)])
+
+    request(slices[: ahead + 1])
+    yield None
     replies: list[Any] = []
     for i, some in enumerate(slices):
-        if wanted := slices[i + ahead if i else 0 : i + ahead + 1]:
-            link.send([commands[row] for row in chain(*wanted)], asking)
-        answers = [link.receive(views(room), asking) for room in envelopes.room(some)]
+        if i:
+            request(slices[i + ahead : i + ahead + 1])
+        answers = [_receive(link, asking, room) for room in _views_of_each(envelopes.room(some))]
         sizes = envelopes.check(some, [answer if isinstance(answer, int) else None for answer in answers])
         replies += [answer if size is None else size for answer, size in zip(answers, sizes, strict=True)]
-    return replies
+    yield replies
 
 
-def _settings(url: str, options: dict[str, str], timeout_s: float) -> dict[str, Any]:
-    """Arguments for redis-py. It would pass over a bad path or a lost host, and show a password in errors."""
-    try:
-        valid: object
-        parts = urlsplit(url)
-        settings: dict[str, Any] = redis.connection.parse_url(url)
-        if parts.scheme == "unix":
-            valid = parts.path and not parts.hostname
-        else:
-            valid = (parts.hostname or "").encode("idna") and parts.port != 0
-            valid = valid and re.fullmatch(r"/?\d*/?", parts.path)
-    except ValueError:
-        valid = False
-    if not valid or "#" in url:
-        raise InputError(f"store {redact(url)} is malformed; write {_FORMS}, and percent-encode the password")
-    for name in _TLS_FILES:
-        if name in options and not os.access(options[name], os.R_OK):
-            raise InputError(f"store option {name} is {options[name]!r}; give a file that you can read")
-    # redis-py would take a "+" in an option for a space.
-    settings |= {name: options[name] for name in (*_TLS_FILES, "password", "ssl_password") if name in options}
-    return {name: value for name, value in settings.items() if name not in ("ttl_s", "timeout_s")} | {
-        "socket_timeout": timeout_s,
-        "socket_connect_timeout": timeout_s,
-        "protocol": 2,
-        "driver_info": None,
-    }
+def _views_of_each(spans: Spans) -> list[list[memoryview]]:
+    flat, width = views(spans.reshape(-1, 2)), spans.shape[1]
+    return [flat[at : at + width] for at in range(0, len(flat), width)]
 
 
-def _is_for_good(error: Exception) -> bool:
+def _is_for_good(error: OSError) -> bool:
     """Whether waiting cannot help."""
     if isinstance(error, RefusalError):
-        return error.code in ("NOAUTH", "NOPERM", "DENIED", "ERR") and "max number" not in str(error)
-    if isinstance(error, redis.AuthenticationError):
-        return True
-    if isinstance(error, OSError | redis.ConnectionError):
-        cause = error.__cause__ or error
-        return isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError)
-    return True
+        # A proxy whose servers are down says ERR too.
+        return error.code in ("NOAUTH", "NOPERM", "DENIED") or "unknown command" in str(error)
+    if isinstance(error, ssl.SSLError):
+        return not isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
+    return isinstance(error, SettingsError)

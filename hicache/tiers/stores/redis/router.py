@@ -1,0 +1,231 @@
+"""Carries one call's commands to the servers of their keys, and decides what each failure costs.
+
+| What happens | Costs |
+|---|---|
+| A link that lay idle turns out to be closed, or to lead to a server that refuses | A retry on a new link |
+| The server refuses writes, and answers reads | Those writes. `refusal` says why |
+| The server refuses some keys, as a proxy does for a dead shard | Those keys, and a line in the log |
+| A cluster's node fails | Its keys, until it is back or replaced |
+| The only server fails, or every node | The call raises |
+
+Every command may be sent twice. A timeout is never retried, and nothing here sleeps.
+"""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+from hicache.tiers.stores.redis.cluster import Cluster
+from hicache.tiers.stores.redis.link import HangUpError, Link, RefusalError
+from hicache.tiers.stores.redis.sentinel import Sentinels
+from hicache.tiers.stores.redis.server import Loan, Server, deserves_a_new_link
+from hicache.tiers.stores.redis.settings import Settings
+
+Steps: TypeAlias = Generator[list[Any] | None, None, None]
+Exchange: TypeAlias = Callable[[Link, list[int], bool], Steps]
+"""Given a link, some rows of the call, and whether each command must follow an ASKING. It sends and yields,
+so that all servers work at once. Then it receives, and yields the rows' replies."""
+_Routes: TypeAlias = dict[tuple[Server, bool], list[int]]
+"""Rows, by their server and whether they must ask."""
+
+WRITES_REFUSED = ("OOM", "READONLY", "MISCONF", "NOREPLICAS")
+_NOT_SERVING = ("LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "NOAUTH", "DENIED")
+_ROUNDS = 6
+_QUIET_S = 60.0  # A refusal is logged again only if it had stopped for this long.
+
+_log = logging.getLogger("hicache")
+
+
+@dataclass
+class _Call:
+    exchange: Exchange
+    value_bytes: int
+    """The size of each value that it stores, or 0."""
+    replies: list[Any]
+    again: _Routes = field(default_factory=lambda: defaultdict(list))
+
+
+class Router:
+    def __init__(self, settings: Settings) -> None:
+        self.name = settings.name
+        self._settings = settings
+        address = settings.addresses[0]
+        if settings.primary_name:
+            sentinels = Sentinels(settings, settings.primary_name)
+            self._seed = Server(settings.primary_name, sentinels.connect, sentinels.ask_another_first)
+        else:
+            connect = partial(Link, address, settings.login, settings.tls, settings.timeout_s)
+            self._seed = Server(str(address), connect)
+        self._cluster: Cluster | None = None
+        self._is_surveyed = False
+        self._refused_at: dict[str, float] = {}
+        self._read_refusal = ""
+
+    @property
+    def refusal(self) -> str | None:
+        """Why a server takes no writes, in its own words."""
+        if not self._cluster:
+            return self._seed.refusal
+        return next((f"{n.refusal} (shard {n.name})" for n in self._cluster.primaries if n.refusal), None)
+
+    def survey(self) -> None:
+        """Learn whether the server is a cluster's node. Raises if it does not answer."""
+        redirects = self._seed.probe()
+        if not self._settings.primary_name:
+            try:
+                shards = self._seed.ask(b"CLUSTER", b"SLOTS")
+            except OSError:
+                # A lone server refuses, and a proxy may hang up or keep silent. Neither is asked again.
+                shards = None
+            if (shards or redirects) and not self._cluster:
+                self._cluster = Cluster(self._settings, self._seed, shards)
+        self._is_surveyed = True
+
+    def primaries(self) -> list[Server]:
+        """Every server that holds keys now, up or down."""
+        if not self._is_surveyed:
+            self.survey()
+        if not self._cluster:
+            return [self._seed]
+        self._cluster.renew_map()
+        return self._cluster.primaries
+
+    def run(self, keys: Sequence[bytes], exchange: Exchange, value_bytes: int = 0) -> list[Any]:
+        """Each key's reply. That may be a `RefusalError`, or None if its server is down."""
+        if not self._is_surveyed:
+            self.survey()
+        routes: _Routes = {(self._seed, False): list(range(len(keys)))}
+        if self._cluster:
+            routes = {(node, False): rows for node, rows in self._cluster.route(keys).items()}
+        call = _Call(exchange, value_bytes, [None] * len(keys))
+        for _ in range(_ROUNDS):
+            self._round(call, routes)
+            routes, call.again = call.again, defaultdict(list)
+            if not routes:
+                break
+        if self._cluster:
+            self._cluster.require_a_node()
+        elif routes:
+            raise ConnectionError(f"Redis failed on {_ROUNDS} connections in a row")
+        return call.replies
+
+    def close(self) -> None:
+        self._seed.close()
+        if self._cluster:
+            self._cluster.close()
+
+    def _round(self, call: _Call, routes: _Routes) -> None:
+        sent: dict[tuple[Server, bool], tuple[Loan, Steps]] = {}
+        try:
+            for route, rows in routes.items():
+                server, asking = route
+                try:
+                    loan = server.borrow()
+                except OSError as error:
+                    self._server_failed(server, error)
+                    continue
+                loan.link.refusals = 0
+                sent[route] = loan, (steps := call.exchange(loan.link, rows, asking))
+                try:
+                    next(steps)
+                except OSError as error:
+                    self._link_failed(call, route, rows, sent.pop(route)[0], error)
+            for route, (loan, steps) in list(sent.items()):
+                try:
+                    replies = next(steps) or []
+                except OSError as error:
+                    self._link_failed(call, route, routes[route], sent.pop(route)[0], error)
+                    continue
+                was_refused = loan.link.refusals > 0
+                del sent[route]
+                route[0].give_back(loan)
+                self._deliver(call, route[0], routes[route], replies, was_refused)
+                if was_refused:
+                    self._sort_refusals(call, route, routes[route], loan)
+        finally:
+            for loan, _ in sent.values():
+                loan.link.close()
+
+    def _deliver(
+        self, call: _Call, server: Server, rows: list[int], replies: list[Any], refused: bool
+    ) -> None:
+        if rows == list(range(len(call.replies))):
+            call.replies = replies
+        else:
+            for row, reply in zip(rows, replies, strict=True):
+                call.replies[row] = reply
+        if server.refusal and not refused and call.value_bytes >= max(1, server.refused_bytes):
+            server.refusal = None
+
+    def _sort_refusals(self, call: _Call, route: tuple[Server, bool], rows: list[int], loan: Loan) -> None:
+        server, refused = route[0], []
+        for row in rows:
+            reply = call.replies[row]
+            if not isinstance(reply, RefusalError) or reply.code == "WRONGTYPE":
+                continue
+            if reply.code in ("MOVED", "ASK"):
+                self._cluster = self._cluster or Cluster(self._settings, self._seed, None)
+                call.replies[row] = None
+                if node := self._cluster.follow(reply, server):
+                    call.again[node, reply.code == "ASK"].append(row)
+            else:
+                refused.append(row)
+        if not refused:
+            return
+        refusal: RefusalError = call.replies[refused[0]]
+        if server.renew_after_refusal() and loan.reused:
+            call.again[route] += refused
+        elif refusal.code in _NOT_SERVING and "slot not served" not in str(refusal):
+            server.renew()
+            self._server_failed(server, refusal)
+        elif refusal.code in WRITES_REFUSED:
+            server.refusal, server.refused_bytes = str(refusal), 0
+        elif len(refused) < len(rows) or self._answers_reads(server):
+            if call.value_bytes and str(refusal) != self._read_refusal:
+                server.refusal, server.refused_bytes = str(refusal), 0
+            else:
+                self._read_refusal = str(refusal)
+                self._warn(server, refusal)
+
+    def _link_failed(
+        self, call: _Call, route: tuple[Server, bool], rows: list[int], loan: Loan, error: OSError
+    ) -> None:
+        server = route[0]
+        loan.link.close()
+        server.renew()
+        if deserves_a_new_link(loan, error):
+            call.again[route] += rows
+        elif not (call.value_bytes and isinstance(error, HangUpError)):
+            self._server_failed(server, error)
+        elif self._answers_reads(server):
+            # That is how Redis and its proxies refuse a value that is too long. Shorter ones may pass.
+            server.refused_bytes = call.value_bytes
+            server.refusal = (
+                f"{error}, on a value of {call.value_bytes} bytes; "
+                "see proto-max-bulk-len and client-query-buffer-limit"
+            )
+
+    def _answers_reads(self, server: Server) -> bool:
+        try:
+            server.probe()
+        except OSError as error:
+            self._server_failed(server, error)
+            return False
+        return True
+
+    def _server_failed(self, server: Server, error: OSError) -> None:
+        if not self._cluster:
+            raise error
+        self._cluster.failed(server, error)
+
+    def _warn(self, server: Server, refusal: RefusalError) -> None:
+        now = time.monotonic()
+        if now - self._refused_at.get(refusal.code, -math.inf) > _QUIET_S:
+            message = "store %s: %s refuses some keys or commands, and those pages miss: %s"
+            _log.warning(message, self.name, server.name, refusal)
+        self._refused_at[refusal.code] = now

@@ -1,0 +1,144 @@
+"""One address's pool of links, and what is known of the server there.
+
+What one link shows goes for the whole pool. An address can move to another server, or a path can forget its
+connections, and then every link that was opened before is as useless as the one that found out.
+
+Nothing here takes a lock, so a forked child never inherits one that is held.
+"""
+
+import hashlib
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from hicache.errors import ClosedError
+from hicache.tiers.stores.redis.link import Link, RefusalError, encode
+
+T = TypeVar("T")
+
+_RENEWAL_PAUSE_S = 2.0
+# Keys that spread over the shards behind a proxy.
+_PROBES = [
+    encode(b"EXISTS", b"hicache:probe:" + hashlib.sha256(b"%d" % i).hexdigest()[:16].encode())
+    for i in range(16)
+]
+
+
+class Loan(NamedTuple):
+    """A link that is in use."""
+
+    link: Link
+    pool: list[Link]
+    reused: bool
+
+
+class Server:
+    def __init__(self, name: str, connect: Callable[[], Link], on_renewal: Callable[[], None] | None = None):
+        self.name = name
+        self.failure: OSError | None = None
+        """Why a cluster's node is passed over."""
+        self.asked_at = -math.inf
+        """When a cluster's node was last asked for the map, or probed."""
+        self.refusal: str | None = None
+        """Why it takes no writes."""
+        self.refused_bytes = 0
+        """Only a write of this size shows that the refusal is over."""
+        self._connect = connect
+        self._on_renewal = on_renewal
+        self._pool: list[Link] = []
+        self._pid = os.getpid()
+        self._renewed_at = -math.inf
+        self._closed = False
+
+    def borrow(self) -> Loan:
+        if self._closed:
+            raise ClosedError("this store is closed; open a new one")
+        if self._pid != os.getpid():  # A forked child must not speak on its parent's sockets.
+            self._drop_links()
+            self._pid = os.getpid()
+        pool = self._pool
+        with suppress(IndexError):
+            return Loan(pool.pop(), pool, reused=True)
+        try:
+            return Loan(self._connect(), pool, reused=False)
+        except OSError:
+            self.renew()
+            raise
+
+    def give_back(self, loan: Loan) -> None:
+        loan.pool.append(loan.link)
+        if loan.pool is not self._pool or self._closed:
+            _close_all(loan.pool)
+
+    def renew(self) -> None:
+        """Use no link again that is open now, idle or lent."""
+        self._drop_links()
+        if self._on_renewal:
+            self._on_renewal()
+
+    def renew_after_refusal(self) -> bool:
+        """The address may lead to a server that does not refuse. If it does not, look only now and then."""
+        if time.monotonic() - self._renewed_at < _RENEWAL_PAUSE_S:
+            return False
+        self._renewed_at = time.monotonic()
+        self.renew()
+        return True
+
+    def ask(self, *command: bytes) -> Any:
+        """One command's reply. A refusal is raised."""
+        reply = self._use(lambda link: link.ask(*command))
+        if isinstance(reply, RefusalError):
+            raise reply
+        return reply
+
+    def probe(self) -> bool:
+        """Raise unless it answers reads, of some keys at least. Return whether it redirected any."""
+
+        def exchange(link: Link) -> bool:
+            link.send([b"".join(_PROBES)])
+            refusals = [
+                reply for reply in link.receive_flags(len(_PROBES)) if isinstance(reply, RefusalError)
+            ]
+            redirects = any(refusal.code in ("MOVED", "ASK") for refusal in refusals)
+            if len(refusals) == len(_PROBES) and not redirects:
+                raise refusals[0]
+            return redirects
+
+        return self._use(exchange)
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_links()
+
+    def _use(self, exchange: Callable[[Link], T]) -> T:
+        while True:
+            loan = self.borrow()
+            try:
+                result = exchange(loan.link)
+            except BaseException as error:
+                loan.link.close()
+                if isinstance(error, OSError):
+                    self.renew()
+                    if deserves_a_new_link(loan, error):
+                        continue
+                raise
+            self.give_back(loan)
+            return result
+
+    def _drop_links(self) -> None:
+        old, self._pool = self._pool, []
+        _close_all(old)
+
+
+def deserves_a_new_link(loan: Loan, error: OSError) -> bool:
+    """An old link may have been closed while it was idle. A timeout has used up the call's time, though."""
+    return loan.reused and not isinstance(error, TimeoutError)
+
+
+def _close_all(pool: list[Link]) -> None:
+    with suppress(IndexError):
+        while True:
+            pool.pop().close()
