@@ -11,6 +11,7 @@ from hicache.engine import Engine, load_model
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.protocol import Chat, Completion, parse
 from hicache.engine.server.service import Service
+from hicache.engine.server.transport import Sender
 from hicache.lang.backend import Backend, refusal
 from hicache.lang.expressions import check_fields
 
@@ -40,7 +41,7 @@ class Local(Backend):
     async def _events(self, body: bytes, *, chat: bool) -> AsyncGenerator[dict[str, Any], None]:
         try:
             request = parse(Chat, body) if chat else parse(Completion, body)
-            async with aclosing(self._service.complete(request, "")) as events:
+            async with aclosing(self._service.complete(request, Sender())) as events:
                 async for event in events:
                     yield event
         except ApiError as error:

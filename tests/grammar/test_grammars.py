@@ -66,7 +66,7 @@ def test_a_grammar_that_takes_too_long_is_refused_and_the_next_compiles(compiler
     ):
         patch.setattr(grammars, "COMPILE_S", 0.001)
         compiler.regex("(a|b)*a(a|b){40}.{5000}")
-    assert compiler._cache.knows("regex", "(a|b)*a(a|b){40}.{5000}")
+    assert compiler._cache.knows(grammars.key_of("regex", "(a|b)*a(a|b){40}.{5000}"))
     assert compiler.choice(["yes"]).start().forced() == "yes"
 
 

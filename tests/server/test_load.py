@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from hicache.engine.server import transport
+from hicache.engine.server.limits import connections
 from tests.engine.models import random_tokens
 from tests.server.rig import cold, serving, until
 
@@ -48,7 +48,7 @@ def test_a_client_that_leaves_frees_its_pages(model, stream):
 
 
 def test_a_client_that_stops_reading_frees_its_pages(model, monkeypatch):
-    monkeypatch.setattr(transport, "WRITE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(connections, "WRITE_TIMEOUT_S", 0.2)
     with serving(model) as server:
         server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         with raw_request(server, ENDLESS | {"stream": True, "logprobs": 20}):

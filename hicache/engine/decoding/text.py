@@ -1,5 +1,7 @@
 """Between text and tokens: prompts one way, and replies, piece by piece, the other."""
 
+import codecs
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
@@ -11,6 +13,10 @@ from hicache import InputError
 
 _BROKEN = "\ufffd"
 _CONTEXT_TOKENS = 4
+_MOST_UNREAD_TOKENS = 16
+_SLICE_CHARS = 1 << 18
+# More tokens than a cut through a text can add to it.
+_TOKENS_PER_CUT = 256
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 and up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -24,6 +30,7 @@ class Codec:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._pieces: dict[int, bytes] = {}
+        self._skipped: dict[tuple[int, bool], bool] = {}
 
     @cached_property
     def longest_token_chars(self) -> int:
@@ -52,6 +59,20 @@ class Codec:
         """A template has already put its special tokens into `rendered` text."""
         tokens: list[int] = self._required().encode(text, add_special_tokens=not rendered, verbose=False)
         return tokens
+
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """Whether a text is sure to have more tokens than that.
+
+        A tokenizer takes some hundred bytes for each character, so a text that is probably far too long is
+        counted slice by slice, and only as far as needed.
+        """
+        if len(text) > tokens * self.longest_token_chars:
+            return True
+        if len(text) <= max(_SLICE_CHARS, 6 * tokens):
+            return False
+        slices = (text[start : start + _SLICE_CHARS] for start in range(0, len(text), _SLICE_CHARS))
+        counts = (len(self.encode(part, rendered=True)) - _TOKENS_PER_CUT for part in slices)
+        return any(count > tokens for count in itertools.accumulate(counts))
 
     def continuations(self, prompt: list[int], texts: Sequence[str]) -> tuple[list[int], list[list[int]]]:
         """The prompt's tokens that no text changes, and each text's, as spelled together with the prompt."""
@@ -88,6 +109,18 @@ class Codec:
             self._pieces[token] = piece
         return self._pieces[token]
 
+    def skips(self, token: int, *, special: bool) -> bool:
+        """Whether `decode` leaves a token out, as it does a special one or an id beyond the vocabulary."""
+        if (token, special) not in self._skipped:
+            self._skipped[token, special] = not self.decode([token, token], special=special)
+        return self._skipped[token, special]
+
+    def ends_inside_character(self, tokens: Sequence[int]) -> bool:
+        """Whether more tokens could complete the last character."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(b"".join(map(self.piece, tokens[-_CONTEXT_TOKENS:])))
+        return bool(decoder.getstate()[0])
+
     def _required(self) -> Any:
         if self._tokenizer is None:
             raise InputError("prompt is text, but this model's folder has no tokenizer; give token ids")
@@ -95,38 +128,54 @@ class Codec:
 
 
 class TextStream:
-    """Decodes a reply as it grows. Each piece ends on a whole character, and before any stop string."""
+    """Decodes a reply as it grows. Each piece ends on a whole character, and before any stop string.
+
+    Only a window of the last tokens is decoded, so a token costs the same whatever came before it.
+    """
 
     def __init__(
         self, codec: Codec, stops: Sequence[str] = (), after: Sequence[int] = (), *, special: bool = False
     ) -> None:
-        self._decode, self._stops = partial(codec.decode, special=special), stops
+        self._codec, self._special, self._stops = codec, special, stops
+        self._decode = partial(codec.decode, special=special)
         # How a token reads depends on those before it, so the last ones that were read stay in the window.
         self._window = list(after[-_CONTEXT_TOKENS:])
         if self._decode(self._window).endswith(_BROKEN):
             self._window = []
         self._read = len(self._window)
+        self._read_chars = len(self._decode(self._window))
+        """How much of the window's text has been taken."""
         self._held = ""
         self.decoded_chars = 0
         self.stopped = False
 
     def add(self, token: int) -> str:
+        if self._codec.skips(token, special=self._special):
+            return ""
         self._window.append(token)
-        return self._release(last=False)
+        new = self._unread()
+        if new.endswith(_BROKEN) and self._codec.ends_inside_character(self._window):
+            # The whole characters before the broken one may already hold a stop string.
+            if any(stop in self._held + new.rstrip(_BROKEN) for stop in self._stops):
+                return self._release(new.rstrip(_BROKEN))
+            if len(self._window) - self._read < _MOST_UNREAD_TOKENS:
+                return ""
+            # Token after token ends inside a character. All but the last character are settled.
+            del self._window[:-_CONTEXT_TOKENS]
+            self._read, self._read_chars = 0, len(self._decode(self._window)) - 1
+            return self._release(new[:-1])
+        if new or len(self._window) - self._read >= _MOST_UNREAD_TOKENS:
+            del self._window[: self._read]
+            self._read, self._read_chars = len(self._window), len(self._decode(self._window))
+        return self._release(new)
 
     def end(self) -> str:
-        return "" if self.stopped else self._release(last=True)
+        return "" if self.stopped else self._release(self._unread(), last=True)
 
-    def _release(self, *, last: bool) -> str:
-        new = self._decode(self._window)[len(self._decode(self._window[: self._read])) :]
-        if new.endswith(_BROKEN) and not last:
-            # The whole characters before the broken one may already hold a stop string.
-            new = new.rstrip(_BROKEN)
-            if not any(stop in self._held + new for stop in self._stops):
-                return ""
-        if new:
-            del self._window[: self._read]
-            self._read = len(self._window)
+    def _unread(self) -> str:
+        return self._decode(self._window)[self._read_chars :]
+
+    def _release(self, new: str, *, last: bool = False) -> str:
         self.decoded_chars += len(new)
         text = self._held + new
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:

@@ -1,7 +1,9 @@
 """The routes."""
 
 import asyncio
+import reprlib
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -11,18 +13,20 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import Body, CloseSession, Evict, Pin, Prefetch
+from hicache.engine.server.apis.protocol import AnyBody, CloseSession, Command, Evict, Pin, Prefetch
 from hicache.engine.server.guard import Guard
 from hicache.engine.server.prefill import Prefill
 from hicache.engine.server.router import Chat, Completion, add_discovery
 from hicache.engine.server.service import Service
-from hicache.engine.server.transport import GeneratedResponse, read_body
+from hicache.engine.server.transport import BodyClaims, GeneratedResponse, Sender, read_body
 
 FLUSH_TIMEOUT_S = 5.0
 
 
 def create_app(service: Service, *, api_key: str | None, host: str) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    # FastAPI would export paths and errors, which hold clients' text, if any package set up OpenTelemetry.
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
+    app.add_middleware(BodyClaims, quota=service.admission.bodies)
     app.add_middleware(Guard, api_key=api_key, host=host)
     _add_errors(app, service)
     _add_openai(app, service)
@@ -49,8 +53,11 @@ def _add_openai(app: FastAPI, service: Service) -> None:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "hicache"}
     card["max_model_len"] = service.max_length
 
-    def respond(request: Request, body: Completion | Chat) -> Response:
-        items = service.complete(body, request.client.host if request.client else "")
+    async def respond(request: Request, kind: type[Completion | Chat]) -> Response:
+        # Some clients add arguments such as `api-version`. But a salt that was passed over would share pages.
+        _refuse_query(name for name in request.query_params if "salt" in name.lower())
+        body, sender = await read_body(request, kind, service.workers)
+        items = service.complete(body, sender)
         return GeneratedResponse(items, stream=body.stream, count=service.metrics.count)
 
     @app.get("/v1/models")
@@ -64,15 +71,19 @@ def _add_openai(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return respond(request, await read_body(request, Completion))
+        return await respond(request, Completion)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return respond(request, await read_body(request, Chat))
+        return await respond(request, Chat)
 
 
 def _add_control(app: FastAPI, service: Service) -> None:
     loop, cache = service.loop, service.cache
+
+    async def read_command(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, Sender]:
+        _refuse_query(request.query_params)
+        return await read_body(request, kind, service.workers)
 
     def read_stats() -> dict[str, Any]:
         cache.poll()
@@ -92,10 +103,11 @@ def _add_control(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        # After the engine's death, its last figures stay.
+        # While the engine is dead or hung, its last figures stay.
         with suppress(ApiError):
             service.metrics.stats = await loop.call(read_stats)
-        text = service.metrics.render(healthy=not loop.failure, open_requests=service.open_requests)
+        healthy = not (loop.failure or loop.hang)
+        text = service.metrics.render(healthy=healthy, open_requests=service.open_requests)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/cache")
@@ -104,7 +116,7 @@ def _add_control(app: FastAPI, service: Service) -> None:
 
     @app.post("/cache/evict")
     async def evict(request: Request) -> dict[str, Any]:
-        body = await read_body(request, Evict)
+        body, _ = await read_command(request, Evict)
         deadline = time.monotonic() + FLUSH_TIMEOUT_S
         tiers = [tier for tier in ("device", "host") if tier in body.tiers]
         for tier in tiers:
@@ -114,27 +126,35 @@ def _add_control(app: FastAPI, service: Service) -> None:
 
     @app.post("/cache/clear")
     async def clear(request: Request) -> dict[str, Any]:
-        await read_body(request, Body)
+        await read_command(request, Command)
         await loop.call(cache.clear)
         service.sessions.clear()
         return {"cleared": True, "flushed": await flush(time.monotonic() + FLUSH_TIMEOUT_S)}
 
     @app.post("/cache/prefetch")
     async def prefetch(request: Request) -> dict[str, Any]:
-        await service.hint(await read_body(request, Prefetch), cache.prefetch)
+        body, sender = await read_command(request, Prefetch)
+        await service.hint(body, sender, cache.prefetch)
         return {"prefetching": True}
 
     @app.post("/cache/prefill")
     async def prefill(request: Request) -> Response:
-        events = service.prefill(await read_body(request, Prefill))
+        events = service.prefill(*await read_command(request, Prefill))
         return GeneratedResponse(events, stream=True, count=service.metrics.count)
 
     @app.post("/cache/pin")
     async def pin(request: Request) -> dict[str, Any]:
-        body = await read_body(request, Pin)
-        await service.hint(body, partial(cache.pin, ttl_s=body.ttl_s))
+        body, sender = await read_command(request, Pin)
+        await service.hint(body, sender, partial(cache.pin, ttl_s=body.ttl_s))
         return {"pinned": True}
 
     @app.post("/cache/close_session")
     async def close_session(request: Request) -> dict[str, Any]:
-        return {"closed": await service.close_session(await read_body(request, CloseSession))}
+        body, _ = await read_command(request, CloseSession)
+        return {"closed": await service.close_session(body)}
+
+
+def _refuse_query(names: Iterable[str]) -> None:
+    for name in names:
+        message = f"the URL has the argument {reprlib.repr(name)}, but only the body is read; leave it out"
+        raise ApiError(400, message, name[:128], "unsupported_parameter")

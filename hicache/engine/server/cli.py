@@ -1,5 +1,6 @@
 """The hicache-serve program."""
 
+import gc
 import signal
 import sys
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from hicache import InputError
 from hicache.engine import Engine, load_model
 from hicache.engine.decoding.speculation import MOST_GUESSES
 from hicache.engine.options import Options, new_program, run_program, shared_flags
+from hicache.engine.server.limits.watchdog import STEP_TIMEOUT_S
 from hicache.engine.server.recorder import TraceRecorder
 
 program = new_program()
@@ -32,11 +34,17 @@ def serve(
         str | None, Option(envvar="HICACHE_API_KEY", help="Guards every route but /health.")
     ] = None,
     max_requests: Annotated[
-        int, Option(min=1, metavar="N", help="The most requests that run or wait. More get a 429.")
+        int,
+        Option(
+            min=1, metavar="N", help="The most requests that run or wait. One client gets most, but not all."
+        ),
     ] = 1024,
     shutdown_timeout: Annotated[
         int, Option(min=0, metavar="SECONDS", help="How long open requests may go on after SIGTERM.")
     ] = 20,
+    step_timeout: Annotated[
+        int, Option(min=1, metavar="SECONDS", help="How long one step may compute before /health fails.")
+    ] = STEP_TIMEOUT_S,
     record_trace: Annotated[
         Path | None, Option(metavar="FILE", help="Append each request, as hashes, for hicache-bench replay.")
     ] = None,
@@ -128,7 +136,10 @@ def serve(
             app = create_app(service, api_key=api_key, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.
             sys.setswitchinterval(0.0005)
-            Server(app, service, shutdown_timeout).run([listener])
+            # A full collection stops every thread, and need not go through all that the imports made.
+            gc.collect()
+            gc.freeze()
+            Server(app, service, shutdown_timeout, step_timeout).run([listener])
 
 
 def _patient_policy(options: Options) -> str:

@@ -3,40 +3,40 @@
 import asyncio
 import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from hicache import InputError
 from hicache.engine import Model
-from hicache.engine.decoding.grammar.grammars import MAX_COMPILING, GrammarCache
+from hicache.engine.decoding.grammar.grammars import MAX_COMPILING, GrammarCache, Key, key_of
 from hicache.engine.decoding.grammar.matcher import Grammar
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.protocol import Chat, Completion, NamedTool
+from hicache.engine.server.limits.quota import Client
 
 TURN_TIMEOUT_S = 60.0
+_MOST_FOR_CLIENT = MAX_COMPILING // 2
+_MOST_FOR_ADDRESS = MAX_COMPILING - 1
 
 
 class Constraints:
     def __init__(self, model: Model) -> None:
         self._grammars = GrammarCache(model)
-        self._compiling: dict[asyncio.Future[Grammar], str] = {}
+        self._compiling: dict[asyncio.Future[Grammar], Client] = {}
         """Whose each one is. A client that leaves does not get its turn back early."""
 
-    async def grammar(self, body: Completion | Chat, client: str) -> Grammar | None:
-        if (wanted := _wanted(body)) is None:
-            return None
-        try:
-            return await self._compile(*wanted, client)
-        except InputError as error:
-            message = re.sub(r"^schema\b", "response_format.json_schema.schema", str(error))
-            raise ApiError(400, message, "tools" if message.startswith("tools") else body.forms[0]) from None
+    async def grammar(self, body: Completion | Chat, key: Key, client: Client) -> Grammar:
+        with _refusing(body):
+            return await self._compile(key, client)
 
-    async def _compile(self, kind: str, source: Any, client: str) -> Grammar:
+    async def _compile(self, key: Key, client: Client) -> Grammar:
         deadline, compiling = time.monotonic() + TURN_TIMEOUT_S, self._compiling
-        while (new := not self._grammars.knows(kind, source)) and not self._has_turn(client):
+        while (new := not self._grammars.knows(key)) and not self._has_turn(client):
             timeout = deadline - time.monotonic()
             if not (await asyncio.wait(compiling, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]:
                 raise ApiError(429, "other grammars are still compiling; try again later")
-        future = asyncio.wrap_future(self._grammars.submit(kind, source))
+        future = asyncio.wrap_future(self._grammars.submit_key(key))
         future.add_done_callback(self._forget)
         if new:
             compiling[future] = client
@@ -45,13 +45,32 @@ class Constraints:
             raise InputError(str(error))  # Raising the cached error itself would keep every request's frames.
         return future.result()
 
-    def _has_turn(self, client: str) -> bool:
+    def _has_turn(self, client: Client) -> bool:
         clients = list(self._compiling.values())
-        return len(clients) < MAX_COMPILING and clients.count(client) < MAX_COMPILING // 2
+        return (
+            len(clients) < MAX_COMPILING
+            and clients.count(client) < _MOST_FOR_CLIENT
+            and sum(other.address == client.address for other in clients) < _MOST_FOR_ADDRESS
+        )
 
     def _forget(self, future: asyncio.Future[Grammar]) -> None:
         self._compiling.pop(future, None)
         future.exception()  # asyncio logs an error that nobody took, and this one quotes a client's text.
+
+
+def grammar_key(body: Completion | Chat) -> Key | None:
+    """What a request's grammar is known by, if it has one. It takes long for a large source."""
+    with _refusing(body):
+        return key_of(*wanted) if (wanted := _wanted(body)) else None
+
+
+@contextmanager
+def _refusing(body: Completion | Chat) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        message = re.sub(r"^schema\b", "response_format.json_schema.schema", str(error))
+        raise ApiError(400, message, "tools" if message.startswith("tools") else body.forms[0]) from None
 
 
 def _wanted(body: Completion | Chat) -> tuple[str, Any] | None:

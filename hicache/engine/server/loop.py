@@ -1,13 +1,15 @@
 """The engine's thread, and the only way to reach it.
 
 That thread alone touches the engine and the cache. Others post work, which runs between two steps. It never
-waits for a client: outputs go into unbounded queues, which `max_tokens` bounds.
+waits for a client: outputs go into queues, and a request whose queue outgrows its claim on memory fails.
 """
 
 import asyncio
 import logging
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -16,6 +18,9 @@ from typing import Any, TypeAlias, TypeVar
 from hicache import HiCache
 from hicache.engine import Engine, Output, Request
 from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.limits import watchdog
+from hicache.engine.server.limits.admission import OUTPUT_BYTES, logprob_bytes
+from hicache.engine.server.limits.quota import Claim
 
 CALL_TIMEOUT_S = 30.0
 _IDLE_POLL_S = 0.02
@@ -28,15 +33,39 @@ News: TypeAlias = tuple[int, Output] | ApiError
 class Submission:
     """The engine requests of one HTTP request."""
 
-    def __init__(self) -> None:
-        self.news: asyncio.Queue[News] = asyncio.Queue()
+    def __init__(self, requests: Sequence[Request], memory: Claim) -> None:
+        self.requests = requests
+        """Emptied when the client leaves, so that the engine need not add them just to abort them."""
         self.ids: list[int] = []
+        self._news: asyncio.Queue[News] = asyncio.Queue()
+        self._memory = memory
+        self._open = True
+
+    def put(self, index: int, output: Output) -> None:
+        if self._open:
+            try:
+                self._memory.add(OUTPUT_BYTES + logprob_bytes(output.logprobs))
+            except ApiError as error:
+                self.close()
+                self.fail(error)
+            else:
+                self._news.put_nowait((index, output))
+
+    def fail(self, error: ApiError) -> None:
+        self._news.put_nowait(error)
+
+    def close(self) -> None:
+        """Drop the outputs that wait, and all that come later."""
+        self._open, self.requests = False, ()
+        while not self._news.empty():
+            self._news.get_nowait()
 
     async def next(self) -> tuple[int, Output]:
-        """The next output, and the index of its request."""
-        news = await self.news.get()
+        """The next output, and the index of its request. Its log-probabilities stay on the claim."""
+        news = await self._news.get()
         if isinstance(news, ApiError):
-            raise ApiError(news.status, str(news))
+            raise ApiError(news.status, str(news), news.param, news.code)
+        self._memory.add(-OUTPUT_BYTES)
         return news
 
 
@@ -50,17 +79,33 @@ class EngineLoop:
         self._ended = asyncio.Event()
         self.failure: str | None = None
         """Why no more requests are served."""
+        self.hang: str | None = None
+        """Why none are taken for now."""
+        self._beats = 0
 
     def start(self) -> None:
         self._events = asyncio.get_running_loop()
         self._thread.start()
+        self._cpu_s = watchdog.processor_clock(self._thread)
+
+    def watch(self, dog: watchdog.Watchdog) -> None:
+        """From now on, refuse work while the thread hangs. Open requests wait, since it may come back."""
+        if self.failure:
+            return
+        hung, self.hang = self.hang, dog.look(self._beats, self._cpu_s())
+        if self.hang and not hung:
+            stack = traceback.format_stack(sys._current_frames().get(self._thread.ident or 0))
+            log.error("Refusing requests, because %s. Its thread is at:\n%s", self.hang, "".join(stack))
+        elif hung and not self.hang:
+            log.info("The engine runs again")
+        self._events.call_later(watchdog.LOOK_S, self.watch, dog)
 
     def end(self, reason: str) -> None:
         """Stop stepping, and tell every open request why."""
         self.failure = self.failure or reason
         self._ended.set()
         for submission in self._submissions:
-            submission.news.put_nowait(ApiError(503, self.failure))
+            submission.fail(ApiError(503, self.failure))
 
     def join(self, timeout_s: float) -> bool:
         """Stop for good, and return whether the thread has let go of the engine and the cache."""
@@ -70,8 +115,8 @@ class EngineLoop:
         return not self._thread.is_alive()
 
     def check(self) -> None:
-        if self.failure:
-            raise ApiError(503, self.failure)
+        if reason := self.failure or self.hang:
+            raise ApiError(503, reason)
 
     async def call(self, work: Callable[[], Result]) -> Result:
         """Run `work` between two steps."""
@@ -98,15 +143,16 @@ class EngineLoop:
         raise ApiError(503, self.failure or f"the engine did not answer in {CALL_TIMEOUT_S:g} s; try again")
 
     @contextmanager
-    def submit(self, requests: Sequence[Request]) -> Iterator[Submission]:
+    def submit(self, requests: Sequence[Request], memory: Claim) -> Iterator[Submission]:
         """Run checked requests. Leaving the block, in any way, frees all that they hold."""
         self.check()
-        submission = Submission()
+        submission = Submission(requests, memory)
         self._submissions.add(submission)
-        self._inbox.put(lambda: self._add(submission, requests))
+        self._inbox.put(lambda: self._add(submission))
         try:
             yield submission
         finally:
+            submission.close()
             self._submissions.discard(submission)
             self._inbox.put(lambda: self._remove(submission))
 
@@ -119,14 +165,15 @@ class EngineLoop:
             del self._owners[id_]
             self._engine.abort(id_)
 
-    def _add(self, submission: Submission, requests: Sequence[Request]) -> None:
-        for index, request in enumerate(requests):
+    def _add(self, submission: Submission) -> None:
+        for index, request in enumerate(submission.requests):
             submission.ids.append(self._engine.add(request))
             self._owners[submission.ids[-1]] = submission, index
 
     def _run(self) -> None:
         try:
             while not self.failure:
+                self._beats += 1
                 with suppress(queue.Empty):
                     if not self._engine.busy:
                         self._cache.poll()
@@ -146,11 +193,11 @@ class EngineLoop:
         news = []
         for output in self._engine.step():
             submission, index = self._owners[output.id]
-            news.append((submission, (index, output)))
+            news.append((submission, index, output))
         if news and not self.failure:
             self._events.call_soon_threadsafe(_deliver, news)
 
 
-def _deliver(news: list[tuple[Submission, tuple[int, Output]]]) -> None:
-    for submission, item in news:
-        submission.news.put_nowait(item)
+def _deliver(news: list[tuple[Submission, int, Output]]) -> None:
+    for submission, index, output in news:
+        submission.put(index, output)

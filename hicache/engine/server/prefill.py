@@ -20,7 +20,8 @@ import httpx
 from hicache import HiCache, Hit, InputError
 from hicache.engine import Request
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import Addressed, Label, WithPrompts
+from hicache.engine.server.apis.protocol import Addressed, Command, Label, WithPrompts
+from hicache.engine.server.limits.quota import Claim
 from hicache.engine.server.loop import EngineLoop
 
 _BEAT_S = 0.1
@@ -33,7 +34,7 @@ _WRITES_POLL_S = 0.002
 log = logging.getLogger("hicache.serve")
 
 
-class Prefill(Addressed, WithPrompts):
+class Prefill(Command, Addressed, WithPrompts):
     prompt: list[Any]
     identity: Label
     page_size: int
@@ -41,7 +42,7 @@ class Prefill(Addressed, WithPrompts):
 
 
 async def compute_into_store(
-    body: Prefill, requests: Sequence[Request], loop: EngineLoop, cache: HiCache
+    body: Prefill, requests: Sequence[Request], memory: Claim, loop: EngineLoop, cache: HiCache
 ) -> AsyncGenerator[dict[str, Any], None]:
     """The prefill server's side. Yields a sign of life at every beat, and last that the pages are stored."""
     for name, own in (("identity", cache.spec.identity), ("page_size", cache.page_size)):
@@ -52,7 +53,7 @@ async def compute_into_store(
         raise ApiError(409, "this server has no store; give both servers the same --store")
 
     async def compute() -> None:
-        with loop.submit(requests) as submission:
+        with loop.submit(requests, memory) as submission:
             for _ in requests:
                 if error := (await submission.next())[1].error:
                     raise ApiError(500, f"this request failed: {error}")
@@ -60,8 +61,11 @@ async def compute_into_store(
             async with asyncio.timeout(_WRITES_S):
                 for request in requests:
                     written = await loop.call(partial(cache.save, request.prompt, salt=request.salt))
+                    pause_s = _WRITES_POLL_S
                     while not await loop.call(written):
-                        await asyncio.sleep(_WRITES_POLL_S)
+                        await asyncio.sleep(pause_s)
+                        # Behind a slow store, many requests that ask so often would crowd out the steps.
+                        pause_s = min(_BEAT_S, 1.1 * pause_s)
         # Not asked before the work, since only trying shows that a store is back.
         if not await loop.call(partial(_store_is_up, cache)):
             raise ApiError(503, "this server's store is down")

@@ -5,12 +5,16 @@ import ipaddress
 import logging
 import os
 import socket
+from functools import partial
 from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from hicache import InputError
+from hicache.engine.server.limits import heap
+from hicache.engine.server.limits.connections import IDLE_TIMEOUT_S, Connection, Connections
+from hicache.engine.server.limits.watchdog import STEP_TIMEOUT_S, Watchdog
 from hicache.engine.server.service import Service
 from hicache.sizes import format_bytes
 from hicache.tiers.stores import redact
@@ -24,6 +28,8 @@ log = logging.getLogger("hicache.serve")
 def start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("hicache").setLevel(logging.INFO)
+    # uvicorn warns of each invalid request, with which a client could fill the log's disk.
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
 
 
 def log_tiers(stats: dict[str, Any], store_url: str | None) -> None:
@@ -61,25 +67,34 @@ def bind(host: str, port: int, *, guarded: bool) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, service: Service, shutdown_timeout_s: float) -> None:
+    def __init__(
+        self, app: FastAPI, service: Service, shutdown_timeout_s: float, step_timeout_s: int = STEP_TIMEOUT_S
+    ) -> None:
+        self.connections = Connections(service.admission.max_requests)
+        # Whatever uvicorn would choose by what is installed, or by the environment, is named here.
         config = uvicorn.Config(
             app,
+            http=partial(Connection, self.connections),  # type: ignore[arg-type]
+            workers=1,
+            backlog=self.connections.backlog,
             lifespan="off",
             ws="none",
             log_config=None,
             # A path can hold a client's secrets, and a forwarded address is whatever a client says.
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=75,
+            timeout_keep_alive=IDLE_TIMEOUT_S,
             timeout_graceful_shutdown=int(shutdown_timeout_s) + _LAST_WORDS_S,
         )
         super().__init__(config)
         self._service, self._shutdown_timeout_s = service, shutdown_timeout_s
+        self._watchdog = Watchdog(step_timeout_s)
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         """Serve until a signal. Afterwards, the engine and the cache are the caller's again."""
         try:
-            super().run(sockets)
+            with heap.trimming(), asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(self.serve(sockets))
         finally:
             if not self._service.loop.join(_LAST_STEP_S):
                 log.error("The engine is stuck in a step; leaving without closing the cache")
@@ -87,6 +102,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.loop.start()
+        self._service.loop.watch(self._watchdog)
         await super().startup(sockets)
         for host, port, *_ in (listener.getsockname() for listener in sockets or ()):
             log.info(

@@ -1,11 +1,9 @@
 """Serves one completion: admits it, tokenizes it off both the event loop and the engine's thread, runs it."""
 
-import asyncio
 import hashlib
 import json
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +13,7 @@ from typing import Any, TypeVar
 from hicache import HiCache, InputError
 from hicache.engine import Engine, Model, Output, Request
 from hicache.engine.decoding.text import Codec
-from hicache.engine.server.apis.choices import Choice, Piece
+from hicache.engine.server.apis.choices import Choice, Piece, echo
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.protocol import (
     MAX_CHOICES,
@@ -30,13 +28,19 @@ from hicache.engine.server.apis.protocol import (
 from hicache.engine.server.apis.replies import ChatReply, CompletionReply
 from hicache.engine.server.apis.usage import Sessions, usage
 from hicache.engine.server.chat.tools import CallStream, Template
-from hicache.engine.server.constraints import Constraints
+from hicache.engine.server.constraints import Constraints, grammar_key
+from hicache.engine.server.limits.admission import Admission, logprob_bytes
+from hicache.engine.server.limits.quota import Claim, Client
+from hicache.engine.server.limits.workers import Workers
 from hicache.engine.server.loop import EngineLoop
 from hicache.engine.server.metrics import Metrics
 from hicache.engine.server.prefill import Prefill, PrefillClient, compute_into_store
 from hicache.engine.server.recorder import TraceRecorder
+from hicache.engine.server.transport import Sender
 
 _DEFAULT_MAX_TOKENS = 16
+# Echoing a token takes about as long as tokenizing so many bytes.
+_ECHO_BYTES_PER_TOKEN = 32
 
 Result = TypeVar("Result")
 
@@ -58,35 +62,43 @@ class Service:
         self.metrics = Metrics()
         self.sessions = Sessions()
         self.max_length = engine.max_length
-        self.open_requests = 0
-        self._max_requests, self._context_length = max_requests, model.context_length
+        self.admission, self.workers = Admission(max_requests), Workers()
+        self._context_length = model.context_length
         self._recorder, self._require_salt = recorder, require_salt
         self.remote = prefill
         self._codec, self._end_tokens = Codec(model.tokenizer), model.eos_token_ids
         self._template, self._constraints = Template(self._codec), Constraints(model)
-        # Two threads, so that one long text does not hold up the short ones.
-        self._tokenizing = ThreadPoolExecutor(2, "hicache-tokenizer")
+
+    @property
+    def open_requests(self) -> int:
+        return self.admission.open_requests
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.name, PurePath(self.name).name):
             message = f"model is {name[:128]!r}, but this server has only {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def hint(self, body: Prefetch, tell: Callable[..., None]) -> None:
+    async def hint(self, body: Prefetch, sender: Sender, tell: Callable[..., None]) -> None:
         """Call `tell(tokens, salt=...)` for each prompt, on the engine's thread."""
-        with self._admit(body, 1):
-            requests = await self._tokenize(lambda: [self._checked(body, p) for p in self._prompts(body)])
+        client = Client(sender.address, body.client_name)
+        with self._admit(body, client, 1):
+            requests = await self._work(
+                client, sender.body_bytes, lambda: [self._checked(body, p) for p in self._prompts(body)]
+            )
             for request in requests:
                 with _refusing():
                     await self.loop.call(partial(tell, request.prompt, salt=request.salt))
 
-    async def prefill(self, body: Prefill) -> AsyncGenerator[dict[str, Any], None]:
+    async def prefill(self, body: Prefill, sender: Sender) -> AsyncGenerator[dict[str, Any], None]:
         """Compute prompts into the store, for a decode server."""
-        with self._admit(body, len(body.prompt)):
-            requests = await self._tokenize(
-                lambda: [self._checked(body, p, client=body.user) for p in self._prompts(body)]
+        client = Client(sender.address, body.client_name)
+        with self._admit(body, client, len(body.prompt)) as memory:
+            requests = await self._work(
+                client,
+                sender.body_bytes,
+                lambda: [self._checked(body, p, client=body.user) for p in self._prompts(body)],
             )
-            async with aclosing(compute_into_store(body, requests, self.loop, self.cache)) as events:
+            async with aclosing(compute_into_store(body, requests, memory, self.loop, self.cache)) as events:
                 async for event in events:
                     yield event
 
@@ -94,15 +106,17 @@ class Service:
         self.check_model(body.model)
         return await self.loop.call(partial(self.cache.close_session, _session_name(body)))
 
-    async def complete(self, body: Completion | Chat, address: str) -> AsyncGenerator[dict[str, Any], None]:
+    async def complete(self, body: Completion | Chat, sender: Sender) -> AsyncGenerator[dict[str, Any], None]:
         """Yield the whole reply or, for a stream, its events. Closing this aborts the request."""
         arrived = time.perf_counter()
         chat = isinstance(body, Chat)
         each = body.choices_per_prompt
-        with self._admit(body, each * (1 if isinstance(body, Chat) else len(body.prompt))):
-            requests = await self._tokenize(lambda: self._requests(body, address))
-            if grammar := await self._constraints.grammar(body, requests[0].client):
-                requests = [replace(request, grammar=grammar) for request in requests]
+        client = Client(sender.address, body.client_name)
+        echoed = body.prompt if isinstance(body, Completion) and body.echo else None
+        with self._admit(body, client, each * (1 if isinstance(body, Chat) else len(body.prompt))) as memory:
+            requests = await self._prepare(body, client, sender.body_bytes)
+            if echoed:
+                self.admission.reserve_echo(memory, requests)
             choices = [self._choice(body, request) for request in requests for _ in range(each)]
             scored = requests[0].logprobs is not None
             reply = (ChatReply if chat else CompletionReply)(
@@ -110,7 +124,9 @@ class Service:
             )
             sent = await self.remote.send(requests, self.loop, self.cache) if self.remote else {}
             pieces, left = [Piece() for _ in choices], len(choices)
-            with self._recording(choices), self.loop.submit(requests) as submission:
+            echoes: dict[int, Piece] = {}
+            piece_bytes = [0] * len(choices)
+            with self._recording(choices), self.loop.submit(requests, memory) as submission:
                 while left:
                     number, output = await submission.next()
                     index = number * each + output.index
@@ -123,10 +139,13 @@ class Service:
                     first = choice.hit is None
                     if first:
                         self.metrics.first_token.observe(time.perf_counter() - arrived)
-                        if isinstance(body, Completion) and body.echo:
-                            echo = partial(choice.echo, body.prompt[number], output.prompt_logprobs)
-                            piece.extend(await self._tokenize(echo))
+                        if echoed:
+                            if number not in echoes:
+                                echoes[number] = await self._echo(client, echoed[number], choice, output)
+                            choice.follow(echoes[number])
+                            piece.extend(echoes[number])
                     piece.extend(choice.add(output))
+                    piece_bytes[index] += logprob_bytes(output.logprobs)
                     if body.score_choices:
                         # Its tokens may begin with the end of the prompt.
                         piece.text, piece.finish_reason = body.score_choices[output.index], "stop"
@@ -136,12 +155,29 @@ class Service:
                     if body.stream and (first or piece.text or piece.calls or choice.finished):
                         pieces[index] = Piece()
                         yield reply.event(index, piece)
-            counts = usage(choices, each, self._divergence(body, address, choices[0]), self.cache.page_size)
+                        memory.add(-piece_bytes[index])
+                        piece_bytes[index] = 0
+            diverged_at = self._divergence(body, sender.address, choices[0])
+            counts = usage(choices, each, diverged_at, self.cache.page_size)
             self.metrics.duration.observe(time.perf_counter() - arrived)
             if not body.stream:
                 yield reply.whole(pieces, counts)
             elif body.stream_options.include_usage:
                 yield reply.usage_event(counts)
+
+    async def _prepare(self, body: Completion | Chat, client: Client, body_bytes: int) -> list[Request]:
+        requests, key = await self._work(
+            client, body_bytes, lambda: (self._requests(body, client.address), grammar_key(body))
+        )
+        if key is None:
+            return requests
+        grammar = await self._constraints.grammar(body, key, client)
+        return [replace(request, grammar=grammar) for request in requests]
+
+    async def _echo(self, client: Client, given: Prompt, choice: Choice, output: Output) -> Piece:
+        prompt = choice.request.prompt
+        work = partial(echo, self._codec, given, prompt, output.prompt_logprobs)
+        return await self._work(client, len(prompt) * _ECHO_BYTES_PER_TOKEN, work)
 
     def _choice(self, body: Completion | Chat, request: Request) -> Choice:
         calls, continues = None, True
@@ -159,7 +195,8 @@ class Service:
         )
 
     @contextmanager
-    def _admit(self, body: Addressed, count: int) -> Iterator[None]:
+    def _admit(self, body: Addressed, client: Client, count: int) -> Iterator[Claim]:
+        """Hold `count` places in the queue. Yields the claim on memory for the reply."""
         self.loop.check()
         self.check_model(body.model)
         if self._require_salt and not body.cache_salt:
@@ -167,16 +204,10 @@ class Service:
             raise ApiError(
                 400, f"cache_salt is missing, and this server requires one; {way_out}", "cache_salt"
             )
-        if count > (most := min(MAX_CHOICES, self._max_requests)):
+        if count > (most := min(MAX_CHOICES, self.admission.max_requests)):
             raise ApiError(400, f"n times the number of prompts is {count}; it must be at most {most}", "n")
-        if self.open_requests + count > self._max_requests:
-            message = f"the queue is full, at {self._max_requests} requests (--max-requests); try again later"
-            raise ApiError(429, message, code="queue_full")
-        self.open_requests += count
-        try:
-            yield
-        finally:
-            self.open_requests -= count
+        with self.admission.admit(client, count), self.admission.replies.claim(client) as memory:
+            yield memory
 
     @contextmanager
     def _recording(self, choices: list[Choice]) -> Iterator[None]:
@@ -196,9 +227,9 @@ class Service:
                         session=request.session,
                     )
 
-    async def _tokenize(self, work: Callable[[], Result]) -> Result:
+    async def _work(self, client: Client, size_bytes: int, work: Callable[[], Result]) -> Result:
         with _refusing():
-            return await asyncio.wrap_future(self._tokenizing.submit(work))
+            return await self.workers.run(client, size_bytes, work)
 
     def _requests(self, body: Completion | Chat, address: str) -> list[Request]:
         if isinstance(body, Chat):
@@ -223,7 +254,7 @@ class Service:
                 top_k=max(0, body.top_k),
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
-                client=body.user or body.cache_salt or address,
+                client=body.client_name or address,
                 session=_session_name(body) if body.session_id else None,
             )
             requests.append(request)
@@ -261,7 +292,7 @@ class Service:
         for prompt in prompts:
             if not isinstance(prompt, str):
                 yield prompt
-            elif len(prompt) > self.max_length * self._codec.longest_token_chars:
+            elif self._codec.exceeds(prompt, self.max_length):
                 raise self._too_long(body, f"{len(prompt):,} characters", 0, fits=False)
             else:
                 yield self._codec.encode(prompt, rendered=bool(messages))

@@ -1,44 +1,90 @@
-"""Bytes in and out of one HTTP exchange, bounded in size and in time."""
+"""The bodies of one HTTP exchange: the request's, bounded in size and in time, and the response's."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
-from typing import Any
+from contextlib import aclosing
+from functools import partial
+from typing import Any, NamedTuple
 
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hicache.engine.server.apis.encoding import json_parts
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import MAX_BODY_BYTES, AnyBody, parse
+from hicache.engine.server.apis.protocol import MAX_BODY_BYTES, AnyBody, count_nodes, parse
+from hicache.engine.server.limits.quota import Claim, Client, Quota
+from hicache.engine.server.limits.workers import LARGE_BYTES, Workers
 
 READ_TIMEOUT_S = 60.0
-WRITE_TIMEOUT_S = 10.0
+# A connection has a fixed time to take each write, so a write's size sets the least rate of reading.
+_WRITE_BYTES = 64 << 10
+# A response up to this size is sent with its length, and a larger one in chunks.
+_WHOLE_BYTES = 1 << 20
+_NODE_BYTES = 64
+_CLAIM = "hicache.body"
 
 
-async def read_body(request: Request, kind: type[AnyBody]) -> AnyBody:
-    too_large = ApiError(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes; send less")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+class Sender(NamedTuple):
+    """What the connection, and not the body, says about a request."""
+
+    address: str = ""
+    body_bytes: int = 0
+
+
+class BodyClaims:
+    """A request keeps its body until its response has ended, and so is charged for it until then."""
+
+    def __init__(self, app: ASGIApp, *, quota: Quota) -> None:
+        self._app, self._quota = app, quota
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._quota.claim(Client(_address(scope))) as scope[_CLAIM]:
+            await self._app(scope, receive, send)
+
+
+async def read_body(request: Request, kind: type[AnyBody], workers: Workers) -> tuple[AnyBody, Sender]:
+    claim, address = request.scope[_CLAIM], _address(request.scope)
+    data = await _receive(request, claim)
+    work = partial(_parse, kind, data)
+    body, nodes = await workers.run(Client(address), len(data), work) if len(data) > LARGE_BYTES else work()
+    claim.move(Client(address, body.client_name), len(data) + nodes * _NODE_BYTES)
+    return body, Sender(address, len(data))
+
+
+async def _receive(request: Request, claim: Claim) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
     try:
-        async with asyncio.timeout(READ_TIMEOUT_S):
-            async for piece in request.stream():
+        async with asyncio.timeout(READ_TIMEOUT_S), aclosing(request.stream()) as pieces:
+            async for piece in pieces:
+                _check_size(len(data) + len(piece))
+                claim.add(len(piece))
                 data += piece
-                if len(data) > MAX_BODY_BYTES:
-                    raise too_large
+        return bytes(data)
     except (TimeoutError, ClientDisconnect):
         raise ApiError(408, f"the whole body did not arrive within {READ_TIMEOUT_S:g} s") from None
-    return parse(kind, bytes(data))
+    finally:
+        data.clear()  # An error's traceback may keep this frame for long.
 
 
-class _Stalled(Exception):
-    """The client has stopped reading."""
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        limit = f"over the limit of {MAX_BODY_BYTES:,} bytes"
+        raise ApiError(413, f"the body has {size_bytes:,} bytes or more, which is {limit}; send less")
+
+
+def _parse(kind: type[AnyBody], data: bytes) -> tuple[AnyBody, int]:
+    nodes = count_nodes(data)
+    return parse(kind, data), nodes
+
+
+def _address(scope: Scope) -> str:
+    return str(scope["client"][0]) if scope.get("client") else ""
 
 
 class GeneratedResponse(Response):
-    """Sends what a generator yields, and closes it as soon as the client leaves or stops reading.
+    """Sends what a generator yields, and closes it as soon as the connection ends.
 
     Nothing is sent before the first item, so that an error up to then has its own status.
     """
@@ -61,47 +107,76 @@ class GeneratedResponse(Response):
             leaving.cancel()
             answering.cancel()
             await asyncio.wait([answering])
-        outcome = "aborted"
-        if not answering.cancelled():
-            with suppress(_Stalled):
-                outcome = answering.result()
-        self._count(outcome)
+        self._count("aborted" if answering.cancelled() else answering.result())
 
     async def _answer(self, send: Send) -> str:
-        started, outcome = False, "ok"
-
-        async def write(data: bytes, *, more: bool = True) -> None:
-            nonlocal started
-            messages: list[Message] = [{"type": "http.response.body", "body": data, "more_body": more}]
-            if not started:
-                started = True
-                headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
-                if self._stream:
-                    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-                messages.insert(0, {"type": "http.response.start", "status": 200, "headers": headers})
-            try:
-                async with asyncio.timeout(WRITE_TIMEOUT_S):
-                    for message in messages:
-                        await send(message)
-            except TimeoutError:
-                raise _Stalled from None
-
         async with aclosing(self._items) as items:
+            first = await anext(items)
             if not self._stream:
-                await write(to_json(await anext(items)), more=False)
-                return outcome
+                await _send_whole(_Writer(send), first)
+                return "ok"
+            writer, outcome = _Writer(send), "ok"
+            await writer.start({"content-type": "text/event-stream", "cache-control": "no-cache"})
             try:
+                await _send_event(writer, first)
                 async for item in items:
-                    await write(_event(item))
+                    await _send_event(writer, item)
             except ApiError as error:
-                if not started:
-                    raise
                 outcome = "failed"
-                await write(_event(error.body()))
-        await write(b"data: [DONE]\n\n", more=False)
+                await _send_event(writer, error.body())
+        await writer.add(b"data: [DONE]\n\n")
+        await writer.flush(last=True)
         return outcome
 
 
-def _event(item: dict[str, Any]) -> bytes:
+class _Writer:
+    """Gathers a response's bytes. A `send` that need not wait lets nothing else run, so this gives way."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._since_pause = 0
+        self.started = False
+        self.pending = bytearray()
+
+    async def start(self, headers: dict[str, str]) -> None:
+        self.started = True
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+    async def add(self, data: bytes) -> None:
+        self.pending += data
+        self._since_pause += len(data)
+        if self.started and len(self.pending) > _WRITE_BYTES:
+            await self.flush()
+        if self._since_pause > _WRITE_BYTES:
+            self._since_pause = 0
+            await asyncio.sleep(0)
+
+    async def flush(self, *, last: bool = False) -> None:
+        while self.pending or last:
+            data = bytes(self.pending[:_WRITE_BYTES])
+            del self.pending[:_WRITE_BYTES]
+            more = bool(self.pending) or not last
+            await self._send({"type": "http.response.body", "body": data, "more_body": more})
+            if not more:
+                return
+
+
+async def _send_whole(writer: _Writer, item: dict[str, Any]) -> None:
+    headers = {"content-type": "application/json"}
+    for part in json_parts(item):
+        if not writer.started and len(writer.pending) > _WHOLE_BYTES:
+            await writer.start(headers)
+        await writer.add(part)
+    if not writer.started:
+        await writer.start(headers | {"content-length": str(len(writer.pending))})
+    await writer.flush(last=True)
+
+
+async def _send_event(writer: _Writer, item: dict[str, Any]) -> None:
+    writer.pending += b"data: "
     # ASCII, since some clients split lines at U+2028 and its like.
-    return b"data: " + to_json(item, ensure_ascii=True) + b"\n\n"
+    for part in json_parts(item, ensure_ascii=True):
+        await writer.add(part)
+    writer.pending += b"\n\n"
+    await writer.flush()

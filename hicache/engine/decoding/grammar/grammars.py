@@ -30,7 +30,7 @@ CACHE_BYTES = 256 << 20
 CACHE_ENTRIES = 1024
 _START_S = 120.0
 
-_Key: TypeAlias = tuple[str, str]
+Key: TypeAlias = tuple[str, str]
 
 
 class Grammars:
@@ -59,25 +59,27 @@ class GrammarCache:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._lock, self._vocabulary_lock = threading.RLock(), threading.Lock()
-        self._cache: OrderedDict[_Key, Future[Grammar]] = OrderedDict()
-        self._sizes: dict[_Key, int] = {}
+        self._cache: OrderedDict[Key, Future[Grammar]] = OrderedDict()
+        self._sizes: dict[Key, int] = {}
         self._threads = ThreadPoolExecutor(MAX_COMPILING, "hicache-grammar")
 
     def submit(self, kind: str, source: Any) -> "Future[Grammar]":
         """Start compiling, unless that was done before. Others may share the future: do not cancel it."""
-        key = kind, _checked(kind, source)
+        return self.submit_key(key_of(kind, source))
+
+    def submit_key(self, key: Key) -> "Future[Grammar]":
         with self._lock:
             if future := self._cache.get(key):
                 self._cache.move_to_end(key)
             else:
-                self._check_support(kind)
+                self._check_support(key[0])
                 future = self._cache[key] = self._threads.submit(self._compile, *key)
                 future.add_done_callback(lambda done: self._keep(key, done))
         return future
 
-    def knows(self, kind: str, source: Any) -> bool:
-        """Whether `submit` would start nothing."""
-        return (kind, _checked(kind, source)) in self._cache
+    def knows(self, key: Key) -> bool:
+        """Whether `submit_key` would start nothing."""
+        return key in self._cache
 
     def _check_support(self, kind: str) -> None:
         if not all(map(importlib.util.find_spec, ("xgrammar", "jsonschema", "referencing"))):
@@ -85,7 +87,7 @@ class GrammarCache:
         if self._model.tokenizer is None:
             raise InputError(f"{kind} needs a tokenizer, and this model's folder has none; add one")
 
-    def _keep(self, key: _Key, future: "Future[Grammar]") -> None:
+    def _keep(self, key: Key, future: "Future[Grammar]") -> None:
         """Refusals are kept too, so that a client which tries again costs nothing."""
         error = future.exception()
         with self._lock:
@@ -126,7 +128,8 @@ class GrammarCache:
         return vocabulary.compile(ebnf)
 
 
-def _checked(kind: str, source: Any) -> str:
+def key_of(kind: str, source: Any) -> Key:
+    """The kind, and the source as JSON. Raises `InputError` for a source of the wrong type or size."""
     if kind in ("regex", "ebnf") and not isinstance(source, str):
         raise InputError(f"{kind} is {reprlib.repr(source)}; it must be text")
     if kind == "choice" and not (isinstance(source, list | tuple) and set(map(type, source)) == {str}):
@@ -138,7 +141,7 @@ def _checked(kind: str, source: Any) -> str:
         raise InputError(f"{kind} cannot be written as JSON: {error}") from None
     if size > MAX_SOURCE_BYTES:
         raise InputError(f"{kind} has {size:,} bytes; give at most {MAX_SOURCE_BYTES:,}")
-    return text
+    return kind, text
 
 
 class _Compiler:

@@ -1,6 +1,7 @@
 """Turns the outputs of one engine request into the pieces of one choice."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hicache import Hit
@@ -32,6 +33,24 @@ class Piece:
         self.score, self.finish_reason = later.score, later.finish_reason
 
 
+def echo(codec: Codec, given: str | list[int], prompt: Sequence[int], logprobs: list[Logprob]) -> Piece:
+    """The prompt as it was given, as the piece before all others. Its choices share it."""
+    stream, offsets, parts = TextStream(codec, special=True), [], []
+    for token in prompt:
+        offsets.append(stream.decoded_chars)
+        parts.append(stream.add(token))
+    decoded = "".join(parts) + stream.end()
+    text = given if isinstance(given, str) else decoded
+    # The tokenizer may have put tokens of its own before the text. Unlike `rfind`, `find` takes linear time.
+    found = decoded[::-1].find(text[::-1])
+    shift = 0 if found < 0 else len(decoded) - len(text) - found
+    tokens = [
+        Token(token, min(max(0, offset - shift), len(text)), logprobs[i - 1] if i and logprobs else None)
+        for i, (token, offset) in enumerate(zip(prompt, offsets, strict=True))
+    ]
+    return Piece(text, tokens)
+
+
 class Choice:
     """A token is given out with its text, so that neither ids nor log-probabilities leak a stop string."""
 
@@ -50,27 +69,14 @@ class Choice:
         self.tokens: list[int] = []
         """All that were generated, up to the one that ended the reply."""
         self.finished = False
-        self._codec, self._end_tokens, self._calls = codec, end_tokens, calls
+        self._end_tokens, self._calls = end_tokens, calls
         self._stream = TextStream(codec, stops, request.prompt if continues_prompt else ())
         self._held: deque[Token] = deque()
         self._echoed_chars = self._given_chars = 0
 
-    def echo(self, given: str | list[int], logprobs: list[Logprob]) -> Piece:
-        """The prompt as it was given, as the piece before all others."""
-        stream, offsets, decoded = TextStream(self._codec, special=True), [], ""
-        for token in self.request.prompt:
-            offsets.append(stream.decoded_chars)
-            decoded += stream.add(token)
-        decoded += stream.end()
-        text = given if isinstance(given, str) else decoded
-        # The tokenizer may have put tokens of its own before the text.
-        shift = max(0, decoded.rfind(text))
-        self._echoed_chars = self._given_chars = len(text)
-        tokens = [
-            Token(token, min(max(0, offset - shift), len(text)), logprobs[i - 1] if i and logprobs else None)
-            for i, (token, offset) in enumerate(zip(self.request.prompt, offsets, strict=True))
-        ]
-        return Piece(text, tokens)
+    def follow(self, echo: Piece) -> None:
+        """Count offsets from the end of an echo."""
+        self._echoed_chars = self._given_chars = len(echo.text)
 
     def add(self, output: Output) -> Piece:
         self.hit = output.hit

@@ -1,20 +1,32 @@
 """What a request may say, and every limit on it.
 
 Types are strict, a null is the same as leaving a field out, and a field that is not listed here is refused.
-The ranges of the sampling parameters are the engine's.
+The routes that manage the cache are stricter still: see `Command`. The ranges of the sampling
+parameters are the engine's.
 """
 
+import functools
 import reprlib
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json, to_json
 
 from hicache.engine.request import MAX_LOGPROBS
 from hicache.engine.server.apis.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
+MAX_NODES = 1 << 19
+MAX_SCHEMA_BYTES = 1 << 20
 MAX_CHOICES = 128
 MAX_LABEL_CHARS = 256
 MAX_STOPS = 16
@@ -45,6 +57,15 @@ _NEUTRAL: dict[str, list[Any]] = {
     "annotations": [[]],
 }
 
+
+def _check_schema_size(schema: dict[str, Any]) -> dict[str, Any]:
+    """Templates and grammars write a schema out in one call, during which no other thread runs."""
+    if (size_bytes := len(to_json(schema))) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it has {size_bytes:,} bytes; give at most {MAX_SCHEMA_BYTES:,}")
+    return schema
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(_check_schema_size)]
 Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_LABEL_CHARS)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -56,23 +77,51 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    passes_over_fields: ClassVar[bool] = True
+    """Whether an unknown field is allowed where it changes no answer."""
+
     @model_validator(mode="before")
     @classmethod
     def _drop_what_says_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {
-            name: value
-            for name, value in data.items()
-            if value is not None and name not in _IGNORED and value not in _NEUTRAL.get(name, ())
-        }
+        known, fields = _field_names(cls), {}
+        for name, value in data.items():
+            says_nothing = value is None or name in _IGNORED or value in _NEUTRAL.get(name, ())
+            if not (says_nothing and (name in known or cls.passes_over_fields)):
+                fields[name] = value
+        # Only the first unknown field is reported, and an error for each of very many would take seconds.
+        first_unknown = next((name for name in fields if name not in known), None)
+        if first_unknown is None:
+            return fields
+        return {name: fields[name] for name in (*known, first_unknown) if name in fields}
+
+    @property
+    def client_name(self) -> str:
+        """Who is charged for the request, among the clients of its address."""
+        return getattr(self, "user", "") or getattr(self, "cache_salt", "")
+
+
+class Command(Body):
+    """The body of a route that changes the cache.
+
+    It refuses every field that it does not know, whatever the value. To its sender, `"store": false` or a
+    salt in `metadata` narrows the command, which must then not run in full.
+    """
+
+    passes_over_fields = False
+
+
+@functools.cache
+def _field_names(kind: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 class NamedSchema(Body):
     name: Label = ""
     description: str = ""
     strict: bool = True
-    value: Annotated[dict[str, Any], Field(alias="schema")]
+    value: Annotated[Schema, Field(alias="schema")]
 
 
 class ResponseFormat(Body):
@@ -96,7 +145,7 @@ class FunctionName(Body):
 
 class Function(FunctionName):
     description: str | None = None
-    parameters: dict[str, Any] | None = None
+    parameters: Schema | None = None
     strict: Annotated[bool, Field(exclude=True)] = True
 
     def to_schema(self) -> dict[str, Any]:
@@ -297,7 +346,7 @@ class Chat(Generation):
         return self
 
 
-class Prefetch(Addressed, WithPrompts):
+class Prefetch(Command, Addressed, WithPrompts):
     messages: Messages | None = None
     tools: Tools = []
 
@@ -312,12 +361,12 @@ class Pin(Prefetch):
     ttl_s: float
 
 
-class CloseSession(Addressed):
+class CloseSession(Command, Addressed):
     session_id: Label
     user: Label = ""
 
 
-class Evict(Body):
+class Evict(Command):
     tiers: Annotated[list[Literal["device", "host"]], Field(min_length=1, fail_fast=True)] = [
         "device",
         "host",
@@ -325,6 +374,19 @@ class Evict(Body):
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def count_nodes(data: bytes) -> int:
+    """The strings, lists and objects of a JSON text. Too many are refused, before any of them is built."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    nodes = unescaped.count(b'"') // 2
+    if nodes <= MAX_NODES:
+        between_strings = b"".join(unescaped.split(b'"')[::2])
+        nodes += between_strings.count(b"[") + between_strings.count(b"{")
+    if nodes > MAX_NODES:
+        what = f"{nodes:,} or more keys, strings, lists and objects"
+        raise ApiError(413, f"the body has {what}, which is over the limit of {MAX_NODES:,}; send fewer")
+    return nodes
 
 
 def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
@@ -337,7 +399,7 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
     try:
         return kind.model_validate(value)
     except ValidationError as errors:
-        first = errors.errors(include_url=False)[0]
+        first = errors.errors(include_url=False, include_context=False)[0]
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:128]
     if first["type"] == "missing":
         raise ApiError(400, f"{field} is missing", field)

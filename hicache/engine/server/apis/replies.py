@@ -4,8 +4,10 @@ import secrets
 import time
 from typing import Any
 
+from hicache.engine import Logprob
 from hicache.engine.decoding.text import Codec
 from hicache.engine.server.apis.choices import Piece, Token
+from hicache.engine.server.apis.encoding import rows
 from hicache.engine.server.chat.tools import Call
 
 # JSON has no minus infinity. This is what OpenAI sends for it.
@@ -44,23 +46,23 @@ class CompletionReply:
         if piece.score is not None:
             choice["score"] = max(piece.score, _LEAST_LOGPROB)
         if self._token_ids:
-            choice["token_ids"] = [token.id for token in piece.tokens]
+            choice["token_ids"] = rows(piece.tokens, lambda token: token.id)
         return choice
 
     def _content(self, index: int, piece: Piece, *, streamed: bool) -> dict[str, Any]:
         return {"text": piece.text}
 
     def _scores(self, tokens: list[Token]) -> dict[str, Any]:
-        scores = [token.logprob for token in tokens]
-        tops = [score and {**score.top, score.token: score.logprob} for score in scores]
         return {
-            "tokens": [self._name(token.id) for token in tokens],
-            "token_logprobs": [score and max(score.logprob, _LEAST_LOGPROB) for score in scores],
-            "top_logprobs": [
-                top and {self._name(t): max(p, _LEAST_LOGPROB) for t, p in top.items()} for top in tops
-            ],
-            "text_offset": [token.offset for token in tokens],
+            "tokens": rows(tokens, lambda token: self._name(token.id)),
+            "token_logprobs": rows(tokens, lambda t: t.logprob and max(t.logprob.logprob, _LEAST_LOGPROB)),
+            "top_logprobs": rows(tokens, lambda token: token.logprob and self._top(token.logprob)),
+            "text_offset": rows(tokens, lambda token: token.offset),
         }
+
+    def _top(self, score: Logprob) -> dict[str, float]:
+        top = {**score.top, score.token: score.logprob}
+        return {self._name(token): max(logprob, _LEAST_LOGPROB) for token, logprob in top.items()}
 
     def _name(self, token: int) -> str:
         piece = self._codec.piece(token)
@@ -83,13 +85,11 @@ class ChatReply(CompletionReply):
         return {"delta" if streamed else "message": message}
 
     def _scores(self, tokens: list[Token]) -> dict[str, Any]:
-        content = [
-            self._score(score.token, score.logprob)
-            | {"top_logprobs": [self._score(*item) for item in score.top.items()]}
-            for token in tokens
-            if (score := token.logprob)
-        ]
-        return {"content": content}
+        return {"content": rows([token.logprob for token in tokens if token.logprob], self._entry)}
+
+    def _entry(self, score: Logprob) -> dict[str, Any]:
+        top = [self._score(*item) for item in score.top.items()]
+        return self._score(score.token, score.logprob) | {"top_logprobs": top}
 
     def _score(self, token: int, logprob: float) -> dict[str, Any]:
         name, data = self._name(token), list(self._codec.piece(token))
