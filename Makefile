@@ -43,8 +43,9 @@ test-sanitized: setup
 test-plugins: setup system
 	$(BIN)/pytest -m plugins -k vllm & $(BIN)/pytest -m plugins -k 'not vllm'; status=$$?; wait $$! && exit $$status
 
-test-gpu: setup
-	$(BIN)/pytest -m gpu
+# It installs nothing, since a machine with a GPU may have no network.
+test-gpu:
+	bench/gpu.sh build/gpu tests
 
 bench: setup system
 	$(BIN)/python bench/manual.py $(PAGES)

@@ -76,28 +76,44 @@ class Copies:
         self.worker = Worker(spec, page_size=page_size, device=device, buffers=buffers, **sizes)
         rng = random.Random(0)
         self._blocks = [rng.sample(range(1, 2 * count + 1), count) for _ in range(2)]
-        self._fill(lambda layer: layer + 1)
-        self.run(Backup)
-        self._fill(lambda layer: 0)
-        self.run(Load)
-        for layer, tensors in self.worker.buffers("kv").items():
-            if not all((tensor[self._blocks[0]] == layer + 1).all() for tensor in tensors.values()):
-                raise RuntimeError(f"layer {layer} did not return from the host")
+        self._check(rng.sample(range(1, 2 * count + 1), count))
 
     def start(self, kind: type[Load | Backup]) -> None:
         self.worker.submit([kind(1, "kv", *self._blocks)])
 
     def run(self, kind: type[Load | Backup]) -> None:
         self.start(kind)
-        [_] = self.worker.completions(60)
+        [done] = self.worker.completions(60)
+        if done.fault:
+            raise RuntimeError(f"a {kind.__name__} failed: {done.fault}")
 
     def close(self) -> None:
         self.worker.close()
 
-    def _fill(self, value: Callable[[int], int]) -> None:
-        for layer, tensors in self.worker.buffers("kv").items():
-            for tensor in tensors.values():
-                tensor.fill_(value(layer))
+    def _check(self, targets: list[int]) -> None:
+        """Random pages must come back from the host into other blocks, and into no more than those."""
+        sources, host = self._blocks
+        tensors = [
+            t.view(torch.int64) for layer in self.worker.buffers("kv").values() for t in layer.values()
+        ]
+
+        def only(blocks: list[int], seed: int) -> torch.Tensor:
+            """A layer's tensor, with random pages in these blocks and zeros in the rest."""
+            result = torch.zeros_like(tensors[seed], memory_format=torch.contiguous_format)
+            generator = torch.Generator(result.device).manual_seed(seed)
+            result[blocks] = result[blocks].random_(generator=generator)
+            return result
+
+        for seed, tensor in enumerate(tensors):
+            tensor.copy_(only(sources, seed))
+        self.run(Backup)
+        for tensor in tensors:
+            tensor.zero_()
+        self._blocks = [targets, host]
+        self.run(Load)
+        for seed, tensor in enumerate(tensors):
+            if not torch.equal(tensor, only(targets, seed)):
+                raise RuntimeError(f"tensor {seed} came back from the host with other bytes")
 
 
 class Plain:

@@ -1,16 +1,15 @@
 """The GPU path against its targets, on random weights. Needs no network. See docs/gpu.md.
 
-It measures copies alone and beside a running decode, the first token after a long hit, a multi-turn run, and
-the bandwidth of decode. `--tiny` runs the same steps on any device, and its figures mean nothing.
+`bench/gpu.sh` runs each part in a process of its own. `--tiny` runs the same steps on any device, and its
+figures mean nothing.
 """
 
 import gc
-import json
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,14 +18,13 @@ import torch
 import transformers
 import typer
 from copies import SHAPES, Copies, Plain, measure, seconds
-from rich.console import Console
-from rich.table import Table
+from gpu_figures import Figure
 
-from hicache import HiCacheError, InputError
+from hicache import FullAttention, HiCacheError, InputError
 from hicache.bench.workloads.chats import RandomClients
 from hicache.bench.workloads.engine_target import EngineTarget
 from hicache.bench.workloads.rounds import play
-from hicache.engine import Engine, Model, Request
+from hicache.engine import Engine, Model, Output, Request
 from hicache.orders import Load
 from hicache.tiers.checks import parse_device
 
@@ -35,15 +33,23 @@ PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
+class Chats:
+    clients: int
+    rounds: int
+    input_len: int
+
+
+@dataclass(frozen=True)
 class Scale:
     models: dict[str, dict[str, Any]]
     copy_bytes: int
     repeats: int
+    exact_tokens: int
     hit_tokens: int
     new_tokens: int
-    clients: int
-    rounds: int
-    input_len: int
+    chats: Chats
+    long_chats: Chats
+    step_tokens: int
     batch: int
     context: int
     decode_steps: int
@@ -69,11 +75,12 @@ FULL = Scale(
     },
     copy_bytes=2 << 30,
     repeats=5,
+    exact_tokens=40960,  # 5 GiB of the dense model, which 32-bit offsets cannot span.
     hit_tokens=32768,
     new_tokens=512,
-    clients=32,
-    rounds=16,
-    input_len=1024,
+    chats=Chats(clients=32, rounds=16, input_len=1024),
+    long_chats=Chats(clients=16, rounds=36, input_len=256),
+    step_tokens=2048,
     batch=32,
     context=2048,
     decode_steps=20,
@@ -89,32 +96,16 @@ TINY = Scale(
     models={DENSE: _TINY_SHAPE, HYBRID: _TINY_SHAPE | _TINY_STATE},
     copy_bytes=4 << 20,
     repeats=1,
+    exact_tokens=640,
     hit_tokens=512,
     new_tokens=32,
-    clients=8,
-    rounds=4,
-    input_len=32,
+    chats=Chats(clients=8, rounds=4, input_len=32),
+    long_chats=Chats(clients=6, rounds=46, input_len=31),
+    step_tokens=256,
     batch=2,
     context=32,
     decode_steps=3,
 )
-
-
-@dataclass(frozen=True)
-class Figure:
-    """A ratio, and the bounds that it should lie within."""
-
-    name: str
-    value: float
-    details: dict[str, Any]
-    least: float | None = None
-    most: float | None = None
-
-    @property
-    def met(self) -> bool:
-        return (self.least is None or self.value >= self.least) and (
-            self.most is None or self.value <= self.most
-        )
 
 
 def random_model(family: str, scale: Scale, device: torch.device) -> tuple[Model, int]:
@@ -201,6 +192,37 @@ def peak_bytes_per_s(device: torch.device) -> float:
     return 2 * (64 << 20) / seconds(lambda: plain.run(Load), device)
 
 
+def exact(model: Model, scale: Scale) -> Iterator[Figure]:
+    """A hit from the host must give the very numbers that the same hit gives from the device."""
+    prompt = np.random.default_rng(0).integers(model.vocab_size, size=scale.exact_tokens + 20)
+    size_bytes = 2 * scale.exact_tokens * model.spec.token_bytes + 64 * model.spec.state_bytes
+    with (
+        model.open_cache(device_size=size_bytes, host_size=size_bytes, max_running=2) as cache,
+        Engine(model, cache) as engine,
+    ):
+
+        def reply(tier: str | None) -> Output:
+            [output] = engine.generate([Request(prompt=prompt, max_tokens=8, logprobs=3, ignore_eos=True)])
+            if output.error or (tier and output.hit.by_tier[tier] < scale.exact_tokens):
+                raise HiCacheError(f"the prefix was not served from the {tier}: {output.hit}, {output.error}")
+            return output
+
+        reply(None)
+        from_device = reply("device")
+        cache.evict(["device"], 60)
+        # Or a block that no load had filled might still hold the right bytes.
+        for name, component in model.spec.components.items():
+            for pools in cache.buffers(name).values() if isinstance(component, FullAttention) else ():
+                for pool in pools.values():
+                    pool[1:].fill_(torch.nan)
+        from_host = reply("host")
+        details = {"cache": cache.stats(), "engine": engine.stats()}
+    differing = sum(a != b for a, b in zip(from_device.logprobs, from_host.logprobs, strict=True))
+    yield Figure(f"{model.name}: tokens whose numbers differ after a host hit", differing, details, most=0)
+    if differing:
+        raise HiCacheError(f"the host gave {from_host.logprobs}, and the device {from_device.logprobs}")
+
+
 def first_token(model: Model, scale: Scale) -> Iterator[Figure]:
     rng = np.random.default_rng(0)
     prefix = rng.integers(model.vocab_size, size=scale.hit_tokens)
@@ -245,24 +267,40 @@ def first_token(model: Model, scale: Scale) -> Iterator[Figure]:
     yield Figure(name, host_s / max(device_s, alone_s), details, most=1.15)
 
 
-def multiturn(model: Model, scale: Scale) -> Iterator[Figure]:
-    counts = {"clients": scale.clients, "rounds": scale.rounds, "input_len": scale.input_len}
-    workload = RandomClients(range(model.vocab_size), **counts, output_len=1, seed=0)
+def multiturn(model: Model, scale: Scale, *, long: bool) -> Iterator[Figure]:
+    chats = scale.long_chats if long else scale.chats
+    workload = RandomClients(range(model.vocab_size), **vars(chats), output_len=1, seed=0)
     tokens = workload.working_set(PAGE_SIZE)
     runs = {}
     # The run with a host tier goes first, so that a lack of memory shows at once.
     for name, host_tokens in (("host", tokens + tokens // 32), ("device", 0)):
         sizes = {"device_size": f"{tokens // 4}tok", "host_size": f"{host_tokens}tok"}
-        with model.open_cache(**sizes, eviction_policy="lru") as cache, Engine(model, cache) as engine:
-            run = play(name, workload, EngineTarget(engine, scale.clients), PAGE_SIZE, lambda: None)
+        with (
+            model.open_cache(**sizes, eviction_policy="lru", max_running=chats.clients) as cache,
+            Engine(model, cache, step_tokens=scale.step_tokens) as engine,
+        ):
+            run = play(name, workload, EngineTarget(engine, chats.clients), PAGE_SIZE, lambda: None)
         runs[name] = run.summary(None) | {"ttft_mean_s": statistics.mean(run.ttfts_s)}
+        print(f"{name}: {runs[name]}")  # The second run is the long one, and may be cut short.
         del cache, engine
         free_memory()
     host, device = runs["host"], runs["device"]
+    label = "long multi-turn" if long else "multi-turn"
+    # The tokens that the device alone computed, for each that no cache could save.
+    allowed = (1 - device["hit_rate"]) / (1 - host["ceiling"])
+    if long:
+        yield Figure(f"{label}: speed-up that the token counts allow", allowed, {}, least=10)
     speedup = host["input_tokens_per_s"] / device["input_tokens_per_s"]
-    yield Figure("multi-turn throughput, with host / device alone", speedup, runs, least=6)
+    details = runs | {"allowed": allowed}
+    yield Figure(f"{label}: throughput, with host / device alone", speedup, details, least=0.9 * allowed)
     wait = host["ttft_mean_s"] / device["ttft_mean_s"]
-    yield Figure("multi-turn mean first token, with host / device alone", wait, {}, most=0.2)
+    yield Figure(f"{label}: mean first token, with host / device alone", wait, {}, most=0.2)
+
+
+def long_hit(model: Model, scale: Scale) -> Iterator[Figure]:
+    yield from exact(model, scale)
+    free_memory()
+    yield from first_token(model, scale)
 
 
 def free_memory() -> None:
@@ -270,59 +308,46 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def run_all(scale: Scale, device: torch.device, console: Console) -> tuple[list[Figure], list[str]]:
-    """The figures, and why any is missing: one part that does not fit this machine spoils no other."""
-    figures, problems = [], []
+def parts(scale: Scale, device: torch.device) -> dict[str, Callable[[], Iterator[Figure]]]:
+    def model(family: str) -> Model:
+        return random_model(family, scale, device)[0]
 
-    def take(name: str, part: Iterator[Figure]) -> None:
-        console.print(f"Measuring {name}")
-        try:
-            figures.extend(part)
-        except (HiCacheError, torch.OutOfMemoryError) as error:
-            problems.append(f"{name}: {error}")
-        free_memory()
-
-    def parts_of(family: str) -> Iterator[Figure]:
-        model, weight_bytes = random_model(family, scale, device)
-        take(f"{family} decode", decode(model, weight_bytes, scale))
-        take(f"{family} first token", first_token(model, scale))
-        if family == DENSE:
-            yield from multiturn(model, scale)
-
-    take("copies", copies_alone(scale, device))
-    for family in scale.models:
-        take(family, parts_of(family))
-    return figures, problems
+    return {
+        "dense-hit": lambda: long_hit(model(DENSE), scale),
+        "dense-decode": lambda: decode(*random_model(DENSE, scale, device), scale),
+        "multiturn": lambda: multiturn(model(DENSE), scale, long=False),
+        "copies": lambda: copies_alone(scale, device),
+        "hybrid-hit": lambda: long_hit(model(HYBRID), scale),
+        "multiturn-long": lambda: multiturn(model(DENSE), scale, long=True),
+        "hybrid-decode": lambda: decode(*random_model(HYBRID, scale, device), scale),
+    }
 
 
 def main(
+    part: str,
     device: str = "cuda",
     tiny: Annotated[bool, typer.Option("--tiny", help="Check the benchmark itself.")] = False,
-    json_file: Annotated[Path | None, typer.Option("--json")] = None,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Append a line for each figure.")] = None,
 ) -> None:
-    """Hold the GPU path against its targets. Exits with 1 if a part could not be measured."""
+    """Hold one part of the GPU path against its targets. bench/gpu.sh runs them all."""
     try:
         target = parse_device(device)
     except InputError as error:
         raise typer.BadParameter(f"{error} with --tiny") from None
+    known = parts(TINY if tiny else FULL, target)
+    if part not in known:
+        raise typer.BadParameter(f"there is no part {part!r}; use {', '.join(known)}")
     if target.type == "cuda":
         torch.cuda.set_device(target)
     elif not tiny:
         raise typer.BadParameter("the full size needs a GPU; add --tiny")
-    console = Console(markup=False, highlight=False)
-    figures, problems = run_all(TINY if tiny else FULL, target, console)
-    hardware = torch.cuda.get_device_name(target) if target.type == "cuda" else "CPU"
-    table = Table("ratio", "value", "target", "", title=hardware + (", tiny: no measurement" if tiny else ""))
-    for figure in figures:
-        bound = f"≥ {figure.least}" if figure.least else f"≤ {figure.most}"
-        table.add_row(figure.name, f"{figure.value:.2f}", bound, "met" if figure.met else "missed")
-    console.print(table, *(f"Not measured: {problem}\n" for problem in problems))
-    if json_file:
-        rows = [asdict(figure) | {"met": figure.met} for figure in figures]
-        result = {"hardware": hardware, "tiny": tiny, "figures": rows, "problems": problems}
-        json_file.write_text(json.dumps(result, indent=2))
-    raise typer.Exit(1 if problems else 0)
+    for figure in known[part]():
+        if json_file:
+            figure.append_to(json_file)
+        print(figure)
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(main)
+    app()

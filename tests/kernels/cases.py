@@ -2,8 +2,12 @@
 
 import torch
 
+from hicache.engine import Request
+from hicache.engine.execution.batch import Batch
 from hicache.engine.execution.kernels.attention import paged_attention
-from hicache.engine.execution.kernels.check import compare
+from hicache.engine.execution.kernels.check import MadeUpStep, compare
+from hicache.engine.execution.runner import Runner
+from tests.engine.models import random_tokens
 
 # New tokens, and lengths after them.
 MIXED = [1, 1, 1, 37, 1, 2], [1, 17, 600, 37, 64, 131]
@@ -54,3 +58,43 @@ def check(
         options["sinks"] = torch.linspace(-2, 8, heads).to(device, dtype)
     for counts, lengths in steps:
         compare(paged_attention, heads, keys, values, counts, lengths, scale=0.2, **options)
+
+
+def attend(function, query, keys, values, step, **options):
+    batch = Batch(step, step.offsets.diff().tolist(), step.lengths.tolist(), {}, function)
+    return function(query, keys, values, step, batch, scale=0.3, **options)
+
+
+def two_sequences(counts, length=300, device="cpu"):
+    torch.manual_seed(0)
+    step = MadeUpStep.of(counts, [length, length], 16, torch.device(device))
+    step.pages.copy_(1 + torch.arange(step.pages.numel()).view(2, -1))
+    keys, values = torch.randn(2, step.pages.numel() + 1, 16, 1, 16).to(device, torch.half)
+    return torch.randn(sum(counts), 2, 16).to(device, torch.half), keys, values, step
+
+
+def serve_every_kind_of_step(engine, watch, monkeypatch):
+    """Prompts in chunks, beside decodes and after a load, with `watch()` around each prepare and forward."""
+    prepare, forward, kinds = engine.cache.prepare, Runner.forward, set()
+
+    def watched_prepare(*arguments, **options):
+        with watch():
+            return prepare(*arguments, **options)
+
+    def watched_forward(runner, step, chunks, *rest):
+        kinds.add(frozenset("prefill" if len(chunk) > 1 else "decode" for chunk in chunks))
+        with watch():
+            return forward(runner, step, chunks, *rest)
+
+    monkeypatch.setattr(engine.cache, "prepare", watched_prepare)
+    monkeypatch.setattr(Runner, "forward", watched_forward)
+    for loaded in (False, True):
+        outputs = engine.generate(
+            Request(prompt=random_tokens(length, length), max_tokens=6, ignore_eos=True)
+            for length in (3, 110)
+        )
+        assert [output.error for output in outputs] == [None, None]
+        assert (outputs[1].hit.by_tier["host"] >= 80) == loaded
+        engine.cache.evict(["device"])
+    assert kinds == {frozenset(kind) for kind in (["prefill"], ["decode"], ["prefill", "decode"])}
+    assert engine.stats()["failures"] == 0

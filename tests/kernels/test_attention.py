@@ -8,25 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from hicache.engine.execution import attention as plain
-from hicache.engine.execution.batch import Batch
 from hicache.engine.execution.kernels.attention import paged_attention
-from hicache.engine.execution.kernels.check import MadeUpStep
-from tests.kernels.cases import CASES, check
+from tests.kernels.cases import CASES, attend, check, two_sequences
 
 pytestmark = pytest.mark.kernels
-
-
-def attend(function, query, keys, values, step, **options):
-    batch = Batch(step, step.offsets.diff().tolist(), step.lengths.tolist(), {}, function)
-    return function(query, keys, values, step, batch, scale=0.3, **options)
-
-
-def two_sequences(counts, length=300):
-    torch.manual_seed(0)
-    step = MadeUpStep.of(counts, [length, length], 16, torch.device("cpu"))
-    step.pages.copy_(1 + torch.arange(step.pages.numel()).view(2, -1))
-    keys, values = torch.randn(2, step.pages.numel() + 1, 16, 1, 16).half()
-    return torch.randn(sum(counts), 2, 16).half(), keys, values, step
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -15,6 +15,7 @@ from hicache.engine.execution.kernels import attention, check
 from hicache.engine.model.network import Network
 from tests.engine.models import FAMILIES, random_tokens, tiny_model
 from tests.engine.rig import exact, only, pair, running
+from tests.kernels.cases import serve_every_kind_of_step
 from tests.kernels.simulated import Graph
 
 pytestmark = pytest.mark.kernels
@@ -276,6 +277,23 @@ def test_experts_get_graphs_for_small_batches_only(cuda, monkeypatch):
 def test_work_that_needs_the_host_is_found(work):
     with torch.inference_mode(), pytest.raises(RuntimeError, match="needs the host"), RefuseHostWork():
         work(torch.arange(3))
+
+
+class RefuseWaits(RefuseHostWork):
+    """Outside a graph, a step may upload what the host knows. It may still read nothing back."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.lift_fresh.default:
+            return func(*args)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text"])
+def test_neither_prefill_nor_decode_reads_from_the_device(cuda, kernels, monkeypatch, family):
+    monkeypatch.setattr(attention, "paged_attention", kernels.quick_attention)
+    monkeypatch.setenv("HICACHE_DISABLE", "graphs")
+    with tuned(pair(family)[0]) as engine:
+        serve_every_kind_of_step(engine, RefuseWaits, monkeypatch)
 
 
 def test_work_on_the_device_alone_passes():

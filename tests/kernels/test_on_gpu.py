@@ -1,15 +1,21 @@
-"""The kernels and graphs on a real GPU, with random weights."""
+"""The GPU path on a real GPU, with random weights. Tests that take a `device` also rehearse on a CPU."""
+
+import contextlib
+import random
 
 import pytest
 import torch
 import transformers
 
-from hicache.engine import Model, Request
-from hicache.engine.execution.runner import Runner
+from hicache import FullAttention, ModelSpec
+from hicache.engine import Model
+from hicache.engine.execution import attention as plain
+from hicache.engine.execution.kernels.attention import paged_attention
 from tests.engine.models import random_tokens, tiny_model
 from tests.engine.rig import generate_with_logits, only, pair, running, stock_logits
-from tests.kernels.cases import CASES, check
+from tests.kernels.cases import CASES, attend, check, serve_every_kind_of_step, two_sequences
 from tests.kernels.targets import LAYERS
+from tests.tiers.harness import Harness, outcome
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +33,8 @@ LLAMA_3_8B = {
 
 def require_tuned(engine):
     stats = engine.stats()
-    assert (stats["attention"], stats["forward"]) == ("triton", "graphs"), stats["fallback_cause"]
+    expected = ("triton", "graphs") if engine.cache.device.type == "cuda" else ("torch", "eager")
+    assert (stats["attention"], stats["forward"]) == expected, stats["fallback_cause"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -44,11 +51,11 @@ def test_they_match_at_real_shapes_and_lengths(layer):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "qwen3_next", "falcon_h1", "lfm3"])
-def test_graphs_give_the_stock_logits_cold_and_after_a_load(family, monkeypatch):
+def test_graphs_give_the_stock_logits_cold_and_after_a_load(family, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     stock = pair(family)[1]
     prompts = [random_tokens(length, length) for length in (33, 47, 400)]
-    with running(Model(tiny_model(family).cuda(), family)) as engine:
+    with running(Model(tiny_model(family).to(device), family)) as engine:
         require_tuned(engine)
         for loaded in (False, True):
             outputs, logits = generate_with_logits(engine, prompts, 20)
@@ -60,21 +67,58 @@ def test_graphs_give_the_stock_logits_cold_and_after_a_load(family, monkeypatch)
             engine.cache.evict(["device"])
 
 
-def test_no_forward_waits_for_the_device(monkeypatch):
-    forward = Runner.forward
+@contextlib.contextmanager
+def refusing_waits():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
-    def watched(*arguments):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return forward(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
 
-    with running(Model(tiny_model("lfm2").cuda(), "lfm2")) as engine:
+@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text"])
+def test_neither_prefill_nor_decode_waits_for_the_device(family, device, monkeypatch):
+    with running(Model(tiny_model(family).to(device), family), engine={"step_tokens": 48}) as engine:
         require_tuned(engine)
-        monkeypatch.setattr(Runner, "forward", watched)
-        outputs = engine.generate(Request(prompt=[5 + i], max_tokens=20, ignore_eos=True) for i in range(3))
-        assert [output.error for output in outputs] == [None] * 3
+        watch = refusing_waits if device == "cuda" else contextlib.nullcontext
+        serve_every_kind_of_step(engine, watch, monkeypatch)
+
+
+@pytest.mark.parametrize("scattered", [False, True], ids=["copy engine", "kernel"])
+def test_pages_cross_four_gibibytes_in_both_tiers(scattered, device):
+    kv = FullAttention(layers=4, kv_heads=8, head_dim=128, dtype=torch.half)
+    edge = 16384  # In blocks of 256 KiB.
+    h = Harness(spec=ModelSpec("m", {"kv": kv}), blocks=edge + 200, device=device, page_size=16)
+    assert edge * h.layout.block_bytes == 1 << 32
+    assert h.worker.stats()["copy_path"] == ("kernel" if device == "cuda" else "native")
+    source, host, target = (list(range(edge + first, edge + first + 32)) for first in (-8, -20, 100))
+    if scattered:
+        random.Random(0).shuffle(host)
+    # An offset that lost its high bits would land here.
+    low = list(range(1, 140))
+    h.fill("kv", low, 1)
+    h.run(h.backup("kv", low, low))
+    h.fill("kv", source, 0)
+    assert outcome(*h.run(h.backup("kv", source, host))) == (32, None)
+    assert outcome(*h.run(h.load("kv", target, host))) == (32, None)
+    assert h.holds("kv", target, 0) and h.holds("kv", low, 1)
+    h.run(h.load("kv", low, low))
+    assert h.holds("kv", low, 1)
+    assert h.worker.close()
+
+
+@pytest.mark.parametrize("attention", [paged_attention, plain.paged_attention], ids=["triton", "torch"])
+def test_attention_finds_pages_beyond_32_bit_offsets(attention):
+    query, keys, values, step = two_sequences([1, 5], length=40, device="cuda")
+    stride = 3 << 27  # The last of seven blocks lies beyond 2**31 elements, and 4 GiB.
+    memory = torch.full((stride * len(keys),), torch.nan, dtype=torch.half, device="cuda")
+    far = [
+        memory.as_strided(pool.shape, (stride, *pool.stride()[1:]), offset).copy_(pool)
+        for offset, pool in ((0, keys), (4096, values))
+    ]
+    torch.testing.assert_close(
+        attend(attention, query, *far, step), attend(attention, query, keys, values, step)
+    )
 
 
 def test_at_the_shape_of_llama_3_8b_the_tuned_path_agrees_with_the_plain_one(monkeypatch):
@@ -91,6 +135,6 @@ def test_at_the_shape_of_llama_3_8b_the_tuned_path_agrees_with_the_plain_one(mon
     monkeypatch.setenv("HICACHE_DISABLE", "triton")
     with running(model, **sizes) as engine:
         longer = [prompt + output.tokens[:-1] for prompt, output in zip(prompts, outputs, strict=True)]
-        _, plain = generate_with_logits(engine, longer, 1)
-    for actual, expected in zip(tuned, plain, strict=True):
+        _, untuned = generate_with_logits(engine, longer, 1)
+    for actual, expected in zip(tuned, untuned, strict=True):
         assert (actual[-1] - expected[0]).float().norm() < 0.1 * expected[0].float().norm()

@@ -30,7 +30,7 @@ def host_kernel():
     library = Path(folder, "copy.so")
     source, include = Path(__file__).with_name("copy_on_host.cpp"), Path(hicache.tiers.memory.__file__).parent
     flags = ["-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", f"-I{include}"]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
+    subprocess.run([*os.environ.get("CXX", "c++").split(), *flags, source, "-o", library], check=True)
     kernel = ctypes.CDLL(str(library))
     kernel.launch.argtypes = [ctypes.c_longlong] * 7
     return kernel

@@ -134,6 +134,24 @@ def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
     assert not gpu.pinned
 
 
+def is_far(gpu, address):
+    """Whether it lies in the second half of the registered host tier."""
+    return any(start + size // 2 <= address < start + size for start, size in gpu.pinned.items())
+
+
+def first_target(segments, _count, index, *_):
+    address, stride = (ctypes.c_longlong * 2).from_address(int(segments))
+    return address + stride * ctypes.c_longlong.from_address(int(index)).value
+
+
+@pytest.mark.parametrize("size_bytes", [1, 5000, (9 << 20) + 5])
+def test_the_self_check_takes_a_host_tier_of_any_size_and_leaves_it_zeroed(gpu, size_bytes):
+    host, executor = torch.zeros(1, size_bytes, dtype=torch.uint8), gpu.executor()
+    executor.attach(host, [])
+    assert executor.stats()["copy_path"] == "kernel" and not host.any()
+    executor.close()
+
+
 def _fail_to_compile(*_):
     raise RuntimeError("nvrtc says no")
 
@@ -147,6 +165,8 @@ def _fail_to_compile(*_):
         ("compile error", "nvrtc says no"),
         ("wrong kernel", "other bytes"),
         ("wrong rectangles", "other bytes"),
+        ("rectangles miss the tier's end", "other bytes in the host tier"),
+        ("kernel misses the tier's end", "other bytes in the host tier"),
     ],
 )
 def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, fault, cause):
@@ -164,6 +184,10 @@ def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, faul
             gpu.cupy.RawKernel = lambda *_: lambda grid, block, a: gpu.launch(grid, block, (*a[:4], 1))
         case "wrong rectangles":
             runtime.memcpy2DAsync = lambda *a, copy=runtime.memcpy2DAsync: copy(*a[:4], a[4] - 1, *a[5:])
+        case "rectangles miss the tier's end":
+            runtime.memcpy2DAsync = lambda *a, copy=runtime.memcpy2DAsync: is_far(gpu, a[0]) or copy(*a)
+        case "kernel misses the tier's end":
+            gpu.cupy.RawKernel = lambda *_: lambda *a: is_far(gpu, first_target(*a[2])) or gpu.launch(*a)
     h = Harness(spec=WIDE, page_size=16, blocks=9, _executor=gpu.executor())
     stats = h.worker.stats()
     assert (stats["copy_path"], stats["pinned"]) == ("torch", fault != "no pinning")

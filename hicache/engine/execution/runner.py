@@ -80,7 +80,9 @@ class Runner:
         return self._network(tokens, Batch(step, counts, lengths, self._buffers, self.attention), keep)
 
     def _to_device(self, values: list[int]) -> Tensor:
-        return torch.tensor(values).to(self._device, non_blocking=True)
+        """From memory that is not page-locked, the driver may first wait for the stream."""
+        staged = torch.tensor(values, pin_memory=self._device.type == "cuda")
+        return staged.to(self._device, non_blocking=True)
 
     def _tune(self, cache: HiCache, max_batch: int, step_tokens: int) -> None:
         def use_triton() -> None:

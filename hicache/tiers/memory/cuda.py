@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 
 from hicache.tiers.memory.copiers import Copier, KernelCopier, TorchCopier
 from hicache.tiers.memory.executor import Event, Lane
-from hicache.tiers.memory.plans import Place, Plan, Segments, tensor_runs
+from hicache.tiers.memory.plans import Plan
+from hicache.tiers.memory.self_check import self_check
 from hicache.tiers.memory.threads import ThreadExecutor
 
 _log = logging.getLogger("hicache")
@@ -37,7 +37,7 @@ class CudaExecutor(ThreadExecutor):
         try:
             self._pin(host)
             copier = KernelCopier(self._device, host)
-            _self_check(copier, self._device)
+            self_check(copier, self._device, host)
         except Exception as error:
             self._fallback = f"{type(error).__name__}: {error}"
             hint = " Install hicache[cuda]." if isinstance(error, ImportError) else ""
@@ -108,34 +108,3 @@ class _Stream:
 
     def _current(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self._device) if self._own is None else self._own
-
-
-def _self_check(copier: Copier, device: torch.device) -> None:
-    """Hold the copier against plain torch: both ways, by kernel and copy engine, at every alignment."""
-    row_bytes = (1 << 19) + 16
-    before = torch.randint(256, (16, row_bytes), dtype=torch.uint8, device="cpu", generator=torch.Generator())
-    results = []
-    for candidate in (True, False):
-        with torch.cuda.stream(torch.cuda.Stream(device)):
-            host, gpu = before.pin_memory(), before.flip(0).to(device)
-            execute = copier if candidate else TorchCopier([host, gpu])
-            cases: list[tuple[torch.Tensor, torch.Tensor | None, list[list[int]]]] = [
-                (gpu[:, 16:], host[:, :-16], [[1, 4], [2, 5], [3, 6]]),
-                (host[:, 16:], gpu[:, :-16], [[1, 4], [2, 5], [3, 6]]),
-                (gpu[:, 3:9001], None, [[7], [0]]),
-            ]
-            for row, shift in enumerate((0, 8, 4, 2, 1), 8):
-                cases += [
-                    (gpu[:, shift : shift + 9001], host[:, :9001], [[row, 14], [13, row]]),
-                    (host[:, :9001], gpu[:, shift : shift + 9001], [[row, 15]]),
-                ]
-            for target, source, index in cases:
-                places = (
-                    Place(tensor_runs(target), 1),
-                    None if source is None else Place(tensor_runs(source), 1),
-                )
-                execute.copy(Plan(Segments.between(*places, 0, row_bytes), np.array(index, np.int64)), True)
-            torch.cuda.current_stream(device).synchronize()
-            results.append(torch.cat([host, gpu.cpu()]))
-    if not torch.equal(*results):
-        raise RuntimeError("the copy kernel moved other bytes than plain torch")

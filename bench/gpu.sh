@@ -1,0 +1,8 @@
+#!/bin/sh
+# Builds in place, runs the GPU tests, then the benchmark, within nine minutes. See docs/gpu.md.
+# It installs nothing. It uses $PYTHON, or else the checkout's .venv, or else python3.
+set -eu
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=python3
+if [ -x "$root/.venv/bin/python" ]; then python=$root/.venv/bin/python; fi
+exec "${PYTHON:-$python}" "$root/bench/gpu_run.py" "$@"
