@@ -65,7 +65,7 @@ def test_a_frozen_shard_loses_only_its_own_keys_and_is_waited_for_once(shared, c
             shared.primaries[0].thaw()
         wait_until(lambda: chain.read(pages) == chain.whole, "hits")
         assert pages.stats()["errors"] == 0 and [type(error) for error in failures] == [TimeoutError]
-    down, up = log_lines(caplog)
+    down, up = (line for line in log_lines(caplog) if "writes" not in line)
     assert f":{shared.primaries[0].port} is down" in down and f":{shared.primaries[0].port} is up" in up
 
 

@@ -158,8 +158,8 @@ def test_twemproxy_moves_pages_and_a_dead_shard_loses_only_its_own(caplog):
         for _ in range(5):
             assert store.contains([chain.keys[kept.index(False)]]) == [False]
         assert chain.stored(pages) == kept and chain.read(pages).pages == kept.index(False)
-        assert chain.write(pages).fault == "dropped" and store._refusal is None
-        assert pages.stats()["up"] and len(log_lines(caplog)) == 1
+        assert chain.write(pages).fault == "dropped" and "Connection re" in store._refusal
+        assert pages.stats()["up"] and sum("those pages miss" in line for line in log_lines(caplog)) == 1
         proxy.shards[1].start()
         wait_until(lambda: chain.round_trips(pages), "hits")
 

@@ -64,14 +64,16 @@ class Router:
         self._cluster: Cluster | None = None
         self._is_surveyed = False
         self._refused_at: dict[str, float] = {}
-        self._read_refusal = ""
 
     @property
     def refusal(self) -> str | None:
         """Why a server takes no writes, in its own words."""
         if not self._cluster:
             return self._seed.refusal
-        return next((f"{n.refusal} (shard {n.name})" for n in self._cluster.primaries if n.refusal), None)
+        for node in self._cluster.primaries:
+            if reason := node.failure or node.refusal:
+                return f"shard {node.name}: {reason}"
+        return None
 
     def survey(self) -> None:
         """Learn whether the server is a cluster's node. Raises if it does not answer."""
@@ -186,10 +188,9 @@ class Router:
         elif refusal.code in WRITES_REFUSED:
             server.refusal, server.refused_bytes = str(refusal), 0
         elif len(refused) < len(rows) or self._answers_reads(server):
-            if call.value_bytes and str(refusal) != self._read_refusal:
+            if call.value_bytes:
                 server.refusal, server.refused_bytes = str(refusal), 0
             else:
-                self._read_refusal = str(refusal)
                 self._warn(server, refusal)
 
     def _link_failed(
