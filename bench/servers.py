@@ -176,14 +176,17 @@ class Mooncake(ExitStack):
         if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
             raise RuntimeError("start Mooncake only under ISOLATED")
         programs = Path(importlib.util.find_spec("mooncake").origin).parent
-        port, own_port = free_port(), free_port()
+        self.programs, self.size, port = programs, size, free_port()
         self.url = f"mooncake://127.0.0.1:{port}"
         master = f"--rpc_address=127.0.0.1 --rpc_port={port} --metrics_host=127.0.0.1"
         master += f" --metrics_port={free_port()} --default_kv_lease_ttl={lease_ms}"
         self.master = Server(port, [programs / "mooncake_master", *master.split()])
-        owner = f"--host=127.0.0.1 --port={own_port} --metadata_server=P2PHANDSHAKE"
-        owner += f" --master_server_address=127.0.0.1:{port} --global_segment_size={size}"
-        self.owner = Server(own_port, [programs / "mooncake_client", *owner.split()])
+        self.owner = self.new_owner()
+
+    def new_owner(self):
+        owner = f"--host=127.0.0.1 --port={(port := free_port())} --metadata_server=P2PHANDSHAKE"
+        owner += f" --master_server_address=127.0.0.1:{self.master.port} --global_segment_size={self.size}"
+        return Server(port, [self.programs / "mooncake_client", *owner.split()])
 
     def __enter__(self):
         with ExitStack() as stack:

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -101,21 +101,20 @@ def test_absent_at_start_killed_and_restarted(servers, caplog):
             servers.master.kill()
 
 
-@pytest.mark.parametrize("frozen", ["master", "owner"])
-def test_a_frozen_server_is_a_miss_and_writes_nothing_late(servers, frozen):
+@pytest.mark.parametrize(("frozen", "fault"), [("master", "down"), ("owner", "missing")])
+def test_a_frozen_server_costs_one_transfer_and_writes_nothing_late(servers, frozen, fault):
     chain = Chain("frozen", 64, 100_000)
     pool = np.zeros_like(chain.data)
     with PageStore(servers.url) as pages:
         pages.register(pool.ctypes.data, pool.nbytes)
         assert chain.round_trips(pages)
         getattr(servers, frozen).freeze()
-        started = time.monotonic()
-        assert chain.read(pages, into=pool) == Result(0, "down")
-        print("waited", time.monotonic() - started)
-        assert time.monotonic() - started < 5
+        pages._store._client = spy = Spy(pages._store._client)
+        assert chain.read(pages, into=pool) == Result(0, fault)
+        assert 0 < len(spy.moved) <= mooncake._WAVE_SPANS
         pool[:] = 7
         getattr(servers, frozen).thaw()
-        wait_until(lambda: chain.read(pages) == chain.whole, "hits", 10)
+        wait_until(lambda: chain.read(pages) == chain.whole, "hits")
         assert (pool == 7).all()
 
 
@@ -127,7 +126,7 @@ def test_a_client_that_gave_up_on_a_transfer_is_closed_and_replaced(servers, mon
     servers.owner.freeze()
     assert chain.read(pages) == Result(0, "down") and store._client is None
     servers.owner.thaw()
-    wait_until(lambda: chain.read(pages) == chain.whole, "hits", 10)
+    wait_until(lambda: chain.read(pages) == chain.whole, "hits")
     store.close()
 
 
@@ -136,9 +135,36 @@ def test_a_dead_owner_is_a_miss(servers):
     with PageStore(servers.url) as pages:
         assert chain.round_trips(pages)
         servers.owner.kill()
-        assert chain.read(pages) == Result(0, "down")
+        assert chain.read(pages) == Result(0, "missing")
         servers.owner.start()
         wait_until(lambda: chain.round_trips(pages), "hits")
+
+
+def test_one_dead_owner_of_two_loses_only_its_own_pages(servers, caplog, monkeypatch):
+    monkeypatch.setattr(mooncake, "_OWNER_PAUSE_S", 600)
+    chains = [Chain(i, 1) for i in range(40)]
+    with servers.new_owner() as second, closing(open_store(servers.url)) as store:
+        pages = PageStore(store)
+        assert all(chain.round_trips(pages) for chain in chains)
+        owners = mooncake._owners(store._client, [chain.keys[0] for chain in chains])
+        second.kill()
+        store._client = spy = Spy(store._client)
+        hits = [chain.keys[0] for chain in chains if chain.read(pages) == chain.whole]
+        assert hits == [key for key in (chain.keys[0] for chain in chains) if owners[key] == owners[hits[0]]]
+        assert len(spy.moved) == len(hits) + 1 < 40
+        assert pages.stats()["errors"] == 0 and "does not answer" in log_lines(caplog)[0]
+
+
+def test_writes_to_a_dead_owner_are_refused_with_the_reason(servers):
+    with closing(open_store(servers.url)) as store:
+        pages = PageStore(store)
+        assert Chain("before").round_trips(pages) and store._refusal is None
+        servers.owner.kill()
+        assert Chain("during").write(pages) == Result(0, "dropped") and "owner" in store._refusal
+        wait_until(lambda: Chain("during").write(pages) and "no client lends" in store._refusal, "the master")
+        servers.owner.start()
+        wait_until(lambda: Chain("after").round_trips(pages), "hits")
+        assert store._refusal is None and pages.stats()["errors"] == 0
 
 
 def test_a_full_store_drops_writes_and_stays_up(servers):

@@ -4,11 +4,15 @@ Mooncake's client cannot cancel a transfer, crashes if it is called after `close
 it connects. So transfers go in short waves and stop at the first that fails, `close` waits for running
 calls, and the master is probed first. A client that gave up on a transfer which is still running is closed
 before the call returns: that is what keeps late bytes out of the caller's spans.
+
+The master lists a dead owner's objects for about ten seconds more, and each transfer to it costs a timeout.
+Meanwhile its objects miss without a transfer, and the other owners' are read as usual.
 """
 
 import ctypes
 import importlib
 import logging
+import math
 import os
 import re
 import socket
@@ -30,8 +34,14 @@ from hicache.tiers.stores.url import read_options, redact
 _WAVE_SPANS = 16  # One per connection, so that a frozen peer costs one timeout and not one per span.
 _TOUCH_KEYS = 16  # Keys that are leased in one call are evicted in no order.
 _GIVES_UP_S = 50.0  # After 60 s the client reports a transfer as failed, and lets it run on.
+_OWNER_PAUSE_S = 4.0  # How long an owner that failed a transfer is left alone.
 _NO_SPACE, _BAD_ARGUMENT, _EXISTS, _TRANSFER_FAILED = -200, -600, -705, -800
 _MISSING = (-703, -704, -707)  # Still being written, not found, evicted during the read.
+_MASTER_FAILED = (-900, -901)  # A call to it failed, or timed out.
+_REFUSALS = {
+    _NO_SPACE: "Mooncake has no space: no client lends memory, or all of it is leased",
+    _TRANSFER_FAILED: "an owner of Mooncake's memory does not answer",
+}
 _ENVIRONMENT = {
     "MC_LOG_LEVEL": "ERROR",
     "MC_YLT_LOG_LEVEL": "error",
@@ -77,6 +87,11 @@ class MooncakeStore(Store):
         self._registered: dict[int, bool] = {}
         """For each pool that the client was offered, whether it took it."""
         self._buffers: list[NDArray[np.uint8]] = []
+        self._name = redact(url)
+        self._failed_owners: dict[str, float] = {}
+        """When each last failed a read."""
+        self._write_failed_at = -math.inf
+        self._refusal: str | None = None
         try:
             self.contains(["hicache:probe"])
         except OSError as error:
@@ -100,25 +115,26 @@ class MooncakeStore(Store):
             return [_checked(code) == 1 for code in client.batch_is_exist(list(keys))]
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        sizes: list[int | None] = []
+        sizes: dict[str, int | None] = {}
         with self._connected() as client:
             for names, wave in self._waves(keys, spans):
-                codes = self._transfer(client, names, wave, reading=True)
-                for key, code in zip(names, codes, strict=True):
-                    if code in (_BAD_ARGUMENT, _TRANSFER_FAILED):  # Either may mean another size.
-                        size = client.get_size(key)
-                        code = code if size == object_bytes(spans) else size
-                    sizes.append(None if code in _MISSING else _checked(code))
-        return sizes
+                if rows := self._reachable(client, names):
+                    names = [names[row] for row in rows]
+                    codes = self._transfer(client, names, wave[rows], reading=True)
+                    for key, code in zip(names, codes, strict=True):
+                        sizes[key] = self._size(client, key, code, object_bytes(spans))
+        return [sizes.get(key) for key in keys]
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
         written: list[bool] = []
         with self._connected() as client:
             for names, wave in self._waves(keys, spans):
-                codes = self._transfer(client, names, wave, reading=False)
-                written += [code == _EXISTS or (code != _NO_SPACE and _checked(code) == 0) for code in codes]
-                if not all(written):
+                # The master chooses the owner, so any write may go to the one that failed.
+                if not all(written) or time.monotonic() - self._write_failed_at < _OWNER_PAUSE_S:
                     break
+                codes = self._transfer(client, names, wave, reading=False)
+                written += [code in (0, _EXISTS) for code in codes]
+                self._note_refusal(codes)
         return written + [False] * (len(keys) - len(written))
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
@@ -140,6 +156,41 @@ class MooncakeStore(Store):
             with self._changed:
                 self._closed = True
                 self._retire(timeout_s=5 * TIMEOUT_S)
+
+    def _size(self, client: Any, key: str, code: int, expected_bytes: int) -> int | None:
+        """What a read's result says of its object."""
+        if code in (_BAD_ARGUMENT, _TRANSFER_FAILED):  # Either may mean another size.
+            size = client.get_size(key)
+            code = code if size == expected_bytes else size
+        if code == _TRANSFER_FAILED:
+            for owner in _owners(client, [key]).values():
+                if owner not in self._failed_owners:
+                    _log.warning(
+                        "store %s: the owner %s does not answer, and its pages miss", self._name, owner
+                    )
+                self._failed_owners[owner] = time.monotonic()
+            return None
+        return None if code in _MISSING else _checked(code)
+
+    def _reachable(self, client: Any, keys: list[str]) -> list[int]:
+        """The rows whose owners have not just failed."""
+        now, failed = time.monotonic(), set()
+        for owner, failed_at in self._failed_owners.copy().items():
+            if now - failed_at < _OWNER_PAUSE_S:
+                failed.add(owner)
+            elif now - failed_at > _GIVES_UP_S:  # Its next failure is news again.
+                self._failed_owners.pop(owner, None)
+        owners = _owners(client, keys) if failed else {}
+        return [row for row, key in enumerate(keys) if owners.get(key) not in failed]
+
+    def _note_refusal(self, codes: list[int]) -> None:
+        refused = [code for code in codes if code not in (0, _EXISTS)]
+        for code in refused:
+            if code in _MASTER_FAILED:
+                _checked(code)
+        if _TRANSFER_FAILED in refused:
+            self._write_failed_at = time.monotonic()
+        self._refusal = _REFUSALS.get(min(refused), f"Mooncake's error {min(refused)}") if refused else None
 
     def _direct_spans(self, spans: Spans) -> int:
         """How many leading spans of every object lie in registered pools."""
@@ -268,9 +319,18 @@ class MooncakeStore(Store):
         self._watch = None
 
 
+def _owners(client: Any, keys: list[str]) -> dict[str, str]:
+    """Whose memory each object is read from."""
+    return {
+        key: replicas[0].get_memory_descriptor().buffer_descriptor.transport_endpoint
+        for key, replicas in client.batch_get_replica_desc(keys).items()
+        if replicas and replicas[0].is_memory_replica()
+    }
+
+
 def _checked(code: int) -> int:
-    if code in (_TRANSFER_FAILED, -901):
-        raise TimeoutError(f"Mooncake's {'peer' if code == _TRANSFER_FAILED else 'master'} does not answer")
+    if code == _MASTER_FAILED[1]:
+        raise TimeoutError("Mooncake's master does not answer")
     if code < 0:
         raise OSError(f"Mooncake returned error {code}")
     return code
