@@ -1,28 +1,48 @@
-"""A real HiCache over a real Redis that fails. The model checks every byte that it is given."""
+"""A real HiCache over a real Redis that fails. The model checks every byte that it is given.
 
-import time
+The breaker's clock moves only when the test says, so the delay of an outage is counted in failed calls.
+"""
 
 import pytest
 
 from bench.servers import Redis, missing_for_redis, wait_until
 from hicache import HiCache
+from hicache.tiers.memory.executor import LANE_WIDTHS
+from hicache.tiers.stores import breaker, page_store
 from tests.rig.model import FakeModel, assert_idle, full, prompt, recurrent, spec_of, tiers, window
 from tests.stores.rig import require
 
 SPEC = spec_of(kv=full(width=64), local=window(32), state=recurrent())
 
 
-@pytest.mark.parametrize("policy", ["auto", pytest.param("wait_complete", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("policy", ["auto", "wait_complete"])
 @pytest.mark.parametrize("fault", ["absent", "frozen", "killed", "full"])
-def test_answers_stay_right_delay_is_bounded_and_hits_resume(fault, policy):
+def test_answers_stay_right_few_calls_wait_and_hits_resume(fault, policy, monkeypatch):
     require(missing_for_redis())
-    seeds = iter(range(1, 10_000))
+    seeds, now_s = iter(range(1, 100_000)), 0.0
+    monkeypatch.setattr(page_store, "Breaker", lambda name, _: breaker.Breaker(name, lambda: now_s))
 
     def hits_the_store():
+        nonlocal now_s
+        if not stat("up"):
+            now_s += breaker._LONGEST_PAUSE_S
         tokens = prompt(200, next(seeds))
         model.serve(tokens)
         cache.evict(["device", "host"])
         return model.serve(tokens).by_tier == tiers(store=192)
+
+    def serve_batches(count):
+        for _ in range(count):
+            batch = [model.open(prompt(200, next(seeds))) for _ in range(6)]
+            for request in batch:
+                request.lease.wait()
+            for request in batch:
+                with request.lease:
+                    model.finish(request)
+                    assert request.lease.hit.by_tier == tiers()
+
+    def stat(name):
+        return cache.stats()["store"][name]
 
     with Redis() as server:
         if fault == "absent":
@@ -32,31 +52,23 @@ def test_answers_stay_right_delay_is_bounded_and_hits_resume(fault, policy):
             model = FakeModel(cache, SPEC)
             if fault != "absent":
                 wait_until(hits_the_store, "a first hit")
+            before = stat("errors")
             if fault == "full":
                 server.ask("CONFIG", "SET", "maxmemory", 1)
             elif fault != "absent":
                 server.freeze() if fault == "frozen" else server.kill()
 
-            waits_s, end = [], time.monotonic() + (9 if policy == "wait_complete" else 2)
-            while time.monotonic() < end:
-                started = time.monotonic()
-                batch = [model.open(prompt(200, next(seeds))) for _ in range(6)]
-                for request in batch:
-                    request.lease.wait()
-                waits_s.append(time.monotonic() - started)
-                for request in batch:
-                    with request.lease:
-                        model.finish(request)
-                        assert request.lease.hit.by_tier == tiers()
-                time.sleep(0.05)
-            store = cache.stats()["store"]
-            assert max(waits_s) < 2 and store["dropped_pages"] and store["up"] == (fault == "full")
+            for _ in range(2):
+                serve_batches(6)
+                wait_until(lambda: stat("dropped_pages") and stat("up") == (fault == "full"), "the verdict")
+                now_s += breaker._LONGEST_PAUSE_S
+            # Only the calls that began before the verdict could wait, and one probe after each pause.
+            most = sum(LANE_WIDTHS.values()) + breaker._FAILURES + 2
+            assert stat("errors") - before <= (0 if fault == "full" else most)
 
             if fault == "full":
                 server.ask("CONFIG", "SET", "maxmemory", 0)
             else:
                 server.thaw() if fault == "frozen" else server.start()
-            back = time.monotonic()
-            wait_until(hits_the_store, "hits", 10)
-            print(f"longest wait {max(waits_s):.2f} s, hits again after {time.monotonic() - back:.2f} s")
+            wait_until(hits_the_store, "hits")
             assert_idle(cache)
