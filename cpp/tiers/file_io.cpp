@@ -5,24 +5,61 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <memory>
 #include <string>
 
 #include "crc32c.hpp"
+#include "parallel.hpp"
 
 namespace hicache {
 namespace {
 
 constexpr int64_t kCachedPieceBytes = 256 << 10;  // Stays in a core's own cache.
+constexpr int64_t kBufferBytes = 2 << 20;         // One huge page, which a disk takes as one segment.
+
+using Objects = std::span<FileBatch::Object>;
+
+struct alignas(kBufferBytes) Buffer {
+  Buffer() {
+#ifdef MADV_HUGEPAGE
+    madvise(bytes, sizeof bytes, MADV_HUGEPAGE);
+#endif
+  }
+  char bytes[kBufferBytes];
+};
+
+// Buffers are kept, since fresh memory costs more than a small read. There is no lock for a fork to inherit.
+std::array<std::atomic<Buffer*>, 32> spare_buffers;
+
+struct KeepBuffer {
+  void operator()(Buffer* buffer) const {
+    for (auto& spare : spare_buffers) {
+      Buffer* none = nullptr;
+      if (spare.compare_exchange_strong(none, buffer)) return;
+    }
+    delete buffer;
+  }
+};
+using BorrowedBuffer = std::unique_ptr<Buffer, KeepBuffer>;
+
+BorrowedBuffer borrow_buffer() {
+  for (auto& spare : spare_buffers) {
+    if (Buffer* buffer = spare.exchange(nullptr)) return BorrowedBuffer(buffer);
+  }
+  return BorrowedBuffer(new Buffer);
+}
 
 // The objects as one stream of bytes: where it lies in the file, and what it is in memory.
 class Stream {
  public:
-  explicit Stream(std::span<FileObject> objects) {
-    for (FileObject& object : objects) {
+  Stream(Objects objects, const Span* ranges) {
+    for (FileBatch::Object& object : objects) {
       int64_t padding = 0;
-      for (const Span& range : object.file) {
+      for (const Span& range : std::span(ranges + object.first_range, ranges + object.end_range)) {
         if (ranges_.empty() || ranges_.back().start + ranges_.back().bytes != range.start) {
           ranges_.push_back({range.start, 0});
         }
@@ -107,17 +144,9 @@ int open_if_cold(int fd, int64_t offset) {
 int open_if_cold(int, int64_t) { return -1; }
 #endif
 
-}  // namespace
-
-Buffer::Buffer() {
-#ifdef MADV_HUGEPAGE
-  madvise(bytes, sizeof bytes, MADV_HUGEPAGE);
-#endif
-}
-
-int read_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcept {
-  const int direct = open_if_cold(fd, objects[0].file[0].start);
-  Stream stream(objects);
+int read_objects(int fd, Objects objects, const Span* ranges, Buffer& buffer) {
+  Stream stream(objects, ranges);
+  const int direct = open_if_cold(fd, ranges[objects[0].first_range].start);
   const int error = stream.for_pieces(direct < 0 ? kCachedPieceBytes : kBufferBytes, [&](Span piece) {
     if (direct < 0 || transfer(pread, direct, buffer.bytes, piece)) {
       if (const int error = transfer(pread, fd, buffer.bytes, piece)) return error;
@@ -132,8 +161,8 @@ int read_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcept
   return error;
 }
 
-int write_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcept {
-  Stream stream(objects);
+int write_objects(int fd, Objects objects, const Span* ranges, Buffer& buffer) {
+  Stream stream(objects, ranges);
   return stream.for_pieces(kCachedPieceBytes, [&](Span piece) {
     stream.for_parts(buffer.bytes, piece.bytes, [](char* memory, char* to, size_t bytes, uint32_t* sum) {
       if (sum) {
@@ -143,6 +172,55 @@ int write_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcep
       }
     });
     return transfer(pwrite, fd, buffer.bytes, piece);
+  });
+}
+
+}  // namespace
+
+void FileBatch::add(std::span<const Span> memory, uint32_t sum) {
+  objects_.push_back({memory, ranges_.size(), ranges_.size(), sum, 0});
+}
+
+void FileBatch::add_range(Span range) {
+  ranges_.push_back(range);
+  objects_.back().end_range = ranges_.size();
+}
+
+void FileBatch::read(int fd, size_t threads) {
+  move_all(threads,
+           [&](Objects group, Buffer& buffer) { return read_objects(fd, group, ranges_.data(), buffer); });
+}
+
+void FileBatch::write(int fd, size_t threads) {
+  move_all(threads,
+           [&](Objects group, Buffer& buffer) { return write_objects(fd, group, ranges_.data(), buffer); });
+}
+
+template <class Move>
+void FileBatch::move_all(size_t most_threads, Move move) {
+  std::vector<Objects> groups;  // Each fills about one buffer, and fails as one.
+  int64_t bytes = 0, room = 0;
+  for (Object& object : objects_) {
+    int64_t file_bytes = 0;
+    for (size_t i = object.first_range; i < object.end_range; ++i) file_bytes += ranges_[i].bytes;
+    if (groups.empty() || file_bytes > room) {
+      groups.emplace_back(&object, 0);
+      room = kBufferBytes;
+    }
+    groups.back() = {groups.back().data(), groups.back().size() + 1};
+    bytes += file_bytes;
+    room -= file_bytes;
+  }
+  std::vector<BorrowedBuffer> buffers(useful_threads(most_threads, groups.size(), bytes));
+  std::generate(buffers.begin(), buffers.end(), borrow_buffer);
+  in_parallel(groups.size(), buffers.size(), [&](size_t group, size_t thread) {
+    int error;
+    try {
+      error = move(groups[group], *buffers[thread]);
+    } catch (const std::bad_alloc&) {
+      error = ENOMEM;
+    }
+    for (Object& object : groups[group]) object.error = error;
   });
 }
 

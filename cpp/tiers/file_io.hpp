@@ -16,21 +16,31 @@ struct Span {
   int64_t bytes;
 };
 
-struct FileObject {
-  std::span<const Span> memory;
-  std::vector<Span> file;  // Whole sectors, and no shorter in all than the memory.
-  uint32_t sum;
-};
+class FileBatch {
+ public:
+  struct Object {
+    std::span<const Span> memory;
+    size_t first_range, end_range;
+    uint32_t sum;
+    int error;  // 0 or an errno. A file that ends too soon gives ENODATA.
+  };
 
-// One huge page, which a disk takes as one segment.
-constexpr int64_t kBufferBytes = 2 << 20;
-struct alignas(kBufferBytes) Buffer {
-  Buffer();
-  char bytes[kBufferBytes];
-};
+  // Adds an object, and then its ranges in the file: whole sectors, and no shorter in all than its memory.
+  void add(std::span<const Span> memory, uint32_t sum);
+  void add_range(Span range);
 
-// Both return 0 or an errno, for all of the objects. A file that ends too soon gives ENODATA.
-int read_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcept;
-int write_objects(int fd, std::span<FileObject> objects, Buffer& buffer) noexcept;
+  // Both use up to so many threads.
+  void read(int fd, size_t threads);
+  void write(int fd, size_t threads);
+
+  const Object& operator[](size_t i) const { return objects_[i]; }
+
+ private:
+  template <class Move>
+  void move_all(size_t threads, Move move);
+
+  std::vector<Object> objects_;
+  std::vector<Span> ranges_;
+};
 
 }  // namespace hicache

@@ -1,28 +1,35 @@
 import cProfile
+import fcntl
 import os
 import random
-import shutil
-import signal
 import subprocess
 import sys
 import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import repeat
+from itertools import compress, count
 
 import numpy as np
 import pytest
 
 from hicache import InputError
-from hicache.tiers import _native
 from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
-from hicache.tiers.stores.disk import folder as disk_folder
-from hicache.tiers.stores.disk.index import index_key
 from hicache.tiers.stores.page_store import PageStore, Result
-from tests.stores.rig import SCOPE, Chain, log_lines, require, spans_of
+from tests.stores.disk_rig import (
+    PAGE_BYTES,
+    child,
+    fill,
+    forks,
+    opened,
+    real_bytes,
+    resume,
+    stop,
+    stops_when_touched,
+    unshared,
+    wait_for_stop,
+)
+from tests.stores.rig import SCOPE, Chain, log_lines, spans_of
 
 
 class TestConformance(StoreConformance):
@@ -35,69 +42,23 @@ class TestConformance(StoreConformance):
 
 class TestConformanceWithAColdPageCache(TestConformance):
     @pytest.fixture(autouse=True)
-    def _cold(self, monkeypatch):
-        def read_cold(fd, *arguments):
-            os.fsync(fd)
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            return read_objects(fd, *arguments)
+    def _cold(self, store, tmp_path, monkeypatch):
+        def read_cold(*arguments):
+            with (tmp_path / "pages").open("rb") as pages:
+                os.fsync(pages)
+                os.posix_fadvise(pages.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            return read(*arguments)
 
-        read_objects = _native.read_objects
-        monkeypatch.setattr(_native, "read_objects", read_cold)
+        read = store.read
+        monkeypatch.setattr(store, "read", read_cold)
 
 
 DOWN = Result(0, "down")
-PAGE_BYTES = 65_536  # Four extents.
-forks = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "store"
-
-
-@contextmanager
-def opened(folder, options="size=4MiB"):
-    with closing(open_store(f"disk://{folder}?{options}")) as store:
-        pages = PageStore(store)
-        pages.disk = store
-        yield pages
-        store.audit()
-
-
-@contextmanager
-def child(work):
-    """A forked process that is killed at the end."""
-    if (pid := os.fork()) == 0:
-        try:
-            work()
-            os._exit(0)
-        finally:
-            traceback.print_exc()
-            os._exit(1)
-    try:
-        yield pid
-    finally:
-        with suppress(ChildProcessError):
-            if os.waitpid(pid, os.WNOHANG)[0] == 0:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-
-
-def stop(*_):
-    os.kill(os.getpid(), signal.SIGSTOP)
-
-
-def wait_for_stop(pid):
-    assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])
-
-
-def real_bytes(folder):
-    return sum(max(p.stat().st_size, p.stat().st_blocks * 512) for p in [folder, *folder.rglob("*")])
-
-
-def fill(pages, name, chains=20):
-    for i in range(chains):
-        assert Chain(f"{name} {i}", 4, PAGE_BYTES).write(pages) == Result(4)
 
 
 def test_a_restart_keeps_the_pages_and_the_size(folder):
@@ -107,7 +68,7 @@ def test_a_restart_keeps_the_pages_and_the_size(folder):
     with opened(folder, "") as pages:
         assert Chain("a").read(pages) == Result(4)
         assert pages.stats()["capacity_bytes"] == stats["capacity_bytes"]
-        assert pages.stats()["used_bytes"] == 4 * 16384
+        assert pages.stats()["used_bytes"] == 4 * 8192
 
 
 def test_only_the_owner_can_read_the_files(folder):
@@ -137,27 +98,92 @@ def test_reading_renews_and_a_new_page_outlives_those_that_were_read(folder):
         assert [chain.stored(pages)[0] for chain in [new, *chains[:4]]] == [True, True, False, False, True]
 
 
-@pytest.mark.slow
-def test_a_lookup_among_500_000_pages_takes_the_steps_of_one_among_1000(folder):
-    def steps():
+def test_eviction_follows_the_order_of_use_exactly_across_openings_and_restarts(folder):
+    """Against a list that is kept in that order."""
+    rng, order = random.Random(0), []
+    chains = [Chain(i, rng.randint(1, 30), 3000) for i in range(120)]
+    every_key = [key for chain in chains for key in chain.keys]
+    for _ in range(3):
+        with opened(folder) as first, opened(folder) as second:
+            room = first.stats()["capacity_bytes"] // 4096
+            for _ in range(200):
+                disk, chain = rng.choice([first, second]).disk, rng.choice(chains)
+                used = [key for key in chain.keys if key in order]
+                match rng.choice(["write", "write", "read", "touch"]):
+                    case "write":
+                        answers = disk._write_absent(chain.keys, spans_of(chain.data))
+                        assert answers == [None if key in used else True for key in chain.keys]
+                        used = chain.keys
+                    case "read":
+                        disk.read(chain.keys, spans_of(chain.data))
+                    case "touch":
+                        disk.touch(chain.keys[::-1])
+                order = (used + [key for key in order if key not in used])[:room]
+                assert set(compress(every_key, disk.contains(every_key))) == set(order)
+    assert len(order) == room
+
+
+def test_a_write_longer_than_the_store_keeps_its_head(folder):
+    chain = Chain("long", 2000, 100)
+    with opened(folder) as pages:
+        room = pages.stats()["capacity_bytes"] // 4096
+        assert all(pages.disk.write(chain.keys[-50:], spans_of(chain.data[-50:])))
+        kept = [True] * room + [False] * (2000 - room)
+        assert pages.disk.write(chain.keys, spans_of(chain.data)) == kept == pages.disk.contains(chain.keys)
+
+
+def test_the_python_that_runs_does_not_grow_with_the_pages(folder):
+    def steps(chain):
         with cProfile.Profile() as profile:
-            assert pages.contains(SCOPE, hashes[:256]).pages == 256
-        return sum(entry.callcount for entry in profile.getstats())
+            assert chain.round_trips(pages) and pages.touch(SCOPE, chain.hashes).pages == len(chain.keys)
+        return sum(entry.callcount for entry in profile.getstats() if "/disk/" in str(entry.code))
 
-    def publish(some):
-        """Only the index is filled, since a lookup reads no pages."""
-        with store._changing() as (_, index):
-            places = index.reserve(b"t", len(some), 1, lambda *_: True)
-            index.publish(b"t", 1, zip(map(index_key, SCOPE.keys(some)), repeat(0), places))
+    with opened(folder, "size=64MiB") as pages:
+        Chain("first").write(pages)
+        assert steps(Chain("many", 3000, 100)) == steps(Chain("few", 3, 100)) > 0
 
-    hashes = [b"%d" % i for i in range(500_000)]
-    with closing(open_store(f"disk://{folder}?size=16GiB")) as store:
-        pages = PageStore(store)
-        publish(hashes[:1000])
-        few = steps()
-        for first in range(1000, len(hashes), 1000):
-            publish(hashes[first : first + 1000])
-        assert steps() == few and pages.stats()["used_bytes"] == len(hashes) * 16384
+
+def test_one_large_page_takes_the_place_of_thousands_of_scattered_small_ones(folder):
+    with opened(folder, "size=32MiB") as pages:
+        small = Chain("small", pages.stats()["capacity_bytes"] // 4096, 10)
+        assert small.write(pages) == small.whole
+        pages.disk.touch(small.keys[::2])
+        large = Chain("large", 1, 10 << 20)
+        assert large.round_trips(pages) and all(small.stored(pages)[::2])
+    with opened(folder, "") as pages:
+        assert large.read(pages) == large.whole
+
+
+def test_a_large_store_of_tiny_pages_evicts_when_its_catalog_is_full(folder):
+    with opened(folder, "size=512MiB") as pages:
+        hashes = np.arange(130_000, dtype=np.uint64).view(np.uint8).reshape(-1, 8)
+        spans = np.tile(spans_of(hashes[:1]), (2000, 1, 1))
+        for part in np.split(hashes, 65):
+            assert pages.write(SCOPE, part, spans) == Result(2000)
+        present = pages.contains(SCOPE, hashes).present
+        assert not any(present[:2000]) and all(present[-90_000:])
+        assert pages.stats()["used_bytes"] < pages.stats()["capacity_bytes"]
+        assert real_bytes(folder) <= 512 << 20
+
+
+def test_the_folder_lists_its_models_and_forgets_those_without_pages(folder):
+    data = np.ones((1, 10), np.uint8)
+    with opened(folder) as pages:
+        pages.disk.write(["kept:a"], spans_of(data))
+        for i in range(150):
+            pages.disk.write([key := f"{i:0150}:a"], spans_of(data))
+            pages.disk.delete([key])
+    lines = (folder / "models").read_text().splitlines()
+    assert lines[0] == "kept:" and lines[-1] == f"{149:0150}:" and len(lines) < 100
+
+
+@pytest.mark.parametrize("lengths", [[0, 0], [10, 11], [-1, -1], [10]])
+def test_spans_that_describe_no_batch_are_refused(folder, lengths):
+    spans = np.array([[[4096, length]] for length in lengths])
+    with opened(folder) as pages:
+        for call in (pages.disk.read, pages.disk.write):
+            with pytest.raises(ValueError, match=r"span|equally long"):
+                call(["a:1", "a:2"], spans)
 
 
 def test_what_is_larger_than_the_store_is_dropped_and_evicts_nothing(folder):
@@ -192,6 +218,8 @@ def test_the_write_budget_drops_tails_counts_them_outlives_a_restart_and_refills
         assert chain.write(pages) == Result(5, "dropped")
         assert chain.stored(pages) == (True,) * 5 + (False,) * 3
         assert pages.stats()["over_budget_pages"] == pages.stats()["dropped_pages"] == 3
+        assert pages.stats()["write_budget_bytes"] == 320 << 10
+        assert pages.stats()["write_budget_left_bytes"] < PAGE_BYTES
     with opened(folder, options) as pages:
         assert chain.write(pages) == Result(5, "dropped")
         later = time.time() + 43_200
@@ -259,8 +287,8 @@ def test_a_writers_space_comes_back_when_it_dies_and_not_before(folder):
     chain = Chain("both", 4, PAGE_BYTES)
 
     def work():
-        _native.write_objects = stop
-        chain.write(pages)
+        data = stops_when_touched(chain.data)
+        pages.write(SCOPE, chain.hashes, spans_of(data))
 
     with opened(folder) as pages:
         with child(work) as pid:
@@ -270,15 +298,55 @@ def test_a_writers_space_comes_back_when_it_dies_and_not_before(folder):
         assert pages.disk.audit()["reserved"] == 0
 
 
+def stop_with_the_lock(folder):
+    with (folder / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        stop()
+
+
+@forks
+def test_a_start_does_not_wait_for_a_frozen_process_and_joins_later(folder, caplog):
+    with opened(folder) as pages:
+        Chain("old").write(pages)
+    with child(partial(stop_with_the_lock, folder)) as pid:
+        wait_for_stop(pid)
+        pages = PageStore(f"disk://{folder}?timeout_s=0.05", clock=count().__next__)
+        assert log_lines(caplog) == [
+            f"the store in {folder} cannot be opened yet: another process has held {folder}/lock for 0.05 s"
+        ]
+        assert Chain("old").read(pages) == DOWN
+    with pages:
+        assert Chain("old").read(pages) == Result(4)
+
+
+def test_containers_whose_process_ids_are_equal_share_a_folder(folder):
+    program = f"""
+import os, sys
+from tests.stores.disk_rig import *
+with opened("{folder}", "size=64MiB&timeout_s=30") as pages:
+    print(os.getpid(), flush=True)
+    input()
+    fill(pages, sys.argv[1], 50)
+    print(flush=True)
+    input()
+    for name in "ab":
+        assert all(Chain(f"{{name}} {{i}}", 4, PAGE_BYTES).read(pages).pages == 4 for i in range(50))
+"""
+    command = [*unshared("-rpf"), sys.executable, "-c", program]
+    start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+    with start([*command, "a"]) as a, start([*command, "b"]) as b:
+        for line in (b"1\n", b"\n"):
+            assert a.stdout.readline() == b.stdout.readline() == line
+            a.stdin.write(b"\n")
+            b.stdin.write(b"\n")
+        assert a.wait() == b.wait() == 0
+
+
 @forks
 def test_a_process_frozen_with_the_lock_stops_writes_but_not_reads(folder):
-    def work():
-        with pages.disk._changing():
-            stop()
-
     with opened(folder, "size=4MiB&timeout_s=0.1") as pages:
         Chain("old").write(pages)
-        with child(work) as pid:
+        with child(partial(stop_with_the_lock, folder)) as pid:
             wait_for_stop(pid)
             assert Chain("new").write(PageStore(pages.disk)) == DOWN
             assert Chain("old").read(pages) == Result(4)
@@ -290,7 +358,7 @@ def test_a_fork_amid_writes_neither_hangs_nor_keeps_the_parents_locks(folder):
     def work():
         assert Chain("child").round_trips(pages)
 
-    with opened(folder, "size=64MiB&timeout_s=30") as pages, ThreadPoolExecutor(1) as pool:
+    with PageStore(f"disk://{folder}?size=64MiB&timeout_s=30") as pages, ThreadPoolExecutor(1) as pool:
         writes = pool.submit(fill, pages, "parent", 200)
         for _ in range(5):
             with child(work) as pid:
@@ -298,9 +366,10 @@ def test_a_fork_amid_writes_neither_hangs_nor_keeps_the_parents_locks(folder):
         writes.result()
         with child(stop) as pid:
             wait_for_stop(pid)
-            owner = pages.disk._handle.folder.owner
-            pages.disk._handle.abandon()  # As if the parent had died.
-            assert Chain("child").read(pages) == Result(4) and not pages.disk._handle.folder.is_alive(owner)
+            assert Chain("child").read(pages) == Result(4)
+            pages.close()
+            with opened(folder, "size=4MiB") as alone:  # Only a process that is alone can resize.
+                assert alone.stats()["capacity_bytes"] < 4 << 20
 
 
 def test_a_program_that_exits_without_close_leaves_the_store_whole(folder):
@@ -315,95 +384,20 @@ Chain("exit").write(pages)
         assert Chain("exit").read(pages) == Result(4)
 
 
-@pytest.mark.parametrize("closed", [True, False])
-def test_after_a_reboot_only_an_index_that_was_synced_is_trusted(folder, monkeypatch, closed):
-    store = open_store(f"disk://{folder}?size=4MiB")
-    Chain("boot").write(PageStore(store))
-    store.close() if closed else store._handle.abandon()
-    monkeypatch.setattr(disk_folder, "_boot", lambda: "boot 2")
-    with opened(folder) as pages:
-        assert Chain("boot").read(pages).pages == 4 * closed
+@forks
+def test_a_page_evicted_while_it_is_read_is_missing_not_corrupt(folder):
+    chain = Chain("race", 20, PAGE_BYTES)
 
+    def work():
+        into = stops_when_touched(np.zeros_like(chain.data))
+        assert chain.read(pages, into=into) == Result(0, "missing") and not pages.stats()["corrupt_pages"]
 
-def test_a_page_evicted_while_it_is_read_is_missing_not_corrupt(folder, monkeypatch):
-    read_objects = _native.read_objects
-    with opened(folder) as pages:
-        Chain("race").write(pages)
-        monkeypatch.setattr(_native, "read_objects", lambda *a: fill(pages, "evict") or read_objects(*a))
-        assert Chain("race").read(pages) == Result(0, "missing")
-
-
-@pytest.mark.parametrize("name", ["pages", "index"])
-@pytest.mark.parametrize("damage", ["deleted", "emptied", "cut", "zeroed"])
-def test_a_damaged_file_is_a_miss_and_the_page_is_written_anew(folder, name, damage):
-    chain, file = Chain("damage", 20, PAGE_BYTES), folder / name
     with opened(folder) as pages:
         chain.write(pages)
-    if damage == "deleted":
-        file.unlink()
-    elif damage == "zeroed":
-        file.write_bytes(bytes(file.stat().st_size))
-    else:
-        os.truncate(file, 9000 if damage == "cut" else 0)
-    with opened(folder) as pages:
-        assert chain.read(pages).pages == 0
-        assert chain.round_trips(pages)
-
-
-@pytest.mark.parametrize("damage", ["flipped", "swapped"])
-def test_a_damaged_page_spoils_none_of_its_neighbours(folder, damage):
-    chain = Chain("neighbours", 100, PAGE_BYTES)
-    with opened(folder, "size=16MiB") as pages:
-        chain.write(pages)
-        file = np.memmap(folder / "pages", np.uint8, shape=chain.data.shape)
-        if damage == "flipped":
-            file[[40, 70], [0, -1]] ^= 1
-        else:
-            file[[40, 70]] = file[[70, 40]]
-        assert chain.read(pages) == Result(40, "corrupt")
-        assert chain.stored(pages) == tuple(i not in (40, 70) for i in range(100))
-        assert chain.round_trips(pages) and pages.stats()["written_pages"] == 102
-
-
-def test_a_store_heals_when_its_index_breaks_or_its_folder_goes_while_it_runs(folder):
-    chain = Chain("live")
-    with opened(folder) as pages:
-        chain.write(pages)
-        with (folder / "index").open("r+b") as index:
-            index.seek(8192)
-            index.write(bytes(100_000))
-        assert chain.read(pages) == DOWN and chain.round_trips(pages)
-        shutil.rmtree(folder)
-        assert chain.read(pages) == Result(0, "missing") and chain.round_trips(pages)
-
-
-def test_a_really_full_disk_is_a_miss_and_heals(tmp_path):
-    program = f"""
-from itertools import count
-from pathlib import Path
-from tests.stores.test_disk import *
-folder, hog = Path("{tmp_path}/store"), Path("{tmp_path}/hog")
-def take_all():
-    with suppress(OSError), hog.open("ab", 0) as file:
-        while True:
-            file.write(bytes(4096))
-take_all()
-with PageStore(f"disk://{{folder}}?size=1GiB", clock=count().__next__) as pages:
-    assert Chain("a").write(pages).pages == 0
-    hog.unlink()
-    fill(pages, "more than the disk", 60)
-    assert Chain("b").round_trips(pages)
-    take_all()
-    assert Chain("b").read(pages) == Result(4)
-    for i in range(50):
-        Chain(i, 50).write(pages)
-    hog.unlink()
-    assert Chain("c").round_trips(pages)
-"""
-    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m none "$0" && exec "$@"', tmp_path]
-    works = shutil.which("unshare") and not subprocess.run([*mounted, "true"]).returncode
-    require(None if works else "this test on a Linux that allows `unshare -rm`")
-    subprocess.run([*mounted, sys.executable, "-c", program], check=True)
+        with child(work) as pid:
+            wait_for_stop(pid)
+            fill(pages, "evict")
+            assert resume(pid) == 0
 
 
 @pytest.mark.parametrize("name", ["pages", "index", "owners/notes"])
@@ -413,14 +407,6 @@ def test_files_of_somebody_else_are_left_untouched(folder, name):
     with pytest.raises(InputError, match="use an empty folder"):
         open_store(f"disk://{folder}")
     assert (folder / name).read_text() == "mine"
-
-
-def test_a_damaged_header_is_named(folder):
-    with opened(folder) as pages:
-        Chain("a").write(pages)
-    (folder / "hicache.json").write_text("{")
-    with pytest.raises(InputError, match="delete the folder"):
-        open_store(f"disk://{folder}")
 
 
 def test_a_folder_that_cannot_be_written_is_named(folder):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import struct
 import tarfile
+from contextlib import closing
 from pathlib import Path
 
 import lmdb
@@ -15,6 +16,7 @@ import torch
 from bench.servers import Redis, missing_for_redis
 from hicache import FullAttention, HiCache, InputError, ModelSpec
 from hicache.tiers import _native
+from hicache.tiers.stores import open_store
 from hicache.tiers.stores.page_store import PageStore, Result, Scope
 from tests.stores.memory import MemoryStore
 from tests.stores.rig import require, spans_of
@@ -26,8 +28,8 @@ BYTES = np.frombuffer(bytes.fromhex(PAGE["object"]), np.uint8)[None, :-4]
 SCOPE = Scope(PAGE["identity"], PAGE["descriptor"].encode())
 
 
-def crc32c(data):
-    crc = 0xFFFFFFFF
+def crc32c(data, earlier=0):
+    crc = earlier ^ 0xFFFFFFFF
     for byte in data:
         crc ^= byte
         for _ in range(8):
@@ -65,13 +67,22 @@ def test_a_cache_writes_the_golden_page():
     assert store.objects == {PAGE["key"]: bytes.fromhex(PAGE["object"])}
 
 
-@pytest.fixture
-def golden_folder(tmp_path):
-    (folder := tmp_path / "golden").mkdir()
-    with tarfile.open(GOLDEN / "disk.tar.gz") as archive:
+def unpacked(name, folder):
+    folder.mkdir()
+    with tarfile.open(GOLDEN / name) as archive:
         for member in archive:
             (folder / member.name).write_bytes(archive.extractfile(member).read())
     return folder
+
+
+@pytest.fixture
+def golden_folder_1(tmp_path):
+    return unpacked("disk.tar.gz", tmp_path / "golden")
+
+
+@pytest.fixture
+def golden_folder_2(tmp_path):
+    return unpacked("disk-2.tar.gz", tmp_path / "golden")
 
 
 def assert_reads_the_golden_page(url):
@@ -81,8 +92,8 @@ def assert_reads_the_golden_page(url):
     assert np.array_equal(into, BYTES)
 
 
-def contents(folder):
-    """All of a disk store but the time of its last write."""
+def contents_1(folder):
+    """All of a disk store of format 1 but the time of its last write."""
     with lmdb.open(str(folder / "index"), subdir=False, max_dbs=4, lib_version=0) as index:
         tables = {name: index.open_db(name.encode()) for name in ("objects", "recency", "free", "reserved")}
         with index.begin() as txn:
@@ -91,7 +102,7 @@ def contents(folder):
     return found | {name: (folder / name).read_bytes() for name in ("hicache.json", "pages")}
 
 
-def test_the_golden_folder_follows_the_manual(golden_folder):
+def test_the_golden_folder_of_format_1_follows_the_manual(golden_folder_1):
     prefix, _, name = PAGE["key"].encode().rpartition(b":")
     key, stamp = (
         hashlib.sha256(prefix).digest()[:8] + hashlib.sha256(name).digest()[:16],
@@ -99,9 +110,9 @@ def test_the_golden_folder_follows_the_manual(golden_folder):
     )
     checksum, length = (
         crc32c(PAGE["key"].encode() + BYTES.tobytes()),
-        (golden_folder / "pages").stat().st_size,
+        (golden_folder_1 / "pages").stat().st_size,
     )
-    assert contents(golden_folder) == {
+    assert contents_1(golden_folder_1) == {
         "hicache.json": b'{"format": 1, "state": "clean"}',
         "pages": BYTES.tobytes().ljust(length, b"\0"),
         "objects": {key: stamp + struct.pack(">QIQQ", 64, checksum, 0, 16384)},
@@ -112,19 +123,74 @@ def test_the_golden_folder_follows_the_manual(golden_folder):
     }
 
 
-def test_we_write_and_read_the_golden_folder(golden_folder, tmp_path):
+def test_the_golden_folder_of_format_1_is_migrated_whole(golden_folder_1, tmp_path):
+    assert_reads_the_golden_page(f"disk://{golden_folder_1}")
+    migrated, golden = contents_2(golden_folder_1), contents_2(unpacked("disk-2.tar.gz", tmp_path / "2"))
+    assert migrated == golden | {"models": None, "spent_bytes": 16384}
+    assert_reads_the_golden_page(f"disk://{golden_folder_1}")
+
+
+def contents_2(folder):
+    """All of a disk store of format 2 but its times, and the checks of its entries, which must hold."""
+    found = {name: (folder / name).read_bytes() for name in ("hicache.json", "pages", "lock", "holds")}
+    found["models"] = (folder / "models").read_text() if (folder / "models").exists() else None
+    with lmdb.open(str(folder / "index"), subdir=False, max_dbs=3, lock=False, lib_version=0) as index:
+        tables = {name: index.open_db(name.encode()) for name in ("objects", "free", "reserved")}
+        with index.begin() as txn:
+            found |= {name: dict(txn.cursor(table)) for name, table in tables.items()}
+            found["totals"] = struct.unpack("<3Q", txn.get(b"totals"))
+    catalog = (folder / "catalog").read_bytes()
+    magic, size_bytes, last_stamp, used_bytes, spent_bytes, _ = struct.unpack_from("<16s3Q2d", catalog)
+    found |= {"head": (magic, size_bytes, used_bytes), "spent_bytes": spent_bytes, "entries": {}}
+    for number, at in enumerate(range(4096, len(catalog), 80)):
+        if any(entry := catalog[at : at + 80]):
+            *fields, written_at_s, check, eviction_class, stamp = struct.unpack("<24sQQIIQIIIIQ", entry)
+            assert check == crc32c(entry[:64], number)
+            assert (written_at_s - 60) * 10**9 < stamp <= last_stamp
+            found["entries"][number] = (*fields, eviction_class)
+    return found
+
+
+def test_the_golden_folder_of_format_2_follows_the_manual(golden_folder_2):
+    prefix, _, rest = PAGE["key"].encode().rpartition(b":")
+    name = hashlib.sha256(prefix).digest()[:8] + hashlib.sha256(rest).digest()[:16]
+    checksum = crc32c(PAGE["key"].encode() + BYTES.tobytes())
+    assert contents_2(golden_folder_2) == {
+        "hicache.json": b'{"format": 2, "size_bytes": 1048576, "features": []}',
+        "pages": BYTES.tobytes().ljust(140 * 4096, b"\0"),
+        "lock": b"",
+        "holds": b"",
+        "models": f"{prefix.decode()}:\n",
+        "head": (b"hicache 2".ljust(16, b"\0"), 1 << 20, 4096),
+        "spent_bytes": 4096,
+        "entries": {0: (name, 0, 0, 1, 0xFFFFFFFF, 64, checksum, 0)},
+        "objects": {name: struct.pack("<I", 0)},
+        "free": {struct.pack(">Q", (space << 40) + 1): struct.pack("<Q", 139) for space in (0, 0xFFFF)},
+        "reserved": {},
+        "totals": (140, 140, 1),
+    }
+
+
+def test_we_write_and_read_the_golden_folder_of_format_2(golden_folder_2, tmp_path):
     with PageStore(f"disk://{tmp_path}/new?size=1MiB") as pages:
         pages.write(SCOPE, HASHES, spans_of(BYTES))
-    assert contents(tmp_path / "new") == contents(golden_folder)
-    assert_reads_the_golden_page(f"disk://{golden_folder}")
+    assert contents_2(tmp_path / "new") == contents_2(golden_folder_2)
+    assert_reads_the_golden_page(f"disk://{golden_folder_2}")
 
 
-def test_a_folder_of_a_newer_format_is_left_untouched(golden_folder):
-    (golden_folder / "hicache.json").write_text('{"format": 2}')
-    before = {path: path.read_bytes() for path in golden_folder.iterdir()}
-    with pytest.raises(InputError, match=r"format 2, .* only 1; it was left untouched: upgrade hicache"):
-        PageStore(f"disk://{golden_folder}?size=2MiB")
-    assert {path: path.read_bytes() for path in golden_folder.iterdir()} == before
+@pytest.mark.parametrize(
+    ("header", "reason"),
+    [
+        ('{"format": 3}', "format 3, .* only 1 and 2"),
+        ('{"format": 2, "size_bytes": 1048576, "features": ["files"]}', "'files'.* does not know"),
+    ],
+)
+def test_a_folder_of_a_newer_format_is_left_untouched(golden_folder_2, header, reason):
+    (golden_folder_2 / "hicache.json").write_text(header)
+    before = {path: path.read_bytes() for path in golden_folder_2.iterdir()}
+    with pytest.raises(InputError, match=f"{reason}; it was left untouched: upgrade hicache"):
+        PageStore(f"disk://{golden_folder_2}?size=2MiB")
+    assert {path: path.read_bytes() for path in golden_folder_2.iterdir()} == before
 
 
 def test_redis_holds_the_golden_page_and_a_newer_format_is_left_untouched():
@@ -145,17 +211,25 @@ def test_the_checksum_is_crc32c_at_any_length_alignment_and_cut(way, tmp_path):
     def checksum(spans):
         if way != "with a copy":
             return _native.checksums(["k"], spans, way == "portable")[0]
-        with (tmp_path / "file").open("w+b") as file:
-            [(error, written)] = _native.write_objects(file.fileno(), ["k"], spans, [[(0, 8192)]], 1)
+        with closing(open_store(f"disk://{tmp_path}?size=1MiB")) as store:
+            store.delete(["k"])
+            assert store.write(["k"], spans) == [True]
             data[start:][:size] = 0
-            assert _native.read_objects(file.fileno(), ["k"], spans, [[(0, 8192)]], 1) == [(0, written)]
-        assert not error and np.array_equal(data, original)
-        return written
+            assert store.read(["k"], spans) == [size] and np.array_equal(data, original)
+        return struct.unpack_from("<I", (tmp_path / "catalog").read_bytes(), 4096 + 56)[0]
 
     rng = np.random.default_rng(0)
     data = rng.integers(0, 256, 7000, np.uint8)
     original = data.copy()
-    for size in [*range(20), *range(508, 644, 3), *range(2010, 2030), 4031, 4032, 4033, 6900]:
+    for size in [
+        *range(way == "with a copy", 20),
+        *range(508, 644, 3),
+        *range(2010, 2030),
+        4031,
+        4032,
+        4033,
+        6900,
+    ]:
         start, cut = int(rng.integers(70)), int(rng.choice([0, rng.integers(size + 1)]))
         spans = np.array([[[data.ctypes.data + start, cut], [data.ctypes.data + start + cut, size - cut]]])
         assert checksum(spans) == crc32c(b"k" + bytes(data[start:][:size]))

@@ -1,0 +1,162 @@
+#include "allocation.hpp"
+
+namespace hicache::disk {
+namespace {
+
+constexpr uint64_t kGrowthExtents = (64 << 20) / kExtentBytes;
+constexpr uint64_t kGrowthEntries = 4096;
+constexpr uint64_t kLongestRun = ~uint32_t{0};
+
+// Takes units from the front of sorted runs.
+class Cutter {
+ public:
+  explicit Cutter(Runs runs) : runs_(std::move(runs)) { merge(runs_); }
+
+  Run take(uint64_t most) {
+    Run& front = runs_[next_];
+    const Run taken{front.start, std::min(most, front.count)};
+    front = {taken.end(), front.count - taken.count};
+    next_ += !front.count;
+    return taken;
+  }
+
+  void append_rest(Runs& runs) const { runs.insert(runs.end(), runs_.begin() + next_, runs_.end()); }
+
+ private:
+  Runs runs_;
+  size_t next_ = 0;
+};
+
+}  // namespace
+
+std::span<const Run> Places::extents_of(size_t object) const {
+  return {extents.data() + starts[object], extents.data() + starts[object + 1]};
+}
+
+std::span<const EntryId> Places::ids_of(size_t object) const {
+  return {ids.data() + starts[object], ids.data() + starts[object + 1]};
+}
+
+void Places::append_runs(size_t object, Runs& runs) const {
+  for (const Run& run : extents_of(object)) runs.push_back(run);
+  for (const EntryId id : ids_of(object)) runs.push_back({kCatalog + id, 1});
+}
+
+void Allocation::Pool::add(const Run& run) {
+  runs.push_back(run);
+  units += run.count;
+}
+
+Allocation::Allocation(Files files, Change& change, EvictionOrder& order, uint64_t reservation,
+                       Run own_stamps)
+    : files_(files), change_(change), order_(order), reservation_(reservation), own_stamps_(own_stamps) {}
+
+Places Allocation::reserve(size_t count, uint64_t extents_each) {
+  gather(extents_, count * extents_each);
+  count = std::min(count, extents_.units / extents_each);
+  Places places;
+  Cutter extents(extents_.runs);
+  for (size_t object = 0; object < count; ++object) {
+    for (uint64_t missing = extents_each; missing; missing -= places.extents.back().count) {
+      places.extents.push_back(extents.take(std::min(missing, kLongestRun)));
+    }
+    places.starts.push_back(places.extents.size());
+  }
+
+  // Only now is it known how many entries they need. Evicting for those frees more extents than are used.
+  const size_t runs_cut = extents_.runs.size();
+  gather(ids_, places.extents.size());
+  while (places.starts.back() > ids_.units) places.starts.pop_back();
+  Runs unused(extents_.runs.begin() + runs_cut, extents_.runs.end());
+  unused.insert(unused.end(), places.extents.begin() + places.starts.back(), places.extents.end());
+  places.extents.resize(places.starts.back());
+
+  Runs reserved = places.extents;
+  Cutter ids(ids_.runs);
+  while (places.ids.size() < places.extents.size()) {
+    const Run run = reserved.emplace_back(ids.take(places.extents.size() - places.ids.size()));
+    for (uint64_t address = run.start; address < run.end(); ++address)
+      places.ids.push_back(address - kCatalog);
+  }
+  extents.append_rest(unused);
+  ids.append_rest(unused);
+  change_.release(std::move(unused));
+  change_.set_reservation(reservation_, std::move(reserved));
+  return places;
+}
+
+void Allocation::gather(Pool& pool, uint64_t wanted) {
+  while (pool.units < wanted) {
+    const uint64_t missing = wanted - pool.units;
+    if (const auto run = change_.take_free(pool.space, missing)) {
+      pool.add(*run);
+    } else if (const auto more = pool.space == kCatalog ? grow_catalog(missing) : grow_page_file(missing)) {
+      change_.release({*more});
+    } else {
+      break;
+    }
+  }
+  while (pool.units < wanted && evict()) continue;
+}
+
+std::optional<Run> Allocation::grow_page_file(uint64_t wanted) {
+  uint64_t& length = change_.totals.extents;
+  if (length >= files_.geometry.extents) return {};
+  // On a nearly full disk the store evicts instead, and leaves the last of the room to others.
+  const File::Room room = files_.pages.room_on_disk();
+  const uint64_t spare_bytes = std::min<uint64_t>(1 << 30, room.total_bytes / 20);
+  const uint64_t free_extents = (room.free_bytes - std::min(room.free_bytes, spare_bytes)) / kExtentBytes;
+  for (const uint64_t step : {std::max(wanted, kGrowthExtents), std::min(wanted, free_extents)}) {
+    const Run run{kPageFile + length, std::min(step, files_.geometry.extents - length)};
+    if (!run.count || run.count > free_extents) continue;
+    if (!files_.pages.allocate(length * kExtentBytes, run.count * kExtentBytes)) continue;
+    length += run.count;
+    return run;
+  }
+  return {};
+}
+
+std::optional<Run> Allocation::grow_catalog(uint64_t wanted) {
+  uint64_t& length = change_.totals.entries;
+  for (const uint64_t step : {std::max(wanted, kGrowthEntries), wanted}) {
+    const Run run{kCatalog + length, std::min(step, files_.geometry.entries - length)};
+    if (!run.count || !files_.catalog.grow(length, run.count)) continue;
+    length += run.count;
+    change_.entries = files_.catalog.view();
+    return run;
+  }
+  return {};
+}
+
+bool Allocation::evict() {
+  // A new list of candidates must not take this transaction's own removals for entries left pending.
+  if (change_.removed() >= (order_.has_candidate(change_.entries) ? files_.geometry.batch_keys : 1)) {
+    Runs gathered = extents_.runs;
+    gathered.insert(gathered.end(), ids_.runs.begin(), ids_.runs.end());
+    change_.set_reservation(reservation_, std::move(gathered));
+    change_.checkpoint();
+  }
+
+  const auto oldest = order_.oldest(change_.entries);
+  if (!oldest) {
+    if (change_.totals.used_extents) throw Damaged("objects of the index are not in the catalog");
+    return false;
+  }
+  if (oldest->stamp - own_stamps_.start < own_stamps_.count) return false;
+  order_.pop();
+  const auto head = change_.entries.get(oldest->id);
+  if (!head) throw Damaged("an entry of the catalog is damaged");
+  if (!oldest->stamp && change_.find(head->name) != oldest->id) {
+    change_.entries.make_void(oldest->id);  // A process died before adding it, or after removing it.
+    return true;
+  }
+
+  freed_extents_.clear();
+  freed_ids_.clear();
+  change_.remove(oldest->id, head->name, freed_extents_, freed_ids_);
+  for (const Run& run : freed_extents_) extents_.add(run);
+  for (const Run& run : freed_ids_) ids_.add(run);
+  return true;
+}
+
+}  // namespace hicache::disk

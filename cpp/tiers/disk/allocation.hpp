@@ -1,0 +1,62 @@
+// Finds room for the objects of one write: what is free, then what the files can grow by, then the oldest
+// objects'.
+#pragma once
+
+#include <span>
+
+#include "eviction.hpp"
+#include "index.hpp"
+
+namespace hicache::disk {
+
+// Where the objects of a write go. Each has one or more runs of extents, and an entry for each run.
+struct Places {
+  Runs extents;
+  std::vector<EntryId> ids;
+  std::vector<size_t> starts = {0};  // Each object's first run, and the end of the last object's.
+
+  size_t size() const { return starts.size() - 1; }
+  std::span<const Run> extents_of(size_t object) const;
+  std::span<const EntryId> ids_of(size_t object) const;
+  // Appends all that an object takes.
+  void append_runs(size_t object, Runs& runs) const;
+};
+
+class Allocation {
+ public:
+  struct Files {
+    const Geometry& geometry;
+    const Catalog& catalog;
+    const File& pages;
+  };
+
+  // Eviction stops at an object whose stamp is among `own_stamps`: a write does not push out its own chain.
+  Allocation(Files files, Change& change, EvictionOrder& order, uint64_t reservation, Run own_stamps);
+
+  // Reserves room for up to `count` objects. The caller commits the change.
+  Places reserve(size_t count, uint64_t extents_each);
+
+ private:
+  // What has been gathered of one space.
+  struct Pool {
+    uint64_t space;
+    Runs runs = {};
+    uint64_t units = 0;
+    void add(const Run& run);
+  };
+
+  void gather(Pool& pool, uint64_t wanted);
+  std::optional<Run> grow_page_file(uint64_t wanted);
+  std::optional<Run> grow_catalog(uint64_t wanted);
+  bool evict();
+
+  Files files_;
+  Change& change_;
+  EvictionOrder& order_;
+  uint64_t reservation_;
+  Run own_stamps_;
+  Pool extents_{kPageFile}, ids_{kCatalog};
+  Runs freed_extents_, freed_ids_;  // Of one eviction.
+};
+
+}  // namespace hicache::disk

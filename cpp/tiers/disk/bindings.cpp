@@ -1,0 +1,169 @@
+// The disk store as Python sees it. Each call releases the GIL once, whatever the size of its batch.
+#include "bindings.hpp"
+
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include "lmdb_check.hpp"
+#include "migration.hpp"
+#include "store.hpp"
+#include "tiers/keys.hpp"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace hicache::disk {
+namespace {
+
+using Spans = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
+
+// Lets Python close an object at a known moment, while calls in other threads keep it until they end.
+template <class T>
+class Closable {
+ public:
+  explicit Closable(std::shared_ptr<T> object) : object_(std::move(object)) {}
+  void close() { object_.reset(); }
+
+  std::shared_ptr<T> get() const {
+    if (!object_) throw Stale("the folder was closed");
+    return object_;
+  }
+
+  template <class Method, class... Arguments>
+  auto call(Method method, const Arguments&... arguments) const {
+    const std::shared_ptr<T> object = get();
+    const py::gil_scoped_release released;
+    return ((*object).*method)(arguments...);
+  }
+
+ private:
+  std::shared_ptr<T> object_;
+};
+
+using OpenLocks = Closable<Locks>;
+using OpenStore = Closable<Store>;
+
+Memory memory_of(const Spans& array, size_t objects) {
+  if (array.ndim() != 3 || array.shape(2) != 2 || static_cast<size_t>(array.shape(0)) != objects ||
+      !objects) {
+    throw std::invalid_argument(
+        "spans must have the shape [objects, spans, 2], with one object for each key");
+  }
+  const size_t spans_each = array.shape(1);
+  Memory memory{{reinterpret_cast<const Span*>(array.data()), objects * spans_each}, spans_each, 0};
+  for (size_t object = 0; object < objects; ++object) {
+    uint64_t bytes = 0;
+    for (const Span& span : memory.of(object)) {
+      if (span.bytes < 0) throw std::invalid_argument("a span has a negative length");
+      bytes += span.bytes;
+    }
+    if (!object) memory.object_bytes = bytes;
+    if (!bytes || bytes != memory.object_bytes) {
+      throw std::invalid_argument("the objects of a call must be equally long, and not empty");
+    }
+  }
+  return memory;
+}
+
+py::list read(const OpenStore& store, const Keys& keys, const Spans& spans, size_t threads) {
+  const Memory memory = memory_of(spans, keys.size());
+  const std::vector<int64_t> sizes = store.call(&Store::read, keys, memory, threads);
+  const py::object whole = py::int_(memory.object_bytes);
+  py::list answers(sizes.size());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] == static_cast<int64_t>(memory.object_bytes)) {
+      answers[i] = whole;
+    } else {
+      answers[i] = sizes[i] == kMissing ? py::object(py::none()) : py::int_(sizes[i]);
+    }
+  }
+  return answers;
+}
+
+struct WriteResult {
+  py::list answers;
+  size_t over_budget;
+};
+
+WriteResult write(const OpenStore& store, const Keys& keys, const Spans& spans, const py::object& if_stored,
+                  double budget_bytes, double now_s, size_t threads) {
+  const std::vector<Written> written =
+      store.call(&Store::write, keys, memory_of(spans, keys.size()), Budget{budget_bytes, now_s}, threads);
+  WriteResult result{py::list(written.size()), 0};
+  for (size_t i = 0; i < written.size(); ++i) {
+    result.answers[i] =
+        written[i] == Written::kWasStored ? if_stored : py::bool_(written[i] == Written::kStored);
+    result.over_budget += written[i] == Written::kOverBudget;
+  }
+  return result;
+}
+
+void translate_system_error(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const SystemError& error) {
+    const auto message = py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(error.what()));
+    PyErr_SetObject(PyExc_OSError, py::make_tuple(error.number, message).ptr());
+  }
+}
+
+}  // namespace
+
+void bind(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> without_gil;
+  py::register_local_exception<Damaged>(module, "DiskDamagedError", PyExc_OSError);
+  py::register_local_exception<Stale>(module, "DiskStaleError", PyExc_OSError);
+  py::register_local_exception_translator(translate_system_error);
+
+  module.def("load_lmdb", lmdb::load, "library"_a);
+  module.def("is_lmdb_sound", lmdb::is_sound, "path"_a, without_gil);
+  module.def("write_catalog_of_format_1", write_catalog_of_format_1, "folder"_a, without_gil);
+
+  py::class_<OpenLocks>(module, "DiskLocks")
+      .def(py::init([](const std::string& folder) { return OpenLocks(std::make_shared<Locks>(folder)); }))
+      .def("lock", [](const OpenLocks& locks, double timeout_s) { locks.call(&Locks::lock, timeout_s); })
+      .def("unlock", [](const OpenLocks& locks) { locks.get()->unlock(); })
+      .def("join", [](const OpenLocks& locks) { return locks.get()->join(); })
+      .def("is_anyone_writing", [](const OpenLocks& locks) { return locks.get()->is_any_reservation_held(); })
+      .def("close", &OpenLocks::close);
+
+  py::class_<WriteResult>(module, "DiskWriteResult")
+      .def_readonly("answers", &WriteResult::answers)
+      .def_readonly("over_budget", &WriteResult::over_budget);
+  py::class_<Store::Usage>(module, "DiskUsage")
+      .def_readonly("capacity_bytes", &Store::Usage::capacity_bytes)
+      .def_readonly("used_bytes", &Store::Usage::used_bytes)
+      .def_readonly("budget_left_bytes", &Store::Usage::budget_left_bytes);
+
+  py::class_<OpenStore>(module, "DiskFolder")
+      .def(py::init(
+          [](const std::string& folder, uint64_t size_bytes, const OpenLocks& locks, double timeout_s) {
+            const std::shared_ptr<Locks> held = locks.get();
+            const py::gil_scoped_release released;
+            return OpenStore(std::make_shared<Store>(folder, size_bytes, held, timeout_s));
+          }))
+      .def("contains",
+           [](const OpenStore& store, const Keys& keys) { return store.call(&Store::contains, keys); })
+      .def("contains_prefix",
+           [](const OpenStore& store, std::string_view prefix) {
+             return store.call(&Store::contains_prefix, prefix);
+           })
+      .def("touch", [](const OpenStore& store, const Keys& keys) { return store.call(&Store::touch, keys); })
+      .def("read", read)
+      .def("write", write)
+      .def("remove", [](const OpenStore& store, const Keys& keys) { store.call(&Store::remove, keys); })
+      .def("remove_some", [](const OpenStore& store,
+                             std::string_view prefix) { return store.call(&Store::remove_some, prefix); })
+      .def("usage", [](const OpenStore& store, double budget_bytes,
+                       double now_s) { return store.get()->usage({budget_bytes, now_s}); })
+      .def("audit",
+           [](const OpenStore& store) {
+             const Snapshot::Audit audit = store.call(&Store::audit);
+             return py::dict("objects"_a = audit.object_bytes, "free"_a = audit.free_bytes,
+                             "reserved"_a = audit.reserved_bytes);
+           })
+      .def("discard_index", [](const OpenStore& store) { store.get()->discard_index(); })
+      .def("close", &OpenStore::close);
+}
+
+}  // namespace hicache::disk

@@ -1,0 +1,233 @@
+#include "index.hpp"
+
+namespace hicache::disk {
+namespace {
+
+Run parse_free(const lmdb::Record& record) {
+  return {big_endian(parse<uint64_t>(record.key)), parse<uint64_t>(record.value)};
+}
+
+Runs parse_runs(std::string_view bytes) {
+  Runs runs;
+  for (size_t at = 0; at < bytes.size(); at += sizeof(Run)) {
+    runs.push_back(parse<Run>(bytes.substr(at, sizeof(Run))));
+  }
+  return runs;
+}
+
+Totals read_totals(const lmdb::Transaction& transaction) {
+  return parse<Totals>(transaction.get(lmdb::kUnnamedTable, kTotalsKey).value_or(""));
+}
+
+// The index's version, once its file is known to be safe to touch.
+uint64_t checked_version(const Index& index) {
+  if (index.file.size_bytes() < 2 * 4096) throw Damaged("the index was cut short");
+  return index.environment.version();
+}
+
+}  // namespace
+
+Index::Index(const std::string& path, const Geometry& geometry, bool create)
+    : file(path, create), environment(path, geometry.map_bytes) {
+  lmdb::Transaction transaction(environment, create);
+  objects = transaction.open("objects", create);
+  free = transaction.open("free", create);
+  reserved = transaction.open("reserved", create);
+  transaction.commit();
+}
+
+// The version that is held may be older than the one that is read, which only keeps writers further off.
+Snapshot::Snapshot(const Index& index, const Catalog& catalog, const Locks& locks)
+    : index_(index),
+      hold_(locks.hold_version(checked_version(index))),
+      transaction_(index.environment, false),
+      entries_(catalog.view()) {}
+
+std::optional<Snapshot::Found> Snapshot::find(const Name& name) {
+  // Pages that were written together have neighbouring entries, and are asked for together.
+  for (const EntryId id : {last_found_ + 1, last_found_ - 1}) {
+    if (const auto entry = entries_.get_live(id, name)) return Found{last_found_ = id, *entry};
+  }
+  const auto value = transaction_.get(index_.objects, bytes_of(name));
+  if (!value) return {};
+  const auto id = parse<EntryId>(*value);
+  if (const auto entry = entries_.get_live(id, name)) return Found{last_found_ = id, *entry};
+  return {};
+}
+
+Snapshot::Audit Snapshot::audit() const {
+  Runs objects, free, reserved;
+  uint64_t live = 0;
+  for (lmdb::Cursor cursor(transaction_, index_.objects); const auto record = cursor.next();) {
+    const auto id = parse<EntryId>(record->value);
+    const auto head = entries_.get(id);
+    if (!head || bytes_of(head->name) != record->key || !entries_.places(id, *head, objects, &objects)) {
+      throw Damaged("an object of the index is not in the catalog");
+    }
+    live += head->stamp != 0;
+  }
+  for (EntryId id = 0; id < entries_.size(); ++id) live -= entries_.stamp_of_head(id).value_or(0) != 0;
+  if (live) throw Damaged("a live entry is not in the index");
+  for (lmdb::Cursor cursor(transaction_, index_.free); const auto record = cursor.next();) {
+    free.push_back(parse_free(*record));
+  }
+  for (lmdb::Cursor cursor(transaction_, index_.reserved); const auto record = cursor.next();) {
+    for (const Run& run : parse_runs(record->value)) reserved.push_back(run);
+  }
+
+  Runs all;
+  const auto count_bytes = [&](const Runs& runs) {
+    all.insert(all.end(), runs.begin(), runs.end());
+    uint64_t extents = 0;
+    for (const Run& run : runs) extents += run.start < kCatalog ? run.count : 0;
+    return extents * kExtentBytes;
+  };
+  const Audit audit{count_bytes(objects), count_bytes(free), count_bytes(reserved)};
+  const Totals totals = read_totals(transaction_);
+  Runs whole{{kPageFile, totals.extents}, {kCatalog, totals.entries}};
+  merge(all);
+  merge(whole);
+  if (all != whole) throw Damaged("an extent or entry has no state, or two");
+  if (audit.object_bytes != totals.used_extents * kExtentBytes) throw Damaged("the totals are wrong");
+  return audit;
+}
+
+Change::Change(const Index& index, const Catalog& catalog, const Locks& locks, double timeout_s)
+    : entries(catalog.view()), index_(index), locks_(locks), timeout_s_(timeout_s) {
+  begin();
+  totals = read_totals(*transaction_);
+  if (totals.entries > entries.size()) throw Damaged("the catalog was cut short");
+}
+
+void Change::begin() {
+  // A transaction leaves the last version whole, and writes over those before it.
+  locks_.wait_for_readers_before(checked_version(index_), timeout_s_);
+  transaction_.emplace(index_.environment, true);
+}
+
+std::optional<EntryId> Change::find(const Name& name) const {
+  const auto value = transaction_->get(index_.objects, bytes_of(name));
+  return value ? std::optional(parse<EntryId>(*value)) : std::nullopt;
+}
+
+std::vector<Name> Change::names_with_prefix(const Name& name, size_t most) const {
+  const std::string_view prefix = bytes_of(name).substr(0, kPrefixBytes);
+  std::vector<Name> names;
+  lmdb::Cursor cursor(*transaction_, index_.objects);
+  for (auto record = cursor.first_from(prefix); record && record->key.starts_with(prefix);
+       record = cursor.next()) {
+    names.push_back(parse<Name>(record->key));
+    if (names.size() == most) break;
+  }
+  return names;
+}
+
+bool Change::add(const Entry& head, std::span<const Run> extents, std::span<const EntryId> ids,
+                 uint64_t stamp) {
+  const Name& name = head.name;
+  const EntryId id = ids[0];
+  if (!transaction_->insert(index_.objects, bytes_of(name), bytes_of(id))) {
+    const EntryId other = *find(name);
+    if (entries.get_live(other, name)) return false;
+    Runs freed;
+    remove(other, name, freed, freed);
+    release(std::move(freed));
+    transaction_->put(index_.objects, bytes_of(name), bytes_of(id));
+  }
+  entries.put(head, extents, ids);
+  totals.used_extents += extents_for(head.size_bytes);
+  added_.emplace_back(id, stamp);
+  return true;
+}
+
+void Change::remove(EntryId id, const Name& name, Runs& extents, Runs& ids) {
+  const auto head = entries.get(id);
+  if (!head || head->name != name || !entries.places(id, *head, extents, &ids)) {
+    throw Damaged("an object of the index is not in the catalog");
+  }
+  if (!transaction_->erase(index_.objects, bytes_of(name))) throw Damaged("a live entry is not in the index");
+  entries.set_stamp(id, 0);
+  totals.used_extents -= extents_for(head->size_bytes);
+  removed_.push_back(id);
+}
+
+bool Change::is_within_files(const Run& run) const {
+  const uint64_t space = run.start < kCatalog ? kPageFile : kCatalog;
+  const uint64_t first = run.start - space, units = space == kCatalog ? totals.entries : totals.extents;
+  return run.count && first < units && run.count <= units - first;
+}
+
+std::optional<Run> Change::take_free(uint64_t space, uint64_t most) {
+  const auto record = lmdb::Cursor(*transaction_, index_.free).first_from(bytes_of(big_endian(space)));
+  if (!record) return {};
+  const Run run = parse_free(*record);
+  if (!is_within_files(run)) throw Damaged("a free run lies outside its file");
+  if (run.start >= space + kSpaceUnits) return {};
+  transaction_->erase(index_.free, bytes_of(big_endian(run.start)));
+  if (run.count <= most) return run;
+  transaction_->put(index_.free, bytes_of(big_endian(run.start + most)), bytes_of(run.count - most));
+  return Run{run.start, most};
+}
+
+void Change::release(Runs runs) {
+  // Runs are joined with their free neighbours, so that objects stay in few pieces.
+  merge(runs);
+  for (Run run : runs) {
+    if (!is_within_files(run)) throw Damaged("a run lies outside its file");
+    const uint64_t end = big_endian(run.end());
+    if (const auto after = transaction_->get(index_.free, bytes_of(end))) {
+      run.count += parse<uint64_t>(*after);
+      transaction_->erase(index_.free, bytes_of(end));
+    }
+    const uint64_t start = big_endian(run.start);
+    if (const auto record = lmdb::Cursor(*transaction_, index_.free).last_before(bytes_of(start))) {
+      const Run before = parse_free(*record);
+      if (before.end() == run.start) run = {before.start, before.count + run.count};
+    }
+    transaction_->put(index_.free, bytes_of(big_endian(run.start)), bytes_of(run.count));
+  }
+}
+
+void Change::set_reservation(uint64_t id, Runs runs) {
+  merge(runs);
+  const std::string_view value(reinterpret_cast<const char*>(runs.data()), runs.size() * sizeof(Run));
+  if (runs.empty()) {
+    transaction_->erase(index_.reserved, bytes_of(id));
+  } else {
+    transaction_->put(index_.reserved, bytes_of(id), value);
+  }
+}
+
+void Change::end_reservation(uint64_t id) {
+  if (!transaction_->erase(index_.reserved, bytes_of(id))) throw Damaged("a reservation has gone");
+}
+
+void Change::reclaim() {
+  std::vector<uint64_t> abandoned;
+  Runs freed;
+  for (lmdb::Cursor cursor(*transaction_, index_.reserved); const auto record = cursor.next();) {
+    const auto id = parse<uint64_t>(record->key);
+    if (locks_.is_reservation_held(id)) continue;
+    abandoned.push_back(id);
+    for (const Run& run : parse_runs(record->value)) freed.push_back(run);
+  }
+  for (const uint64_t id : abandoned) end_reservation(id);
+  release(std::move(freed));
+}
+
+void Change::commit() {
+  transaction_->put(lmdb::kUnnamedTable, kTotalsKey, bytes_of(totals));
+  transaction_->commit();
+  for (const EntryId id : removed_) entries.make_void(id);
+  for (const auto& [id, stamp] : added_) entries.set_stamp(id, stamp);
+  removed_.clear();
+  added_.clear();
+  entries.head_to_change().used_bytes = totals.used_extents * kExtentBytes;
+}
+
+void Change::checkpoint() {
+  commit();
+  begin();
+}
+
+}  // namespace hicache::disk

@@ -1,0 +1,121 @@
+// The index in LMDB: which entry has a name, and which extents and entries are free or reserved.
+//
+// Each extent and each entry is in exactly one of three states: *free*, *reserved* by a writer, or part of an
+// *object*. A transaction moves them between states all at once, so a process may die at any point. The index
+// is never synced: whoever opens the folder alone builds it from the catalog.
+#pragma once
+
+#include <cstring>
+#include <optional>
+
+#include "catalog.hpp"
+#include "lmdb.hpp"
+#include "locks.hpp"
+
+namespace hicache::disk {
+
+struct Totals {
+  uint64_t extents;  // How long the page file is.
+  uint64_t entries;  // How long the catalog is.
+  uint64_t used_extents;
+};
+
+// The index's file and tables.
+struct Index {
+  Index(const std::string& path, const Geometry& geometry, bool create);
+
+  File file;
+  lmdb::Environment environment;
+  lmdb::Table objects, free, reserved;
+};
+
+// One version of the index, which writers leave alone while this lives. It waits for nobody.
+class Snapshot {
+ public:
+  Snapshot(const Index& index, const Catalog& catalog, const Locks& locks);
+
+  struct Found {
+    EntryId id;
+    Entry entry;
+  };
+  // The live object of that name.
+  std::optional<Found> find(const Name& name);
+  Catalog::View& entries() { return entries_; }
+
+  struct Audit {
+    uint64_t object_bytes, free_bytes, reserved_bytes;
+  };
+  // Throws Damaged unless each extent and entry has exactly one state. Nobody may write meanwhile.
+  Audit audit() const;
+
+ private:
+  const Index& index_;
+  Hold hold_;
+  lmdb::Transaction transaction_;
+  Catalog::View entries_;
+  EntryId last_found_ = kNoEntry;
+};
+
+// Changes the index and the catalog in step. The caller has the folder's lock.
+class Change {
+ public:
+  Change(const Index& index, const Catalog& catalog, const Locks& locks, double timeout_s);
+
+  Catalog::View entries;
+  Totals totals;
+
+  // The entry that the index has for a name, live or pending.
+  std::optional<EntryId> find(const Name& name) const;
+  std::vector<Name> names_with_prefix(const Name& name, size_t most) const;
+  // Enters an object, which turns live at the commit. False if a live one has its name.
+  bool add(const Entry& head, std::span<const Run> extents, std::span<const EntryId> ids, uint64_t stamp);
+  // Takes an object out, and appends its extents and entries. The caller reserves or releases them.
+  void remove(EntryId id, const Name& name, Runs& extents, Runs& ids);
+  size_t removed() const { return removed_.size(); }
+
+  // Takes up to `most` units of the lowest free run of a space.
+  std::optional<Run> take_free(uint64_t space, uint64_t most);
+  void release(Runs runs);
+
+  void set_reservation(uint64_t id, Runs runs);
+  // The caller accounts for what it held. Throws Damaged if there is none.
+  void end_reservation(uint64_t id);
+  // Frees the reservations whose writers have died or given up.
+  void reclaim();
+
+  void commit();
+  // Commits, and begins the next transaction.
+  void checkpoint();
+
+ private:
+  void begin();
+  bool is_within_files(const Run& run) const;
+
+  const Index& index_;
+  const Locks& locks_;
+  double timeout_s_;
+  std::optional<lmdb::Transaction> transaction_;
+  std::vector<std::pair<EntryId, uint64_t>> added_;
+  std::vector<EntryId> removed_;
+};
+
+// How keys and values are spelled.
+template <class T>
+std::string_view bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+template <class T>
+T parse(std::string_view bytes) {
+  if (bytes.size() != sizeof(T)) throw Damaged("a record of the index has the wrong length");
+  T value;
+  std::memcpy(&value, bytes.data(), sizeof value);
+  return value;
+}
+
+// Turns a number into a key that sorts as the number does, and back.
+inline uint64_t big_endian(uint64_t number) { return __builtin_bswap64(number); }
+
+constexpr std::string_view kTotalsKey = "totals";
+
+}  // namespace hicache::disk

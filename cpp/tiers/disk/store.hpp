@@ -1,0 +1,85 @@
+// One opening of a disk store's folder. Each call takes a whole batch, and is safe from several threads.
+//
+// A write commits its evictions with a reservation, fills the extents under no lock, and then publishes them,
+// so a crash between any two steps loses nothing but that write. A read takes no lock either, so it may see
+// extents that were evicted and reused under it. It then finds that the entry has changed, and reports the
+// object missing. The checksum covers all else.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string_view>
+
+#include "allocation.hpp"
+#include "tiers/file_io.hpp"
+
+namespace hicache::disk {
+
+using KeyList = std::span<const std::string_view>;
+
+// The memory of a batch of equally long objects.
+struct Memory {
+  std::span<const Span> spans;
+  size_t spans_each;
+  uint64_t object_bytes;
+  std::span<const Span> of(size_t object) const { return spans.subspan(object * spans_each, spans_each); }
+};
+
+struct Budget {
+  double bytes_a_day;  // At most a day's worth is saved up.
+  double now_s;
+};
+
+enum class Written : uint8_t { kNoRoom, kOverBudget, kStored, kWasStored };
+
+constexpr int64_t kMissing = -1;
+
+class Store {
+ public:
+  // Builds the index if there is none. The caller has the folder's lock, and has checked an index that is
+  // there.
+  Store(const std::string& folder, uint64_t size_bytes, std::shared_ptr<Locks> locks, double timeout_s);
+
+  std::vector<bool> contains(KeyList keys);
+  bool contains_prefix(std::string_view prefix);
+  // Renews the keys in turn, so that the last is evicted last.
+  std::vector<bool> touch(KeyList keys);
+  // Each object's size, kMissing, or 0 if it is corrupt. Renews them, so that the first is evicted last.
+  std::vector<int64_t> read(KeyList keys, const Memory& memory, size_t threads);
+  // Stores those that are absent and renews the others, so that the first is evicted last.
+  std::vector<Written> write(KeyList keys, const Memory& memory, Budget budget, size_t threads);
+  void remove(KeyList keys);
+  // Removes some of the keys with this prefix. Returns whether more may be left.
+  bool remove_some(std::string_view prefix);
+
+  struct Usage {
+    uint64_t capacity_bytes, used_bytes;
+    double budget_left_bytes;
+  };
+  // Waits for nothing.
+  Usage usage(Budget budget) const;
+  Snapshot::Audit audit();
+  // Has every user of the folder open it again. The first to do so builds a new index.
+  void discard_index();
+
+ private:
+  class Reading;
+  class Writing;
+  struct Batch;
+
+  void write_part(Batch& batch, std::span<const size_t> rows);
+  Places reserve(Batch& batch, std::span<const size_t> rows, uint64_t reservation);
+  void remove_names(Change& change, std::span<const Name> names);
+
+  std::shared_ptr<Locks> locks_;
+  double timeout_s_;
+  Geometry geometry_;
+  File pages_;
+  Catalog catalog_;
+  std::optional<Index> index_;
+  std::timed_mutex reading_, writing_;
+  EvictionOrder order_;  // Guarded by writing_.
+};
+
+}  // namespace hicache::disk
