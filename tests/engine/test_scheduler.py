@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from hicache.engine import Request
+from hicache.engine.scheduling.shares import ROUND_STEPS
 from hicache.engine.scheduling.waiting import LEAD_TOKENS, PATIENCE
 from tests.engine.models import random_tokens
 from tests.engine.rig import drain, exact, only, pair, running
@@ -46,6 +47,38 @@ def test_a_light_client_waits_a_bounded_time_beside_a_flood():
             engine.step()
         light = add(engine, random_tokens(9, 99), client="light")
         assert order_served(engine).index(light) <= LEAD_TOKENS // 256 + 1
+
+
+@pytest.mark.parametrize(
+    ("options", "prompt_tokens"),
+    [({"engine": {"max_batch": 4}}, 9), ({"device_size": "1024tok"}, 500)],
+    ids=["the batch", "the device tier"],
+)
+def test_long_replies_that_fill_it_make_room_for_another_client(options, prompt_tokens):
+    model, _ = pair()
+    hog = Request(prompt=PREFIX, n=6, max_tokens=210, ignore_eos=True, client="hog")
+    light = Request(prompt=random_tokens(prompt_tokens, 1), max_tokens=3, ignore_eos=True, client="light")
+    with running(model) as engine:
+        expected = [output.tokens for output in engine.generate([hog, light])]
+    with running(model, **options) as engine:
+        engine.add(hog)
+        outputs = [output for _ in range(ROUND_STEPS - 1) for output in engine.step()]
+        late, arrival = engine.add(light), engine.stats()["steps"]
+        while not any(output.id == late for output in outputs[-7:]):
+            outputs += engine.step()
+        assert engine.stats()["steps"] - arrival <= 2 * ROUND_STEPS
+        replies = {}
+        for output in [*outputs, *drain(engine)]:
+            replies.setdefault((output.id, output.index), []).extend(output.tokens)
+        assert [replies[key] for key in sorted(replies)] == expected
+
+
+def test_a_client_never_loses_its_only_request_to_one_that_waits():
+    with running(pair()[0], engine={"max_batch": 2}) as engine:
+        for client in "abc":
+            add(engine, PREFIX, max_tokens=3 * ROUND_STEPS, ignore_eos=True, client=client)
+        drain(engine)
+        assert engine.stats()["preemptions"] == 0
 
 
 def test_idling_earns_a_client_nothing():

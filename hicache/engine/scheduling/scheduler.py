@@ -2,7 +2,8 @@
 
 A job is waiting (no lease), running (a lease, which may still be loading) or preempted (a suspended lease, or
 none if it could not fork or its tokens changed). Preempted jobs return before any waiting one starts, and the
-youngest running job is the one to be preempted, so the oldest always makes progress.
+youngest running job is the one to be preempted, so the oldest always makes progress. `shares` changes that
+order where one client would keep the others out.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from hicache import CacheFullError, HiCache, Lease, Step
 from hicache.engine.scheduling.job import Job
+from hicache.engine.scheduling.shares import Shares, first_to_yield, yields_to
 from hicache.engine.scheduling.waiting import WaitingLine
 
 # Room set aside at admission for each reply. Longer replies may cause a preemption.
@@ -51,7 +53,8 @@ class Chunk:
 class Scheduler:
     def __init__(self, cache: HiCache, *, reuse: bool, fair: bool, max_batch: int, step_tokens: int) -> None:
         self._cache = cache
-        self._reuse = reuse
+        self._reuse, self._fair = reuse, fair
+        self._shares = Shares()
         self._recurrent = bool(cache.spec.state_bytes)
         self._step_tokens = min(step_tokens, cache.max_step_tokens)
         self._max_batch = min(max_batch, cache.max_running, self._step_tokens)
@@ -71,6 +74,7 @@ class Scheduler:
 
     def remove(self, job: Job) -> None:
         self.waiting.forget(job)
+        self._shares.forget(job)
         self.running.pop(job, None)
         self.preempted.pop(job, None)
         self._loading.pop(job, None)
@@ -102,6 +106,8 @@ class Scheduler:
     ) -> tuple[Step, list[Chunk]] | None:
         """Reserve the next step, if any job is ready. Raises `CacheFullError` if a lone job cannot go on."""
         self._settle()
+        if self._fair and self._shares.count_step():
+            self._review_shares()
         self._admit()
         budget = self._step_tokens
         while chunks := self._cut(budget):
@@ -118,8 +124,9 @@ class Scheduler:
                 elif max(counts) > 1:
                     budget = (sum(counts) + counts.count(1)) // 2
                 elif len(self.running) > 1:
-                    self._suspend(next(reversed(self.running)))
-                    self.preemptions += 1
+                    self._preempt(
+                        first_to_yield(self.running) if self._fair else next(reversed(self.running))
+                    )
                 else:
                     raise
             else:
@@ -145,6 +152,10 @@ class Scheduler:
 
     def charge(self, job: Job, reply_tokens: int) -> None:
         self.waiting.charge(job, _REPLY_WEIGHT * reply_tokens)
+
+    def _preempt(self, job: Job) -> None:
+        self._suspend(job)
+        self.preemptions += 1
 
     def _suspend(self, job: Job) -> None:
         """Give up a job's device memory. Its pages stay cached, and move to the host as room is needed."""
@@ -172,24 +183,52 @@ class Scheduler:
                     job.hit = lease.hit
                     self.waiting.charge(job, len(job.prompt) - lease.hit.tokens - job.charged)
 
+    def _ready(self) -> list[Job]:
+        return [job for job in self.running if job not in self._loading]
+
+    def _review_shares(self) -> None:
+        # Jobs that started while others were loading can overfill the batch, which leaves out the youngest.
+        for job in self._ready()[self._max_batch :]:
+            if job in self.running and (other := yields_to(job, self._ready())):
+                self._preempt(other)
+        self._shares.review(self.running, [*self.preempted, *self.waiting])
+
+    def _make_room(self, job: Job) -> bool:
+        """Preempt another client's job for an overdue one, and return whether there was one."""
+        other = yields_to(job, self._ready())
+        if other:
+            self._preempt(other)
+        return other is not None
+
     def _admit(self) -> None:
-        """Start jobs as late as possible: when this step has tokens to spare and their prompts have room."""
-        running, loading = self.running, self._loading
+        while (lacking := self._start_jobs()) and self._make_room(lacking):
+            pass
+
+    def _start_jobs(self) -> Job | None:
+        """Start jobs as late as possible: when this step has tokens to spare and their prompts have room.
+
+        Returns the first overdue job, if it lacks room.
+        """
+        running, loading, overdue = self.running, self._loading, self._shares.overdue
         if not (self.waiting or self.preempted) or len(running) - len(loading) >= self._max_batch:
-            return
+            return next(iter(overdue), None)
         owed = sum([len(job.tokens) - job.computed for job in running])
         budget = self._step_tokens - owed + sum(len(job.tokens) - job.computed for job in loading)
         promised = owed + sum([job.reserve for job in running])
         while (self.preempted or self.waiting) and budget > 0:
-            if max(len(running) - len(loading), len(loading)) >= self._max_batch:
-                return
-            job = (
-                min(self.preempted, key=lambda j: j.id)
-                if self.preempted
-                else self.waiting.first(self._cached)
-            )
+            if len(loading) >= self._max_batch:
+                return None
+            if len(running) - len(loading) >= self._max_batch:
+                return next(iter(overdue), None)
+            if overdue:
+                job = next(iter(overdue))
+            elif self.preempted:
+                job = min(self.preempted, key=lambda j: j.id)
+            else:
+                job = self.waiting.first(self._cached)
             if running and promised + len(job.tokens) + job.reserve > self._cache.free_tokens:
-                return
+                return next(iter(overdue), None)
+            self._shares.forget(job)
             job.lease = lease = self._resume(job) if job in self.preempted else self._start(job)
             running[job] = loading[job] = lease
             job.computed = lease.length
@@ -197,6 +236,7 @@ class Scheduler:
             if lease.ready:
                 self._settle()
                 budget -= len(job.tokens) - job.computed
+        return None
 
     def _start(self, job: Job) -> Lease:
         reuse = self._may_hit(job)

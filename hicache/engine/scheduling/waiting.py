@@ -7,7 +7,7 @@ nothing. Among those who may go, the oldest request is passed over at most `PATI
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hicache.engine.scheduling.job import Job
@@ -40,6 +40,9 @@ class WaitingLine:
     def __len__(self) -> int:
         return len(self._jobs)
 
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs.values())
+
     def add(self, job: Job) -> None:
         client = self._clients.setdefault(job.request.client, _Client())
         if not client.waiting:
@@ -63,7 +66,7 @@ class WaitingLine:
         return max(jobs, key=cached)
 
     def take(self, job: Job) -> None:
-        """Let the job from `first` go."""
+        """Let a job go: as a rule, the one from `first`."""
         self._passed = self._passed + 1 if self._fair and job is not self._oldest else 0
         self._level = self._clients[job.request.client].served
         self._leave(job)
