@@ -1,96 +1,176 @@
 """The worker's open orders. Whichever thread ends one, it gets exactly one completion.
 
-An order is queued, then running, then gone. Cancelling ends a queued order, and only marks a running one.
+An order is queued, running, ended, and then taken by the caller. Cancelling ends a queued order, and only
+marks a running one.
+
+Ctrl-C can stop the caller between any two bytecodes, and would leave a lock held. So there is none: each
+change is one operation on a built-in container, and each method may be called again after it was cut short.
 """
 
-import threading
-from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, get_args
 
 from hicache.orders import Completion, Fault
-from hicache.tiers.memory.executor import LANE_WIDTHS, Lane
+
+Kind: TypeAlias = Literal["load", "backup", "lookup", "read", "write"]
+"""What `stats` counts an order as. Touches and clears count as writes."""
+
+_CANCEL = "cancel"
 
 
-@dataclass(slots=True)
-class Ticket:
-    """An open order, and how far it has come."""
+class Claim(list[object]):
+    """Goes to whoever asks first, and is still theirs when they ask again."""
+
+    __slots__ = ()
+
+    def goes_to(self, owner: object) -> bool:
+        self.append(owner)
+        return self[0] is owner
+
+
+@dataclass(slots=True, eq=False)
+class Progress:
+    """How far an order has come."""
 
     id: int
-    lane: Lane
-    running: bool = False
-    cancelled: bool = False
+    kind: Kind
     pages: int = 0
     seen: int = 0
     fault: Fault | None = None
+    moved_bytes: int = 0
+    busy_s: float = 0.0
+    raised: bool = False
+    cancelled: bool = False
+    taken: bool = False
+    claim: Claim = field(default_factory=Claim)
+
+    def begin(self) -> bool:
+        """Whether the order is this thread's to run. If not, it was cancelled or handed over twice."""
+        return self.claim.goes_to(object())
+
+    def goes_on(self) -> bool:
+        if self.cancelled and not self.fault:
+            self.fault = "cancelled"
+        return not self.fault
+
+    def fail(self) -> None:
+        self.pages, self.fault, self.raised = 0, "down", True
+
+
+@dataclass(slots=True)
+class _Totals:
+    orders: int = 0
+    errors: int = 0
     moved_bytes: int = 0
     busy_s: float = 0.0
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.open: dict[int, Ticket] = {}
-        self.done: deque[Completion] = deque()
-        self._lock = threading.RLock()
-        self._totals: Counter[tuple[str, str]] = Counter()
-        self._busy_s = dict.fromkeys(LANE_WIDTHS, 0.0)
-        self._when_empty: Callable[[], None] | None = None
+        self._open: dict[Kind, dict[Progress, bool]] = {kind: {} for kind in get_args(Kind)}
+        self._totals = {kind: _Totals() for kind in self._open}
+        self._ended: dict[Progress, None] = {}
+        self._not_taken: dict[int, Progress] = {}
+        self._last_taken: tuple[list[Progress], bool] = [], True
+        """What `take` last took, and whether it reached the caller."""
+        self._when_idle: Callable[[], None] | None = None
+        self._calling_back = Claim()
 
-    def add(self, ticket: Ticket) -> Ticket:
-        with self._lock:
-            self.open[ticket.id] = ticket
-        return ticket
+    def __contains__(self, order: object) -> bool:
+        """Whether an open order has this id."""
+        progress = self._not_taken.get(order)  # type: ignore[call-overload]
+        return progress is not None and self.is_open(progress)
 
-    def begin(self, ticket: Ticket) -> bool:
-        """Whether the order may run. If not, it was cancelled and has had its completion."""
-        with self._lock:
-            ticket.running = not ticket.cancelled
-        return ticket.running
+    def is_open(self, progress: Progress) -> bool:
+        return progress in self._open[progress.kind]
+
+    def is_idle(self) -> bool:
+        return not any(self._open.values())
+
+    def add(self, orders: Iterable[Progress]) -> None:
+        for progress in orders:
+            self._not_taken[progress.id] = progress
+            self._open[progress.kind][progress] = True
+
+    def finish(self, progress: Progress) -> None:
+        if self._open[progress.kind].pop(progress, False):
+            totals = self._totals[progress.kind]
+            totals.orders += 1
+            totals.errors += progress.raised
+            totals.moved_bytes += progress.moved_bytes
+            totals.busy_s += progress.busy_s
+        if not progress.taken:
+            self._ended[progress] = None
+        self._call_back_if_idle(progress)
 
     def cancel(self, order: int) -> None:
-        with self._lock:
-            if ticket := self.open.get(order):
-                ticket.cancelled = True
-                if not ticket.running:
-                    ticket.fault = "cancelled"
-                    self.finish(ticket)
+        if progress := self._not_taken.get(order):
+            self._cancel(progress)
 
-    def finish(self, ticket: Ticket) -> None:
-        with self._lock:
-            del self.open[ticket.id]
-            self._totals[ticket.lane, "orders"] += 1
-            self._totals[ticket.lane, "bytes"] += ticket.moved_bytes
-            self._busy_s[ticket.lane] += ticket.busy_s
-            self.done.append(Completion(ticket.id, ticket.pages, ticket.fault, ticket.seen, ticket.busy_s))
-            last = None if self.open else self._when_empty
-        if last:
-            last()
+    def cancel_all(self, *kinds: Kind) -> None:
+        for kind in kinds:
+            for progress in list(self._open[kind]):
+                self._cancel(progress)
 
-    def count_error(self, lane: Lane) -> None:
-        with self._lock:
-            self._totals[lane, "errors"] += 1
-
-    def wind_up(self, when_empty: Callable[[], None]) -> None:
+    def wind_up(self, when_idle: Callable[[], None]) -> None:
         """Cancel all, and call back once nothing is open: now, or in the thread that ends the last order."""
-        with self._lock:
-            for order in list(self.open):
-                self.cancel(order)
-            if self.open:
-                self._when_empty = when_empty
-                return
-        when_empty()
+        self.cancel_all(*self._open)
+        self._when_idle = when_idle
+        self._call_back_if_idle(self)
+
+    def needs_no_wait(self) -> bool:
+        """Whether `take` has something to return, or never will."""
+        taken, delivered = self._last_taken
+        if not self._not_taken or (taken and not delivered):
+            return True
+        return not all(progress.taken for progress in list(self._ended))
+
+    def take(self) -> list[Completion]:
+        taken, delivered = self._last_taken
+        if delivered:
+            if not (taken or self._ended):
+                return []
+            taken = []
+        self._forget(taken)
+        ended = list(self._ended)
+        taken = taken + [progress for progress in ended if not progress.taken]
+        self._last_taken = taken, False
+        self._forget(ended)
+        completions = [Completion(p.id, p.pages, p.fault, p.seen, p.busy_s) for p in taken]
+        self._last_taken = taken, True
+        return completions
+
+    def redeliver(self) -> None:
+        self._last_taken = self._last_taken[0], False
 
     def stats(self) -> dict[str, Any]:
-        with self._lock:
-            depths = Counter(ticket.lane for ticket in self.open.values())
-            lanes: dict[str, Any] = {
-                lane: {
-                    "open": depths[lane],
-                    **{name: self._totals[lane, name] for name in ("orders", "errors", "bytes")},
-                    "busy_s": busy_s,
-                    "bytes_per_s": self._totals[lane, "bytes"] / busy_s if busy_s else 0.0,
-                }
-                for lane, busy_s in self._busy_s.items()
+        kinds = {
+            kind: {
+                "open": len(self._open[kind]),
+                "orders": totals.orders,
+                "errors": totals.errors,
+                "bytes": totals.moved_bytes,
+                "busy_s": totals.busy_s,
+                "bytes_per_s": totals.moved_bytes / totals.busy_s if totals.busy_s else 0.0,
             }
-        return {"errors": sum(lane["errors"] for lane in lanes.values()), **lanes}
+            for kind, totals in self._totals.items()
+        }
+        return {"errors": sum(kind["errors"] for kind in kinds.values()), **kinds}
+
+    def _cancel(self, progress: Progress) -> None:
+        progress.cancelled = True
+        if progress.claim.goes_to(_CANCEL):
+            progress.fault = "cancelled"
+            self.finish(progress)
+
+    def _forget(self, orders: list[Progress]) -> None:
+        for progress in orders:
+            progress.taken = True
+            self._ended.pop(progress, None)
+            if self._not_taken.get(progress.id) is progress:
+                del self._not_taken[progress.id]
+
+    def _call_back_if_idle(self, caller: object) -> None:
+        if self._when_idle and self.is_idle() and self._calling_back.goes_to(caller):
+            self._when_idle()

@@ -7,10 +7,13 @@ probed twice, and none that is resident.
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from hicache.orders import HASH_BYTES, Lookup
 from hicache.spec import FullAttention, ModelSpec, SlidingWindow
+from hicache.tiers.memory.plans import Table
 
-Probe: TypeAlias = Callable[[str, list[int]], Generator[None, None, Sequence[bool]]]
+Probe: TypeAlias = Callable[[str, Table], Generator[None, None, Sequence[bool]]]
 """Given a component and pages, tells which of them the store has."""
 
 _FIRST_BATCH = 32  # Most lookups miss at once, and a probe can lease the keys that it finds.
@@ -23,20 +26,33 @@ class _Pages:
     def __init__(self, name: str, resident: bytes, probe: Probe) -> None:
         self._name = name
         self._probe = probe
-        self._present: list[bool | None] = [True if byte else None for byte in resident]
+        self._present = bytearray(resident)
+        self._missing = bytearray(len(resident))
         self._batch = _FIRST_BATCH
 
-    def first_gap(self, pages: range) -> Generator[None, None, int | None]:
-        for page in pages:
-            if self._present[page] is None:
-                end = len(self._present) if pages.step > 0 else -1
-                unknown = [p for p in range(page, end, pages.step)[: self._batch] if self._present[p] is None]
-                for p, stored in zip(unknown, (yield from self._probe(self._name, unknown)), strict=True):
-                    self._present[p] = stored
-                self._batch = min(4 * self._batch, _LARGEST_BATCH)
-            if not self._present[page]:
+    def first_gap(self, end: int) -> Generator[None, None, int]:
+        """The first page that is missing, or `end`."""
+        page = 0
+        while (page := self._present.find(0, page, end)) >= 0:
+            if self._missing[page]:
                 return page
+            yield from self._ask(np.arange(page, min(page + self._batch, end)))
+        return end
+
+    def last_gap(self, start: int, end: int) -> Generator[None, None, int | None]:
+        """The first page of the last gap that reaches into this range, as far back as that gap is known."""
+        while (page := self._present.rfind(0, start, end)) >= 0:
+            if self._missing[page]:
+                return self._missing.rfind(0, 0, page) + 1
+            yield from self._ask(np.arange(page, max(page - self._batch, -1), -1))
         return None
+
+    def _ask(self, pages: Table) -> Generator[None, None, None]:
+        present, missing = np.frombuffer(self._present, np.uint8), np.frombuffer(self._missing, np.uint8)
+        unknown = pages[(present[pages] | missing[pages]) == 0]
+        stored = np.array((yield from self._probe(self._name, unknown)), bool)
+        present[unknown], missing[unknown] = stored, ~stored
+        self._batch = min(4 * self._batch, _LARGEST_BATCH)
 
 
 def find_boundary(
@@ -48,15 +64,14 @@ def find_boundary(
     for name, component in spec.components.items():
         pages = _Pages(name, order.resident[name], probe)
         if isinstance(component, FullAttention):
-            gap = yield from pages.first_gap(range(boundary))
-            boundary = seen = boundary if gap is None else gap
+            boundary = seen = yield from pages.first_gap(boundary)
         else:
             others.append((pages, component.pages(page_size) if isinstance(component, SlidingWindow) else 1))
     while True:
         for pages, needed in others:
-            gap = yield from pages.first_gap(range(boundary - 1, max(0, boundary - needed) - 1, -1))
+            gap = yield from pages.last_gap(max(0, boundary - needed), boundary)
             if gap is not None:
-                boundary = gap  # Every boundary between the gap and here needs that page too.
+                boundary = gap  # Every boundary between the gap and here needs a page of it.
                 break
         else:
             return boundary, seen

@@ -1,32 +1,39 @@
-"""The orders that reach a store, each as one job on its lane.
+"""The orders that reach a store, as jobs on their lanes.
 
-A job ends its order only when the store's call has returned and its copies have ended, whatever failed or was
-cancelled. Pages move in batches, so that a cancel is soon obeyed and the store overlaps with the device.
+A job ends its orders only when the store's call has returned and its copies have ended, whatever failed or
+was cancelled. Pages move in batches, so that a cancel is soon obeyed and the store overlaps with the device.
 A GPU's pages pass through host memory. A CPU's go straight to and from a store that takes any spans.
 """
 
 import logging
 from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import chain
 from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, Clear, Lookup, Read, Touch, Write
-from hicache.tiers.ledger import Ledger, Ticket
+from hicache.spec import FullAttention, Paged
+from hicache.tiers.copies import Outcome
+from hicache.tiers.ledger import Ledger, Progress
 from hicache.tiers.lookup import find_boundary
 from hicache.tiers.memory.arenas import Memory
-from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Executor, Job, Lane, Stream
-from hicache.tiers.memory.plans import Plan
+from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Executor, Job, has_passed
+from hicache.tiers.memory.plans import Plan, Table
 from hicache.tiers.stores import Store
 from hicache.tiers.stores.page_store import PageStore, Result, Scope
+from hicache.tiers.write_queue import Task, WriteQueue, page_count
 
 StoreOrder: TypeAlias = Lookup | Read | Write | Touch | Clear
-_Batch: TypeAlias = tuple[list[bytes], list[int], Sequence[int]]
-"""Hashes, device blocks and host blocks."""
+_Hashes: TypeAlias = NDArray[np.uint8]
 
 _log = logging.getLogger("hicache")
 
 _SLOTS = LANE_WIDTHS["read"] + LANE_WIDTHS["write"]
-_LANES: dict[type, Lane] = {Lookup: "lookup", Read: "read", Write: "write", Touch: "write", Clear: "write"}
 
 BATCH_BYTES = 8 << 20
 """Pages that are copied to or from the device go in batches that stay in the CPU's cache."""
@@ -39,30 +46,62 @@ def staging_blocks(layout: Layout) -> int:
     )
 
 
+def task_of(order: StoreOrder) -> Task[Any]:
+    if isinstance(order, Lookup):
+        return Task(order, Progress(order.id, "lookup"))
+    return Task(order, Progress(order.id, "read" if isinstance(order, Read) else "write"))
+
+
 class StoreJobs:
     def __init__(
-        self, store: str | Store, memory: Memory, first_staging: int, executor: Executor, ledger: Ledger
+        self,
+        store: str | Store,
+        memory: Memory,
+        filled_by: NDArray[Any],
+        executor: Executor,
+        ledger: Ledger,
     ) -> None:
+        """`filled_by` is that of `Copies`, with an entry for each host block. Staging follows those."""
         self._memory = memory
-        self._layout = memory.layout
+        self._layout = layout = memory.layout
+        self._filled_by = filled_by
         self._executor = executor
         self._ledger = ledger
-        size = staging_blocks(self._layout) // _SLOTS
-        self._slots = [range(first_staging + i * size, first_staging + (i + 1) * size) for i in range(_SLOTS)]
-        self._descriptors = {
-            name: self._layout.spec.descriptor(name, self._layout.page_size)
-            for name in self._layout.components
+        self._slots = list(len(filled_by) + np.arange(staging_blocks(layout)).reshape(_SLOTS, -1))
+        self._batch_pages = {
+            name: max(1, BATCH_BYTES // (part.blocks * layout.block_bytes))
+            for name, part in layout.components.items()
         }
+        self._queue = WriteQueue(self._may_join, self._batch_pages)
+        descriptors = {name: layout.spec.descriptor(name, layout.page_size) for name in layout.components}
+        self._scope = lru_cache(64)(lambda identity, name: Scope(identity, descriptors[name]))
+        # Without full attention a prefix has no need of its head, and may be of any length.
+        needs_head = any(isinstance(part.component, FullAttention) for part in layout.components.values())
+        self._bytes_of_a_page = [
+            part.nbytes
+            for part in layout.components.values()
+            if needs_head and isinstance(part.component, Paged)
+        ]
         self._store = PageStore(store, clock=executor.now)
         self._store.register(memory.host.data_ptr(), memory.host.numel())
         self._unstaged = set(
-            filter(memory.suits_a_store, self._descriptors if self._store._takes_any_spans else ())
+            filter(memory.suits_a_store, descriptors if self._store._takes_any_spans else ())
         )
 
-    def start(self, order: StoreOrder, computed: Event | None, backed_up: Event | None) -> None:
-        """`computed` ends the model's work ahead of this order, and `backed_up` the backups."""
-        ticket = self._ledger.add(Ticket(order.id, _LANES[type(order)]))
-        self._executor.start(ticket.lane, self._job(ticket, order, computed, backed_up))
+    def start(self, tasks: Sequence[Task[Any]], computed: Event | None) -> None:
+        """`computed` ends the model's work ahead of these orders. One that is started twice runs once."""
+        queued = False
+        for task in tasks:
+            task.computed = computed
+            if isinstance(task.order, Lookup):
+                self._executor.start("lookup", self._run_alone(task.progress, self._look_up(task)))
+            elif isinstance(task.order, Read):
+                self._executor.start("read", self._run_alone(task.progress, self._read(task)))
+            else:
+                self._queue.put(task)
+                queued = True
+        if queued:
+            self._executor.start("write", self._run_round())
 
     def stats(self) -> dict[str, Any]:
         return self._store.stats()
@@ -70,153 +109,233 @@ class StoreJobs:
     def close(self) -> None:
         self._store.close()
 
-    def _job(self, ticket: Ticket, order: StoreOrder, computed: Event | None, backed_up: Event | None) -> Job:
-        if not self._ledger.begin(ticket):
-            return
+    def _run_alone(self, progress: Progress, work: Job) -> Job:
+        if progress.begin():
+            yield from self._run([progress], work)
+
+    def _run(self, orders: list[Progress], work: Job) -> Job:
+        """Do the work of some orders, and end them whatever it raises."""
         began_s = self._executor.now()
-        try:
-            if isinstance(order, Write) and order.host and backed_up:
-                yield backed_up
-                began_s = self._executor.now()
-            if isinstance(order, Lookup):
-                yield from self._look_up(ticket, order)
-            elif isinstance(order, Read | Write):
-                yield from self._move(ticket, order, computed)
-            else:
-                yield None
-                if isinstance(order, Touch):
-                    result = self._store.touch(self._scope(order, order.component), _split(order.hashes))
-                else:
-                    result = self._store.clear(order.identity)
-                ticket.pages, ticket.fault = result.pages, result.fault
-        except Exception:
-            self._fail(ticket)
-        ticket.busy_s = self._executor.now() - began_s
-        self._ledger.finish(ticket)
+        with _failing(orders):
+            yield from work
+        busy_s = (self._executor.now() - began_s) / len(orders)
+        for progress in orders:
+            progress.busy_s += busy_s
+            self._ledger.finish(progress)
 
-    def _look_up(self, ticket: Ticket, order: Lookup) -> Job:
-        hashes = _split(order.hashes)
+    def _run_round(self) -> Job:
+        """One round to a job, since those who wait for completions are woken when a job ends."""
+        chosen = self._queue.next_round()
+        if chosen.clear:
+            self._executor.start("clear", self._run_clear(chosen.clear))
+        if chosen.touches:
+            yield from self._run([task.progress for task in chosen.touches], self._touch(chosen.touches))
+        alike: dict[tuple[str, bool], list[Task[Write]]] = {}
+        for task in chosen.writes:
+            alike.setdefault((task.order.component, bool(task.order.host)), []).append(task)
+        for tasks in alike.values():
+            yield from self._run([task.progress for task in tasks], self._write(tasks))
+        if self._queue.has_work():
+            self._executor.start("write", self._run_round())
 
-        def probe(name: str, pages: list[int]) -> Generator[None, None, Sequence[bool]]:
+    def _run_clear(self, task: Task[Clear]) -> Job:
+        yield from self._run([task.progress], self._clear(task))
+        self._queue.resume(task.order.identity)
+        self._executor.start("write", self._run_round())
+
+    def _clear(self, task: Task[Clear]) -> Job:
+        yield None
+        task.progress.fault = self._store.clear(task.order.identity).fault
+
+    def _touch(self, tasks: list[Task[Touch]]) -> Job:
+        """The store renews from the end to the start, so the first order goes last in the call."""
+        scope = self._scope(tasks[0].order.identity, tasks[0].order.component)
+        yield None
+        result = self._store.touch(scope, _table(b"".join(task.order.hashes for task in reversed(tasks))))
+        at = 0
+        for task in reversed(tasks):
+            present = result.present[at : at + page_count(task.order)]
+            task.progress.pages = (*present, False).index(False)
+            task.progress.fault = result.fault
+            at += len(present)
+
+    def _look_up(self, task: Task[Lookup]) -> Job:
+        order, progress = task.order, task.progress
+        hashes = _table(order.hashes)
+
+        def probe(name: str, pages: Table) -> Generator[None, None, Sequence[bool]]:
             """After a fault the search goes on, with what is resident or already found."""
-            if not _goes_on(ticket):
+            if not progress.goes_on():
                 return [False] * len(pages)
             yield None
-            result = self._store.contains(self._scope(order, name), [hashes[page] for page in pages])
-            ticket.fault = result.fault
+            result = self._store.contains(self._scope(order.identity, name), hashes[pages])
+            progress.fault = result.fault
             return result.present
 
         spec, page_size = self._layout.spec, self._layout.page_size
-        ticket.pages, ticket.seen = yield from find_boundary(order, spec, page_size, probe)
+        progress.pages, progress.seen = yield from find_boundary(order, spec, page_size, probe)
 
-    def _move(self, ticket: Ticket, order: Read | Write, computed: Event | None) -> Job:
-        if not order.host and order.component in self._unstaged:
-            yield from self._move_unstaged(ticket, order, computed)
-            return
-        stream = self._executor.stream("read" if isinstance(order, Read) else "write")
-        if computed and order.device:
-            stream.wait(computed)
-        slot = self._slots.pop()
-        try:
-            if isinstance(order, Read):
-                yield from self._read(ticket, order, stream, slot)
-            else:
-                yield from self._write(ticket, order, stream, slot)
-        finally:
-            self._slots.append(slot)
+    def _read(self, task: Task[Read]) -> Job:
+        if not task.order.host and task.order.component in self._unstaged:
+            yield from self._read_unstaged(task)
+        else:
+            with self._slot() as slot:
+                yield from self._read_through_host(task, slot)
 
-    def _move_unstaged(self, ticket: Ticket, order: Read | Write, computed: Event | None) -> Job:
-        name, scope = order.component, self._scope(order, order.component)
-        if computed:
-            yield computed
-        for hashes, device, _ in self._batches(order, 4 * BATCH_BYTES):
-            if not _goes_on(ticket):
+    def _read_unstaged(self, task: Task[Read]) -> Job:
+        order, progress, name = task.order, task.progress, task.order.component
+        hashes, device = _table(order.hashes), self._by_page(name, order.device)
+        if task.computed:
+            yield task.computed
+        for batch in self._batches(name, len(hashes), staged=False):
+            if not progress.goes_on():
                 return
             yield None
-            spans = self._memory.spans(name, "device", device)
-            if isinstance(order, Write):
-                result = self._store.write(scope, hashes, spans, overwrite=order.overwrite)
-            elif (result := self._store.read(scope, hashes, spans)).fault:
+            with _failing([progress]):
+                spans = self._memory.spans(name, "device", device[batch])
+                result = self._store.read(self._scope(order.identity, name), hashes[batch], spans)
+                self._advance(progress, name, result)
+            if progress.fault:
                 # Damaged bytes may be NaN, which would spoil attention even from behind a mask.
-                failed = device[result.pages * self._layout.components[name].blocks :]
-                index, stream = self._memory.index(name, ("device", failed)), self._executor.stream("read")
-                stream.copy(Plan(self._memory.segments(name, "device", None), index))
+                stream = self._executor.stream("read")
+                failed = device[progress.pages : batch.stop]
+                stream.copy(Plan(self._memory.segments(name, "device", None), failed))
                 yield stream.record()
-            self._advance(ticket, name, result)
 
-    def _read(self, ticket: Ticket, order: Read, stream: Stream, slot: range) -> Job:
-        name, scope = order.component, self._scope(order, order.component)
-        blocks = self._layout.components[name].blocks
+    def _read_through_host(self, task: Task[Read], slot: Table) -> Job:
+        order, progress, name = task.order, task.progress, task.order.component
+        hashes = _table(order.hashes)
+        device, own_host = self._by_page(name, order.device), self._by_page(name, order.host)
+        stream = self._executor.stream("read")
+        if task.computed and order.device:
+            stream.wait(task.computed)
         emptied: dict[int, Event] = {}
-        try:
-            for hashes, device, host in self._staged_batches(order, slot):
-                if host[0] in emptied:
-                    yield emptied[host[0]]
-                if not _goes_on(ticket):
+        with _failing([progress]):  # And go on, since earlier batches may still be on their way.
+            for turn, batch in enumerate(self._batches(name, len(hashes), staged=bool(order.device))):
+                host = own_host[batch] if order.host else self._staging(name, slot, turn, batch)
+                if host[0, 0] in emptied:
+                    yield emptied[host[0, 0]]
+                if not progress.goes_on():
                     break
                 yield None
-                result = self._store.read(scope, hashes, self._memory.spans(name, "host", host))
-                if device and (good := result.pages * blocks):
-                    stream.copy(self._memory.plan(name, "device", device[:good], "host", host[:good]))
+                spans = self._memory.spans(name, "host", host)
+                result = self._store.read(self._scope(order.identity, name), hashes[batch], spans)
+                good = slice(result.pages)
+                if order.host:
+                    self._filled_by[host[good]] = None
+                if order.device and result.pages:
+                    stream.copy(self._memory.plan(name, "device", device[batch][good], "host", host[good]))
                     if not order.host:
-                        emptied[host[0]] = stream.record()
-                self._advance(ticket, name, result)
-        except Exception:
-            self._fail(ticket)  # And go on, since earlier batches may still be on their way.
+                        emptied[host[0, 0]] = stream.record()
+                self._advance(progress, name, result)
         if order.device:
             yield stream.record()
 
-    def _write(self, ticket: Ticket, order: Write, stream: Stream, slot: range) -> Job:
-        name, scope = order.component, self._scope(order, order.component)
-        for hashes, device, host in self._staged_batches(order, slot):
-            if not _goes_on(ticket):
+    def _write(self, tasks: list[Task[Write]]) -> Job:
+        """One write, or several of one component and source that fit in one batch."""
+        began_s = self._executor.now()
+        for task in tasks:
+            yield from self._await_backups(task)
+        for task in tasks:
+            task.progress.busy_s -= (self._executor.now() - began_s) / len(tasks)
+        tasks = [task for task in tasks if not task.progress.fault]
+        chains = [(task.order.start, page_count(task.order), task.order.reused) for task in tasks]
+        counts = self._store._admit(chains, self._bytes_of_a_page)
+        if admitted := [(task, count) for task, count in zip(tasks, counts, strict=True) if count]:
+            with self._slot() as slot:
+                yield from self._write_pages(admitted, slot)
+        for task in tasks:
+            if task.progress.pages < page_count(task.order):
+                task.progress.fault = task.progress.fault or "dropped"
+
+    def _await_backups(self, task: Task[Write]) -> Job:
+        for backup in self._backups(task.order):
+            try:
+                yield backup.events[-1]
+            except Exception as error:
+                backup.error = backup.error or error
+            if backup.failed():
+                task.progress.fault = "down"
+
+    def _write_pages(self, admitted: list[tuple[Task[Write], int]], slot: Table) -> Job:
+        """Write as many of each order's first pages as are given with it."""
+        last = admitted[-1][0]
+        name, from_host = last.order.component, bool(last.order.host)
+        each = self._layout.components[name].blocks
+        hashes = _table(b"".join(task.order.hashes[: count * HASH_BYTES] for task, count in admitted))
+        sources = ((task.order.host or task.order.device)[: count * each] for task, count in admitted)
+        blocks = self._by_page(name, list(chain.from_iterable(sources)))
+        staged, stream = not from_host and name not in self._unstaged, self._executor.stream("write")
+        for task, _ in admitted:
+            if task.computed and staged:
+                stream.wait(task.computed)
+            elif task.computed and not from_host:
+                yield task.computed
+        for turn, batch in enumerate(self._batches(name, len(hashes), staged)):
+            if len(admitted) == 1 and not last.progress.goes_on():
                 return
-            if device:
-                stream.copy(self._memory.plan(name, "host", host, "device", device))
+            source = self._staging(name, slot, turn, batch) if staged else blocks[batch]
+            if staged:
+                stream.copy(self._memory.plan(name, "host", source, "device", blocks[batch]))
                 yield stream.record()
             yield None
-            result = self._store.write(
-                scope, hashes, self._memory.spans(name, "host", host), overwrite=order.overwrite
-            )
-            self._advance(ticket, name, result)
+            spans = self._memory.spans(name, "host" if staged or from_host else "device", source)
+            lengths = [count for _, count in admitted] if len(admitted) > 1 else [len(source)]
+            scope = self._scope(last.order.identity, name)
+            results = self._store._write_chains(scope, hashes[batch], spans, lengths, last.order.overwrite)
+            for (task, _), result in zip(admitted, results, strict=True):
+                self._advance(task.progress, name, result)
 
-    def _batches(self, order: Read | Write, batch_bytes: int) -> Iterator[_Batch]:
-        blocks = self._layout.components[order.component].blocks
-        pages = max(1, batch_bytes // (blocks * self._layout.block_bytes))
-        hashes = _split(order.hashes)
-        for first in range(0, len(hashes), pages):
-            cut = slice(first * blocks, (first + pages) * blocks)
-            yield hashes[first : first + pages], order.device[cut], order.host[cut]
+    def _backups(self, order: Write) -> list[Outcome]:
+        """The backups that were to fill the write's blocks."""
+        return list(filter(None, dict.fromkeys(self._filled_by[order.host].tolist())))
 
-    def _staged_batches(self, order: Read | Write, slot: range) -> Iterator[_Batch]:
-        """Batches that were given no host blocks take turns in the slot."""
-        at = width = 0
-        for hashes, device, host in self._batches(order, BATCH_BYTES if order.device else 4 * BATCH_BYTES):
-            width = width or len(device)  # A short last batch begins where a whole one would.
-            if at + width > len(slot):
-                at = 0
-            yield hashes, device, host or slot[at : at + len(device)]
-            at += len(device)
+    def _may_join(self, task: Task[Write]) -> bool:
+        """A write that has to wait for the device may not hold up the earlier ones."""
+        if task.order.host:
+            return all(has_passed(backup.events[-1]) for backup in self._backups(task.order))
+        return task.computed is None or has_passed(task.computed)
 
-    def _scope(self, order: StoreOrder, name: str) -> Scope:
-        return Scope(order.identity, self._descriptors[name])
+    def _by_page(self, name: str, blocks: list[int]) -> Table:
+        return np.array(blocks, np.int64).reshape(-1, self._layout.components[name].blocks)
 
-    def _fail(self, ticket: Ticket) -> None:
-        _log.exception("an order on the %s lane failed", ticket.lane)
-        self._ledger.count_error(ticket.lane)
-        ticket.pages, ticket.fault = 0, "down"
+    def _batches(self, name: str, pages: int, staged: bool) -> list[slice]:
+        size = self._batch_pages[name] * (1 if staged else 4)
+        return [slice(first, min(first + size, pages)) for first in range(0, pages, size)]
 
-    def _advance(self, ticket: Ticket, name: str, result: Result) -> None:
-        ticket.pages += result.pages
-        ticket.moved_bytes += result.pages * self._layout.components[name].nbytes
-        ticket.fault = result.fault
+    @contextmanager
+    def _slot(self) -> Iterator[Table]:
+        slot = self._slots.pop()
+        try:
+            yield slot
+        finally:
+            self._slots.append(slot)
+
+    def _staging(self, name: str, slot: Table, turn: int, batch: slice) -> Table:
+        """Host blocks for a batch that was given none. Batches take turns in the slot."""
+        each = self._layout.components[name].blocks
+        width = self._batch_pages[name] * each
+        first = turn % (len(slot) // width) * width
+        return slot[first : first + (batch.stop - batch.start) * each].reshape(-1, each)
+
+    def _advance(self, progress: Progress, name: str, result: Result) -> None:
+        progress.pages += result.pages
+        progress.moved_bytes += result.pages * self._layout.components[name].nbytes
+        progress.fault = result.fault
 
 
-def _goes_on(ticket: Ticket) -> bool:
-    if ticket.cancelled and not ticket.fault:
-        ticket.fault = "cancelled"
-    return not ticket.fault
+@contextmanager
+def _failing(orders: list[Progress]) -> Iterator[None]:
+    """Turns an exception into a fault. No signal reaches a lane, so even SystemExit is the store's own."""
+    try:
+        yield
+    except GeneratorExit:
+        raise
+    except BaseException:
+        for progress in orders:
+            progress.fail()
+        _log.exception("a %s failed", orders[0].kind)
 
 
-def _split(hashes: bytes) -> list[bytes]:
-    return [hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)]
+def _table(hashes: bytes) -> _Hashes:
+    return np.frombuffer(hashes, np.uint8).reshape(-1, HASH_BYTES)

@@ -1,38 +1,50 @@
 """Executes orders, under the rules of hicache/orders.py. Holds bytes, and no tree.
 
-This file orders the copies between memories against the model and each other; store_jobs.py does the rest.
-One thread calls a worker at a time. On a GPU, only `completions(timeout_s)` and `close` block it.
+copies.py executes those that copy between memories, and store_jobs.py those that reach a store. One thread
+calls a worker at a time. On a GPU, only `completions(timeout_s)` and `close` block it.
+
+An exception, such as Ctrl-C, may stop that thread anywhere. So it takes no lock, and `submit` accepts its
+orders in one assignment, as a list of steps that are each safe to repeat. A step leaves the list once it has
+ended, and the next call goes on with what is left.
 """
 
 import logging
 import os
 import weakref
-from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, Literal, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from hicache.errors import ClosedError, InputError
 from hicache.layout import Layout
-from hicache.orders import Backup, Cancel, Clone, Completion, Load, Order, Restore, Snapshot
+from hicache.orders import Backup, Batch, Cancel, Clone, Completion, Load, Order, Restore, Snapshot
 from hicache.sizes import Sizes
-from hicache.spec import ModelSpec, Paged, require_count
+from hicache.spec import ModelSpec, require_count
 from hicache.tiers.checks import check_orders, parse_device
-from hicache.tiers.ledger import Ledger, Ticket
-from hicache.tiers.memory.arenas import Buffers, Memory, Views, Where
+from hicache.tiers.copies import Copies, Transfer
+from hicache.tiers.ledger import Ledger
+from hicache.tiers.memory.arenas import Buffers, Memory, Views
 from hicache.tiers.memory.cuda import CudaExecutor
-from hicache.tiers.memory.executor import Event, Executor, Job
-from hicache.tiers.memory.plans import Plan
+from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Executor
 from hicache.tiers.memory.threads import ThreadExecutor
-from hicache.tiers.store_jobs import StoreJobs, staging_blocks
+from hicache.tiers.store_jobs import StoreJobs, StoreOrder, staging_blocks, task_of
 from hicache.tiers.stores import Store
+from hicache.tiers.write_queue import Task
+
+_Step: TypeAlias = Callable[[], None]
 
 _log = logging.getLogger("hicache")
-_Copy = TypeVar("_Copy", Load, Backup)
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+
+
+class _Submission(NamedTuple):
+    batch: Batch | None
+    """Kept so that it is known if it comes again."""
+    steps: deque[_Step]
 
 
 class Worker:
@@ -66,21 +78,23 @@ class Worker:
         self._executor = _executor or (
             ThreadExecutor() if self.device.type == "cpu" else CudaExecutor(self.device)
         )
-        self._executor.attach(self._memory.host, self._memory.device_tensors)
         self._ledger = Ledger()
+        self._copies = Copies(self._memory, self._sizes, self.has_store, self._executor, self._ledger)
         self._store_jobs = None
-        if store is not None and self.has_store:
-            try:
+        try:
+            self._executor.attach(self._memory.host, self._memory.device_tensors)
+            self._executor.open(LANE_WIDTHS if self.has_store else ("load", "backup"))
+            if store is not None and self.has_store:
                 self._store_jobs = StoreJobs(
-                    store, self._memory, host_blocks + 1, self._executor, self._ledger
+                    store, self._memory, self._copies.filled_by, self._executor, self._ledger
                 )
-            except BaseException:
-                self._executor.close()
-                raise
-        self._loading: deque[tuple[Event, list[Load]]] = deque()
-        self._stages: list[tuple[int, Event]] = []  # Of the latest loads: each one's last layer, and its end.
-        self._backed_up: Event | None = None
+        except BaseException:
+            self._executor.close()
+            raise
+        self._submission = _Submission(None, deque())
+        self._computed: Event | None = None
         self._ended = ""
+        self._wound_up = False
         # Unlike atexit, this also runs when a multiprocessing child ends, and never in a fork.
         self._at_exit = Finalize(None, self.close, exitpriority=0)
         _workers.add(self)
@@ -95,32 +109,28 @@ class Worker:
     def submit(self, orders: Sequence[Order]) -> None:
         """Start the orders. If one is malformed, raise `InputError` and start none."""
         self._require_open()
-        check_orders(orders, self._layout, self._sizes, self._ledger.open, self.has_store)
-        batch: list[Order] = []
-        for order in orders:
-            if isinstance(order, Snapshot | Restore | Clone):
-                self._start(batch)
-                batch.clear()
-                self._copy_on_device(order)
-            else:
-                batch.append(order)
-        self._start(batch)
+        self._take_steps()
+        if orders and orders is not self._submission.batch:
+            check_orders(orders, self._layout, self._sizes, self._ledger, self.has_store)
+            batch = orders if isinstance(orders, Batch) else None
+            self._submission = _Submission(batch, self._steps_to_start(orders))
+            self._take_steps()
 
     def completions(self, timeout_s: float = 0.0) -> list[Completion]:
         """Take what has ended. With a timeout, first wait that long for one, unless nothing is open."""
         self._require_open()
-        ledger = self._ledger
+        self._take_steps()
+        self._copies.end_loads()
         if timeout_s > 0:
-            self._executor.wait_until(lambda: bool(ledger.done) or not ledger.open, timeout_s)
-        return [ledger.done.popleft() for _ in range(len(ledger.done))] if ledger.done else []
+            self._executor.wait_until(self._ledger.needs_no_wait, timeout_s)
+        return self._ledger.take()
 
     def wait_layer(self, layer: int) -> None:
-        """Hold the model's stream until all loads submitted so far have delivered this layer."""
-        if self._stages:
+        """Hold the model's stream until all loads submitted so far have delivered this layer, or failed."""
+        if self._submission.steps or self._copies.is_loading:
             self._require_open()
-            stage = bisect_left(self._stages, layer, hi=len(self._stages) - 1, key=lambda stage: stage[0])
-            self._executor.stream("model").wait(self._stages[stage][1])
-            self._forget_ended_loads()
+            self._take_steps()
+            self._copies.wait_layer(layer)
 
     def stats(self) -> dict[str, Any]:
         self._require_open()
@@ -132,157 +142,99 @@ class Worker:
 
         What has not begun by then is dropped. Memory and the store stay until the rest has really ended.
         """
-        if not self._ended:
-            self._ended = "is closed"
-            self._at_exit.cancel()
-            for ticket in list(self._ledger.open.values()):
-                if ticket.lane != "write":
-                    self._ledger.cancel(ticket.id)
-            in_time = self._executor.wait_until(lambda: not self._ledger.open, timeout_s)
-            self._ledger.wind_up(self._release)
-            return in_time
-        return not self._ledger.open
+        if self._wound_up:
+            return self._ledger.is_idle()
+        self._ended = "is closed"
+        try:
+            self._take_steps()
+        except MemoryError:
+            raise
+        except Exception:
+            _log.exception("the device failed, so the last orders are dropped")
+            self._submission.steps.clear()
+        self._ledger.cancel_all("lookup", "read")
+        in_time = self._executor.wait_until(self._ledger.is_idle, timeout_s)
+        self._ledger.wind_up(self._release)
+        self._wound_up = True
+        self._at_exit.cancel()
+        return in_time
+
+    def _redeliver(self) -> None:
+        """Make the next `completions` begin with all that the last one returned, or was about to."""
+        self._ledger.redeliver()
 
     def _release(self) -> None:
-        if self._store_jobs:
-            self._store_jobs.close()
-        self._executor.close()
-        self._memory.release()
+        try:
+            if self._store_jobs:
+                self._store_jobs.close()
+        finally:
+            self._executor.close()
+            self._memory.release()
 
     def _require_open(self) -> None:
         if self._ended:
             raise ClosedError(f"this cache {self._ended}; make a new one")
 
-    def _start(self, orders: list[Order]) -> None:
-        """Start orders that follow the same work of the model. Like copies share their launches."""
-        if not orders:
-            return
-        uses_device = any(getattr(order, "device", None) for order in orders)
-        computed = self._executor.stream("model").record() if uses_device else None
-        if computed and (loads := [order for order in orders if isinstance(order, Load)]):
-            self._load(loads, computed)
-        if computed and (backups := [order for order in orders if isinstance(order, Backup)]):
-            self._back_up(backups, computed)
+    def _take_steps(self) -> None:
+        steps = self._submission.steps
+        while steps:
+            steps[0]()
+            steps.popleft()
+
+    def _steps_to_start(self, orders: Sequence[Order]) -> deque[_Step]:
+        """This only plans, and changes nothing."""
+        steps: deque[_Step] = deque()
+        run: list[Order] = []
+        for order in orders:
+            if isinstance(order, Snapshot | Restore | Clone):
+                steps += self._steps_of_run(run)
+                steps.append(partial(self._copies.copy_on_device, order))
+                run = []
+            else:
+                run.append(order)
+        steps += self._steps_of_run(run)
+        return steps
+
+    def _steps_of_run(self, orders: list[Order]) -> Iterator[_Step]:
+        """For orders that follow the same work of the model. Like copies share their launches."""
+        transfers = []
+        if loads := [order for order in orders if isinstance(order, Load)]:
+            transfers.append(Transfer("load", loads, self._memory))
+        if backups := [order for order in orders if isinstance(order, Backup)]:
+            transfers.append(Transfer("backup", backups, self._memory))
+        tasks = [task_of(order) for order in orders if isinstance(order, StoreOrder)]
+        opened = [progress for transfer in transfers for progress in transfer.orders]
+        opened += [task.progress for task in tasks]
+        if opened:
+            yield partial(self._ledger.add, opened)
+        if transfers or any(getattr(task.order, "device", None) for task in tasks):
+            yield self._mark_computed
+        for transfer in transfers:
+            yield partial(self._launch, transfer)
+            yield partial(self._copies.follow, transfer)
+        if tasks:
+            yield partial(self._start_tasks, tasks)
         for order in orders:
             if isinstance(order, Cancel):
-                self._ledger.cancel(order.order)
-            elif self._store_jobs and not isinstance(order, Load | Backup | Snapshot | Restore | Clone):
-                self._store_jobs.start(order, computed, self._backed_up)
+                yield partial(self._ledger.cancel, order.order)
 
-    def _load(self, orders: list[Load], computed: Event) -> None:
-        """Copy snapshots whole and first, since a restore waits for them; then pages, layer by layer."""
-        self._forget_ended_loads()
-        stream = self._executor.stream("load")
-        stream.wait(computed)
-        began = stream.record()
-        paged, snapshots = {}, []
-        for name, group in _by_component(orders).items():
-            plan = self._plan(name, "device", "host", group)
-            if isinstance(self._layout.spec.components[name], Paged):
-                paged[name] = plan
-            else:
-                stream.copy(plan)
-                snapshots += group
-        events = [stream.record()] if snapshots else []
-        if snapshots:
-            self._loading.append((events[0], snapshots))
-        layers = {name: self._layout.spec.components[name].layer_ids for name in paged}
-        depth = 1 + max((ids[-1] for ids in layers.values()), default=0)
-        stages = sum(plan.nbytes for plan in paged.values()) // self._executor.stage_bytes
-        # A power of two, so that few tables of segments are ever made.
-        step = 1 << (-(-depth // max(1, stages)) - 1).bit_length()
-        self._stages = []
-        for first in range(0, depth, step):
-            for name, plan in paged.items():
-                if span := range(bisect_left(layers[name], first), bisect_left(layers[name], first + step)):
-                    stream.copy(Plan(self._memory.segments(name, "device", "host", span), plan.index))
-            self._stages.append((first + step - 1, stream.record()))
-        self._loading.append((self._stages[-1][1], [order for order in orders if order.component in paged]))
-        self._complete("load", orders, began, events + [event for _, event in self._stages])
+    def _mark_computed(self) -> None:
+        self._computed = self._executor.stream("model").record()
 
-    def _back_up(self, orders: list[Backup], computed: Event) -> None:
-        stream = self._executor.stream("backup")
-        stream.wait(computed)
-        began = stream.record()
-        for name, group in _by_component(orders).items():
-            stream.copy(self._plan(name, "host", "device", group))
-        self._backed_up = stream.record()
-        self._complete("backup", orders, began, [self._backed_up])
+    def _launch(self, transfer: Transfer) -> None:
+        assert self._computed
+        self._copies.launch(transfer, self._computed)
 
-    def _plan(self, name: str, target: Where, source: Where, orders: list[_Copy]) -> Plan:
-        to, of = ([block for order in orders for block in getattr(order, side)] for side in (target, source))
-        return self._memory.plan(name, target, to, source, of)
-
-    def _complete(
-        self, lane: Literal["load", "backup"], orders: list[_Copy], began: Event, events: list[Event]
-    ) -> None:
-        tickets, end = [], events[-1]
-        for order in orders:
-            part = self._layout.components[order.component]
-            pages = len(order.device) // part.blocks
-            ticket = Ticket(order.id, lane, running=True, pages=pages, moved_bytes=pages * part.nbytes)
-            tickets.append(self._ledger.add(ticket))
-
-        def job() -> Job:
-            try:
-                yield end
-                for event in filter(lambda event: event.query(), events):
-                    event.synchronize()
-                byte_s = began.elapsed_time(end) / 1000 / sum(ticket.moved_bytes for ticket in tickets)
-                for ticket in tickets:
-                    ticket.busy_s = byte_s * ticket.moved_bytes
-            except Exception:
-                _log.exception("the device failed during a %s", lane)
-                self._ledger.count_error(lane)
-                for ticket in tickets:
-                    ticket.pages, ticket.moved_bytes, ticket.fault = 0, 0, "down"
-            for ticket in tickets:
-                self._ledger.finish(ticket)
-
-        if end.query():
-            deque(job(), maxlen=0)  # Nothing is left to wait for, so spare a thread the wake-up.
-        else:
-            self._executor.start(lane, job())
-
-    def _copy_on_device(self, order: Snapshot | Restore | Clone) -> None:
-        name, memory = order.component, self._memory
-        if isinstance(order, Clone):
-            paged = isinstance(self._layout.spec.components[name], Paged)
-            where: Where = "device" if paged else "rows"
-            blocks = order.source + order.target if paged else []
-            plan = memory.plan(name, where, order.target, where, order.source)
-        elif isinstance(order, Snapshot):
-            blocks, plan = order.device, memory.plan(name, "device", order.device, "rows", [order.row])
-        elif blocks := order.device:
-            plan = memory.plan(name, "rows", [order.row], "device", order.device)
-        else:
-            plan = Plan(memory.segments(name, "rows", None), memory.index(name, ("rows", [order.row])))
-        # Loads into other blocks make no difference to this copy, so they may not stall the model.
-        self._forget_ended_loads()
-        touched = set(blocks)
-        for end, loads in self._loading:
-            if any(not touched.isdisjoint(load.device) for load in loads):
-                self._executor.stream("model").wait(end)
-        self._executor.stream("model").copy(plan)
-
-    def _forget_ended_loads(self) -> None:
-        while self._loading and self._loading[0][0].query():
-            self._loading.popleft()
-        if not self._loading:
-            self._stages = []
-
-
-def _by_component(orders: Iterable[_Copy]) -> dict[str, list[_Copy]]:
-    groups: dict[str, list[_Copy]] = {}
-    for order in orders:
-        groups.setdefault(order.component, []).append(order)
-    return groups
+    def _start_tasks(self, tasks: list[Task[Any]]) -> None:
+        assert self._store_jobs
+        self._store_jobs.start(tasks, self._computed)
 
 
 def _disown_workers() -> None:
     """A fork has none of the threads, and must leave the parent's store and connections alone."""
     for worker in _workers:
         worker._ended = worker._ended or "belongs to the process that made it, and this is a fork"
+        worker._wound_up = True
 
 
 os.register_at_fork(after_in_child=_disown_workers)

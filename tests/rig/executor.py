@@ -5,8 +5,9 @@ Nothing moves by itself. Work happens in `step`, `run` and `settle`, and while t
 """
 
 import random
+import sys
 from collections import deque
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 
@@ -15,6 +16,23 @@ from hicache.tiers.memory.executor import LANE_WIDTHS
 from hicache.tiers.memory.plans import BYTES, SOURCE
 
 STREAMS = ("model", "load", "backup", "read", "write")
+
+
+def uninterrupted(method):
+    """Hides from tracing what stands for other threads and the device, which Ctrl-C never reaches."""
+
+    @wraps(method)
+    def call(*arguments):
+        trace = sys.gettrace()
+        if trace is None:
+            return method(*arguments)
+        sys.settrace(None)
+        try:
+            return method(*arguments)
+        finally:
+            sys.settrace(trace)
+
+    return call
 
 
 class SimEvent:
@@ -91,7 +109,8 @@ class SimExecutor:
     `wait_layer` runs other work until the layer has arrived. With `lazy_model` it is a queue, as on a GPU:
     give forwards to `stream("model").call`.
 
-    `paused` holds names of streams and lanes that stand still; "read" and "write" name one of each. While
+    `paused` holds names of streams and lanes that stand still; "read" and "write" name one of each, and
+    "write" holds clears too. While
     `store.paused`, jobs stand inside their calls to it, where a cancel cannot reach them.
 
     A copy in the stream of loads or of backups fails if `fail_copies` is above 0, which then counts down, or
@@ -117,6 +136,7 @@ class SimExecutor:
         self._running = {lane: [] for lane in LANE_WIDTHS}
         self._speeds = {}
 
+    @uninterrupted
     def step(self):
         """Do one piece of work, chosen at random. Return whether there was any."""
         moves = [(s.name, s.step) for s in self._streams.values() if s.can_step()]
@@ -124,7 +144,7 @@ class SimExecutor:
             while self._queued[lane] and len(running) < LANE_WIDTHS[lane]:
                 running.append(_Running(self._queued[lane].popleft()))
             moves += [(lane, partial(self._resume, lane, job)) for job in running if self._can_resume(job)]
-        moves = [(name, move) for name, move in moves if name not in self.paused]
+        moves = [(name, move) for name, move in moves if name.replace("clear", "write") not in self.paused]
         if not moves:
             return False
         # Even odds would hardly ever let one stream fall far behind, which is when races show.
@@ -146,6 +166,7 @@ class SimExecutor:
         while self.step():
             pass
 
+    @uninterrupted
     def synchronize(self):
         """Work until the model's stream is empty. It cannot be paused for this."""
         model = self._streams["model"]
@@ -178,6 +199,9 @@ class SimExecutor:
         _native.copy_plan(table, index, 1)
 
     def attach(self, host, device):
+        pass
+
+    def open(self, lanes):
         pass
 
     def stream(self, name):

@@ -16,8 +16,8 @@ from hicache.tiers.stores.page_store import PageStore
 from tests.tiers.harness import Harness
 
 def order_writes(delay_s):
-    write = PageStore.write
-    PageStore.write = lambda *call, **options: time.sleep(delay_s) or write(*call, **options)
+    write = PageStore._write_chains
+    PageStore._write_chains = lambda *call, **options: time.sleep(delay_s) or write(*call, **options)
     h = Harness(store=sys.argv[1])
     blocks = h.blocks("kv", 6)
     h.fill("kv", blocks, 0)

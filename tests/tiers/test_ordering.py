@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from hicache.orders import Clone, Restore, Snapshot
-from hicache.tiers import store_jobs, worker
+from hicache.tiers import copies, store_jobs
 from tests.rig.executor import SimEvent, SimExecutor, SimStream
 from tests.rig.store import FaultyStore
 from tests.tiers.harness import Harness, outcome
@@ -192,6 +192,7 @@ class Waits:
         monkeypatch.setattr(SimStream, "wait", wait_unless_removed)
         monkeypatch.setattr(SimExecutor, "_resume", resume_unless_removed)
         monkeypatch.setattr(SimEvent, "elapsed_time", lambda *_: 0.0)
+        monkeypatch.setattr(SimEvent, "synchronize", lambda *_: None)
 
     def _keeps(self, frame, where):
         site = (frame.f_code.co_filename, frame.f_lineno, where)
@@ -200,12 +201,12 @@ class Waits:
 
 
 def waits_in_the_source():
-    for module in (worker, store_jobs):
+    for module in (copies, store_jobs):
         for node in ast.walk(ast.parse(inspect.getsource(module))):
             match node:
                 case ast.Yield(value=ast.Constant(value=None)):
                     pass
-                case ast.Yield(value=ast.Tuple()):
+                case ast.Yield(value=None | ast.Name(id="slot")):
                     pass
                 case ast.Yield() | ast.Call(func=ast.Attribute(attr="wait")):
                     yield module.__file__, node.lineno

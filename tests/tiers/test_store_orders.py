@@ -142,7 +142,7 @@ def test_a_call_that_raises_once_kills_no_thread(threaded, monkeypatch, call):
         "clear": lambda: Clear(next(h.ids), h.identity),
     }[call]
     with monkeypatch.context() as patch:
-        patch.setattr(PageStore, call, lambda *_, **__: 1 / 0)
+        patch.setattr(PageStore, call.replace("write", "_write_chains"), lambda *_, **__: 1 / 0)
         for _ in range(6):  # More than there are threads or staging slots.
             assert outcome(*h.run(make())) == (0, "down")
     assert h.worker.stats()["errors"] == 6
@@ -156,9 +156,9 @@ def test_a_read_that_raises_midway_waits_for_its_earlier_copies(h, executor, mon
     hold.time_s = None
     executor.stream("read").wait(hold)
     h.worker.submit([order := h.read("kv", h.blocks("kv", 6))])
-    assert h.worker.completions(1) == [] and h.worker.stats()["errors"] == 1
+    assert h.worker.completions(1) == []
     hold.time_s = 0.0
-    assert outcome(*h.finish(order)) == (0, "down")
+    assert outcome(*h.finish(order)) == (0, "down") and h.worker.stats()["errors"] == 1
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -20,6 +20,7 @@ from hicache.tiers.memory.plans import Place, Plan, Segments, Table, tensor_runs
 
 Views: TypeAlias = dict[int, dict[str, torch.Tensor]]
 Buffers: TypeAlias = Mapping[str, Mapping[int, Mapping[str, torch.Tensor]]]
+Blocks: TypeAlias = Sequence[int] | Table
 Where: TypeAlias = Literal["device", "host", "rows"]
 
 _LONG_RUN_BYTES = 2048
@@ -40,7 +41,7 @@ class Memory:
         else:
             self._adopt(buffers, sizes, device)
 
-    def index(self, name: str, *sides: tuple[Where, Sequence[int]]) -> Table:
+    def index(self, name: str, *sides: tuple[Where, Blocks]) -> Table:
         """A row per page: its blocks on each side, the target first."""
         columns = [np.array(b, np.int64).reshape(-1, self._places[name, where].columns) for where, b in sides]
         return np.concatenate(columns, axis=1)
@@ -59,10 +60,10 @@ class Memory:
             self._segments[key] = Segments.between(self._places[name, target], origin, *span)
         return self._segments[key]
 
-    def plan(self, name: str, target: Where, to: Sequence[int], source: Where, of: Sequence[int]) -> Plan:
+    def plan(self, name: str, target: Where, to: Blocks, source: Where, of: Blocks) -> Plan:
         return Plan(self.segments(name, target, source), self.index(name, (target, to), (source, of)))
 
-    def spans(self, name: str, where: Literal["device", "host"], blocks: Sequence[int]) -> Table:
+    def spans(self, name: str, where: Literal["device", "host"], blocks: Blocks) -> Table:
         """`[pages, spans, 2]`: the address and length of each run of each page."""
         _, lengths, addresses, strides, columns = self._places[name, where].runs.T
         index = self.index(name, (where, blocks))

@@ -5,16 +5,16 @@ generator on a lane: it yields an event to wait for it, and None before each cal
 without threads can stop, resume and interleave all of the worker's work.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 
 from hicache.tiers.memory.plans import Plan
 
-Lane: TypeAlias = Literal["load", "backup", "lookup", "read", "write"]
+Lane: TypeAlias = Literal["load", "backup", "lookup", "read", "write", "clear"]
 
-LANE_WIDTHS: dict[Lane, int] = {"load": 1, "backup": 1, "lookup": 2, "read": 4, "write": 1}
+LANE_WIDTHS: dict[Lane, int] = {"load": 1, "backup": 1, "lookup": 2, "read": 4, "write": 1, "clear": 1}
 """How many jobs of a lane may be under way. They begin in the order given."""
 
 
@@ -23,10 +23,19 @@ class Event(Protocol):
 
     def query(self) -> bool: ...
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Wait for it. Raise if a copy has failed since the stream's last event."""
 
     def elapsed_time(self, end_event: Any) -> float:
         """Milliseconds from here to a later event. Both have passed."""
+
+
+def has_passed(event: Event) -> bool:
+    """Whether `synchronize` would return or raise at once. A device that has failed raises even here."""
+    try:
+        return event.query()
+    except RuntimeError:
+        return True
 
 
 Job: TypeAlias = Generator[Event | None, None, None]
@@ -41,15 +50,20 @@ class Stream(Protocol):
         """An event that passes once all that was queued here has ended."""
 
     def wait(self, event: Event) -> None:
-        """Hold back all that is queued here from now on, until the event has passed."""
+        """Hold back all that is queued here from now on, until the event has passed or failed."""
 
 
 class Executor(Protocol):
+    """An exception may stop the worker's caller inside any method here, and must leave no lock held."""
+
     stage_bytes: int
     """The least that is worth an event of its own, when a load is cut by layers."""
 
     def attach(self, host: torch.Tensor, device: Sequence[torch.Tensor]) -> None:
         """Learn all the memory that plans will name. Called once, first."""
+
+    def open(self, lanes: Iterable[Lane]) -> None:
+        """Make ready the lanes that jobs will be started on. Called once, second."""
 
     def stream(self, name: Literal["model", "load", "backup", "read", "write"]) -> Stream:
         """The model's stream is the one that forwards run in. Only jobs use "read" and "write"."""
@@ -67,4 +81,4 @@ class Executor(Protocol):
         """At least `copy_path` and `pinned`."""
 
     def close(self) -> None:
-        """Let go of the memory and the threads. No order is open."""
+        """Let go of the memory and the threads. No order is open. Safe twice."""

@@ -1,13 +1,17 @@
 """The executor of a CPU device: a few threads per lane, and copies in native code.
 
-Threads are daemons and start on demand, so an idle lane costs nothing and a frozen store cannot stop an exit.
+Threads are daemons, so a frozen store cannot stop an exit. They start with the worker, since starting one
+takes locks, and the calls that follow must be safe to interrupt.
 """
 
 import logging
+import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -20,43 +24,65 @@ from hicache.tiers.memory.plans import Plan
 _log = logging.getLogger("hicache")
 
 _INLINE_BYTES = 1 << 20  # Copying this much takes about as long as waking a thread.
-_WRITE_DELAY_S = 0.02  # How long a batch of writes gives way to reads. Bounded, so writes never starve.
 _COPY_THREADS = max(1, min(4, len(os.sched_getaffinity(0)) // 2))
+
+
+class _Bell:
+    """A condition without a shared lock, which Ctrl-C could leave held. Each waiter sleeps on its own."""
+
+    def __init__(self) -> None:
+        self._waiters: dict[threading.Lock, None] = {}
+
+    def ring(self) -> None:
+        with suppress(KeyError):
+            while True:
+                self._waiters.popitem()[0].release()
+
+    def wait_until(self, done: Callable[[], bool], timeout_s: float = math.inf) -> bool:
+        deadline_s = time.monotonic() + timeout_s
+        while not done():
+            if (left_s := deadline_s - time.monotonic()) <= 0:
+                return False
+            waiter = threading.Lock()
+            waiter.acquire()
+            self._waiters[waiter] = None
+            if not done():
+                waiter.acquire(timeout=min(left_s, threading.TIMEOUT_MAX))
+            self._waiters.pop(waiter, None)
+        return True
 
 
 class ThreadExecutor:
     stage_bytes = 64 << 20  # Each stage takes the GIL again, which can cost 5 ms.
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._queues: dict[Lane, SimpleQueue[Job | None]] = {lane: SimpleQueue() for lane in LANE_WIDTHS}
-        self._threads = dict.fromkeys(LANE_WIDTHS, 0)
-        self.jobs = dict.fromkeys(LANE_WIDTHS, 0)
+        self._job_ended = _Bell()
+        self._queues: dict[Lane, SimpleQueue[Job | None]] = {}
         self._streams: dict[str, Stream] = {
             **dict.fromkeys(("model", "read", "write"), _CallersStream()),
-            "load": _LaneStream(self, "load"),
-            "backup": _LaneStream(self, "backup"),
+            "load": _LaneStream(partial(self.start, "load"), self._job_ended),
+            "backup": _LaneStream(partial(self.start, "backup"), self._job_ended),
         }
 
     def attach(self, host: torch.Tensor, device: Sequence[torch.Tensor]) -> None:
         """Native copies need only addresses."""
 
+    def open(self, lanes: Iterable[Lane]) -> None:
+        for lane in lanes:
+            self._queues[lane] = SimpleQueue()
+            for _ in range(LANE_WIDTHS[lane]):
+                threading.Thread(
+                    target=self._serve, args=(lane,), name=f"hicache-{lane}", daemon=True
+                ).start()
+
     def stream(self, name: str) -> Stream:
         return self._streams[name]
 
     def start(self, lane: Lane, job: Job) -> None:
-        with self._changed:
-            if self._threads[lane] < min(self.jobs[lane] + 1, LANE_WIDTHS[lane]):
-                threading.Thread(
-                    target=self._serve, args=(lane,), name=f"hicache-{lane}", daemon=True
-                ).start()
-                self._threads[lane] += 1
-            self.jobs[lane] += 1
         self._queues[lane].put(job)
 
     def wait_until(self, done: Callable[[], bool], timeout_s: float) -> bool:
-        with self._changed:
-            return self._changed.wait_for(done, min(timeout_s, threading.TIMEOUT_MAX))
+        return self._job_ended.wait_until(done, timeout_s)
 
     def now(self) -> float:
         return time.monotonic()
@@ -65,53 +91,58 @@ class ThreadExecutor:
         return {"copy_path": "native", "pinned": False}
 
     def close(self) -> None:
-        for lane, count in self._threads.items():
-            for _ in range(count):
-                self._queues[lane].put(None)
+        for lane, queue in self._queues.items():
+            for _ in range(LANE_WIDTHS[lane]):
+                queue.put(None)
 
     def _serve(self, lane: Lane) -> None:
         while (job := self._queues[lane].get()) is not None:
             try:
-                self._run(lane, job)
-            except Exception:
+                _run(job)
+            except BaseException:
                 _log.exception("a job on the %s lane failed", lane)
-            with self._changed:
-                self.jobs[lane] -= 1
-                self._changed.notify_all()
+            self._job_ended.ring()
 
-    def _run(self, lane: Lane, job: Job) -> None:
-        error: Exception | None = None
-        while True:
+
+def _run(job: Job) -> None:
+    error: Exception | None = None
+    while True:
+        try:
+            event = job.throw(error) if error else next(job)
+        except StopIteration:
+            return
+        error = None
+        if event is not None:
             try:
-                event = job.throw(error) if error else next(job)
-            except StopIteration:
-                return
-            error = None
-            if event is not None:
-                try:
-                    event.synchronize()
-                except Exception as raised:
-                    error = raised
-            elif lane == "write":
-                self.wait_until(lambda: not self.jobs["read"], _WRITE_DELAY_S)
+                event.synchronize()
+            except Exception as raised:
+                error = raised
 
 
 class _Event:
-    """Passed from the start, unless it is given a gate."""
+    """Passed from the start, unless it is given the bell that will ring when it has."""
 
-    def __init__(self, gate: threading.Event | None = None) -> None:
-        self._gate = gate
+    def __init__(self, bell: _Bell | None = None) -> None:
+        self.bell = bell
         self.time_s = time.monotonic()
+        self.error: Exception | None = None
 
     def query(self) -> bool:
-        return self._gate is None or self._gate.is_set()
+        return self.bell is None
 
     def synchronize(self) -> None:
-        if self._gate:
-            self._gate.wait()
+        _wait_for(self)
+        if self.error:
+            raise RuntimeError("a copy has failed") from self.error
 
     def elapsed_time(self, end_event: "_Event") -> float:
         return (end_event.time_s - self.time_s) * 1000
+
+
+def _wait_for(event: Event) -> None:
+    assert isinstance(event, _Event)
+    if bell := event.bell:
+        bell.wait_until(event.query)
 
 
 class _CallersStream:
@@ -124,42 +155,53 @@ class _CallersStream:
         return _Event()
 
     def wait(self, event: Event) -> None:
-        event.synchronize()
+        _wait_for(event)
 
 
 class _LaneStream:
     """Works in its lane's one thread, but does small things at once while that is idle."""
 
-    def __init__(self, executor: ThreadExecutor, lane: Lane) -> None:
-        self._executor = executor
-        self._lane = lane
+    def __init__(self, start: Callable[[Job], None], job_ended: _Bell) -> None:
+        self._start = start
+        self._job_ended = job_ended
+        self._last_queued: object = None
+        self._last_done: object = None
+        self._error: Exception | None = None
 
     def copy(self, plan: Plan) -> None:
-        if self._executor.jobs[self._lane] or plan.nbytes > _INLINE_BYTES:
-            self._queue(lambda: _native.copy_plan(plan.segments.table, plan.index, _COPY_THREADS))
-        else:
+        if self._is_idle() and plan.nbytes <= _INLINE_BYTES:
             _native.copy_plan(plan.segments.table, plan.index, 1)
+        else:
+            self._queue(lambda: _native.copy_plan(plan.segments.table, plan.index, _COPY_THREADS))
 
     def record(self) -> Event:
-        if not self._executor.jobs[self._lane]:
+        if self._is_idle() and not self._error:
             return _Event()
-        gate = threading.Event()
-        event = _Event(gate)
+        event = _Event(self._job_ended)
 
         def reach() -> None:
             event.time_s = time.monotonic()
-            gate.set()
+            event.error, self._error = self._error, None
+            event.bell = None
 
         self._queue(reach)
         return event
 
     def wait(self, event: Event) -> None:
         if not event.query():
-            self._queue(event.synchronize)
+            self._queue(lambda: _wait_for(event))
+
+    def _is_idle(self) -> bool:
+        return self._last_done is self._last_queued
 
     def _queue(self, work: Callable[[], None]) -> None:
         def job() -> Job:
-            work()
+            try:
+                work()
+            except Exception as error:
+                self._error = error
+            self._last_done = work
             yield from ()
 
-        self._executor.start(self._lane, job())
+        self._last_queued = work
+        self._start(job())

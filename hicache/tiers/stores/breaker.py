@@ -33,32 +33,41 @@ class Breaker:
         self._name = name
         self._clock = clock
         self._lock = threading.Lock()
-        self._started: list[float] = []
+        self._started: dict[int, float] = {}
+        """When each thread's call began."""
         self._failures = 0
         self._pause_s = _FIRST_PAUSE_S
         self._retry_at = 0.0
 
     def call(self, function: Callable[..., T], *arguments: object, may_be_long: bool = False) -> T:
+        thread = threading.get_ident()
+        try:
+            probing = self._begin(thread, may_be_long)
+            try:
+                result = function(*arguments)
+            except (Exception, GeneratorExit) as error:
+                self._failed(error, probing)
+                raise StoreDownError from error
+            self._succeeded(probing)
+            # Not in a `finally`, where Ctrl-C would leave a call that seems to hang for ever.
+            del self._started[thread]
+        except BaseException:
+            self._started.pop(thread, None)
+            raise
+        return result
+
+    def _begin(self, thread: int, may_be_long: bool) -> bool:
+        """Let a call through, and return whether it probes a store that is down."""
         with self._lock:
             now = self._clock()
-            started = math.inf if may_be_long else now
-            if self.up and self._started and now - min(self._started) > STALL_S:
+            self._started.pop(thread, None)
+            others = list(self._started.values())
+            if self.up and others and now - min(others) > STALL_S:
                 self._go_down(f"a call has taken more than {STALL_S:g} s")
-            probing = not self.up
-            if probing and (self._started or now < self._retry_at):
+            if not self.up and (others or now < self._retry_at):
                 raise StoreDownError
-            self._started.append(started)
-        try:
-            result = function(*arguments)
-        except Exception as error:
-            self._failed(error, probing)
-            raise StoreDownError from error
-        else:
-            self._succeeded(probing)
-            return result
-        finally:
-            with self._lock:
-                self._started.remove(started)
+            self._started[thread] = math.inf if may_be_long else now
+            return not self.up
 
     def _succeeded(self, probing: bool) -> None:
         with self._lock:
@@ -67,7 +76,7 @@ class Breaker:
                 self.up = True
                 _log.warning("store %s is up again", self._name)
 
-    def _failed(self, error: Exception, probing: bool) -> None:
+    def _failed(self, error: BaseException, probing: bool) -> None:
         with self._lock:
             self.errors += 1
             self._failures += 1

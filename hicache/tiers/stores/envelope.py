@@ -1,6 +1,6 @@
 """Where checksums are made and checked: in a store that overlaps them with its I/O, or around any other."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -33,6 +33,10 @@ class CheckingStore(Store):
     def _write_absent(self, keys: Sequence[str], spans: Spans) -> list[bool | None]:
         """Like `write`, but a key that is stored already is renewed instead, and gives None."""
         raise NotImplementedError
+
+    def _stored_bytes(self, size_bytes: int) -> int:
+        """How much of the store's `capacity_bytes` an object of this size takes."""
+        return size_bytes
 
 
 class Envelopes:
@@ -96,7 +100,7 @@ class Trailers(CheckingStore):
         self._store = store
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        return list(map(bool, self._store.contains(list(keys))))
+        return _flags(self._store.contains(list(keys)), len(keys))
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
         keys, envelopes, sizes = Keys.of(keys), Envelopes(keys, spans, _SLICE_BYTES), []
@@ -107,14 +111,25 @@ class Trailers(CheckingStore):
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
         keys, envelopes, written = Keys.of(keys), Envelopes(keys, spans, _SLICE_BYTES), []
         for rows in envelopes.slices(np.arange(len(keys))):
-            written += map(bool, self._store.write(list(keys[rows]), envelopes.sealed(rows)))
+            written += _flags(self._store.write(list(keys[rows]), envelopes.sealed(rows)), len(rows))
         return written
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        return list(map(bool, self._store.touch(list(keys))))
+        return _flags(self._store.touch(list(keys)), len(keys))
 
     def delete(self, keys: Sequence[str]) -> None:
         self._store.delete(list(keys))
 
     def clear(self, prefix: str) -> None:
         self._store.clear(prefix)
+
+    @property
+    def _refusal(self) -> str | None:  # type: ignore[override]
+        return getattr(self._store, "_refusal", None)
+
+
+def _flags(answers: Iterable[object], count: int) -> list[bool]:
+    flags = list(map(bool, answers))
+    if len(flags) != count:
+        raise ValueError(f"the store gave {len(flags)} answers for {count} keys")
+    return flags

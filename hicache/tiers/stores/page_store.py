@@ -6,11 +6,10 @@ its checksum holds, and once a call has returned, its spans are never touched ag
 
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import accumulate
 from typing import Self, TypeVar
 
 import numpy as np
@@ -18,6 +17,8 @@ from numpy.typing import ArrayLike
 
 from hicache.errors import ClosedError, InputError
 from hicache.orders import Fault
+from hicache.spec import require_count
+from hicache.tiers.stores.admission import WriteHealth, budget_is_low, longest_chain
 from hicache.tiers.stores.breaker import Breaker, StoreDownError
 from hicache.tiers.stores.envelope import CheckingStore, Trailers
 from hicache.tiers.stores.keys import Hashes, Keys, Scope, key_prefix
@@ -57,9 +58,13 @@ class PageStore:
         self._store = open_store(store) if isinstance(store, str) else store
         self._checked = self._store if isinstance(self._store, CheckingStore) else Trailers(self._store)
         self._takes_any_spans = self._store.takes_any_spans()
-        self._breaker = Breaker(redact(store) if isinstance(store, str) else type(store).__name__, clock)
+        name = redact(store) if isinstance(store, str) else type(store).__name__
+        self._breaker = Breaker(name, clock)
+        self._health = WriteHealth(name, clock)
+        self._over_budget_seen = 0
+        self._held_back = 0
         self._lock = threading.Lock()
-        self._counts = Counter(dict.fromkeys(_COUNTERS, 0))
+        self._counts = dict.fromkeys(_COUNTERS, 0)
         self._pools: list[int] = []
         self._closed = False
 
@@ -78,13 +83,34 @@ class PageStore:
 
     def read(self, scope: Scope, hashes: Hashes, spans: ArrayLike) -> Result:
         """Fill pages up to the first that fails; those after it hold anything. Corrupt ones are deleted."""
-        return self._move(self._read, scope._keys(hashes), spans)
+        if not (keys := scope._keys(hashes)):
+            return Result(0)
+        table = _checked(spans, len(keys))
+        for batch in self._batches(keys, table):
+            try:
+                result = self._read(keys[batch], table[batch])
+            except StoreDownError:
+                result = Result(0, "down")
+            if result.fault:
+                return Result(batch.start + result.pages, result.fault)
+        return Result(len(keys))
 
-    def write(self, scope: Scope, hashes: Hashes, spans: ArrayLike, *, overwrite: bool = False) -> Result:
-        """Store pages up to the first that fails. Those already stored are skipped, unless `overwrite`."""
-        result = self._move(partial(self._write, overwrite=overwrite), scope._keys(hashes), spans)
-        self._count(dropped_pages=len(hashes) - result.pages)
-        return result
+    def write(
+        self, scope: Scope, hashes: Hashes, spans: ArrayLike, *, overwrite: bool = False, start: int = 0
+    ) -> Result:
+        """Store pages up to the first that fails. Those already stored are skipped, unless `overwrite`.
+
+        `start` pages of the chain precede these. A store takes no more of one chain than it can hold.
+        """
+        require_count("start", start, 0)
+        if not len(hashes):
+            return Result(0)
+        table = _checked(spans, len(hashes))
+        [count] = self._admit([(start, len(hashes), True)], [object_bytes(table)])
+        if not count:
+            return Result(0, "dropped")
+        [result] = self._write_chains(scope, hashes[:count], table[:count], [count], overwrite)
+        return result if result.fault or count == len(hashes) else Result(count, "dropped")
 
     def clear(self, identity: str) -> Result:
         """Delete an identity's pages, in every scope."""
@@ -95,16 +121,22 @@ class PageStore:
         return Result(0)
 
     def stats(self) -> dict[str, int]:
-        with self._lock:
-            counts = dict(self._counts)
-        return self._store.stats() | counts | {"errors": self._breaker.errors, "up": self._breaker.up}
+        stats = self._stats_of_store()
+        if self._held_back:
+            stats["over_budget_pages"] = stats.get("over_budget_pages", 0) + self._held_back
+        up = self._breaker.up
+        taking_writes = up and self._health.taking_writes and not self._checked._refusal
+        return (
+            stats | self._counts | {"errors": self._breaker.errors, "up": up, "taking_writes": taking_writes}
+        )
 
     def close(self) -> None:
         self._closed = True
         if self._owned:
             self._store.close()
         while self._pools:
-            self._store.unregister(self._pools.pop())
+            self._store.unregister(self._pools[-1])
+            self._pools.pop()
 
     def __enter__(self) -> Self:
         return self
@@ -119,7 +151,8 @@ class PageStore:
 
     def _count(self, **amounts: int) -> None:
         with self._lock:
-            self._counts.update(amounts)
+            for name, amount in amounts.items():
+                self._counts[name] += amount
 
     def _ask(self, method: Callable[..., list[bool]], keys: Keys) -> tuple[list[bool], Fault | None]:
         present: list[bool] = []
@@ -130,20 +163,53 @@ class PageStore:
             return present + [False] * (len(keys) - len(present)), "down"
         return present, None
 
-    def _move(self, move: Callable[[Keys, Spans], Result], keys: Keys, given: ArrayLike) -> Result:
-        if not keys:
-            return Result(0)
-        spans = _checked(given, len(keys))
-        for batch in keys.batches(
-            max(1, min(self._checked._batch_keys, _BATCH_BYTES // object_bytes(spans)))
-        ):
+    def _stats_of_store(self) -> dict[str, int]:
+        try:
+            return dict(self._store.stats())
+        except Exception:
+            return {}
+
+    def _batches(self, keys: Keys, spans: Spans) -> Iterator[slice]:
+        return keys.batches(max(1, min(self._checked._batch_keys, _BATCH_BYTES // object_bytes(spans))))
+
+    def _admit(self, chains: Sequence[tuple[int, int, bool]], sizes: Sequence[int]) -> list[int]:
+        """How many pages to write of each (start, pages, reused). A prefix has objects of `sizes` a page."""
+        stats = self._stats_of_store()
+        longest = longest_chain(stats, sum(map(self._checked._stored_bytes, sizes)))
+        counts = [int(max(0, min(pages, longest - start))) for start, pages, _ in chains]
+        if budget_is_low(stats):
+            fitting = sum(counts)
+            counts = [count if reused else 0 for count, (_, _, reused) in zip(counts, chains, strict=True)]
+            if held_back := fitting - sum(counts):
+                self._held_back += held_back
+                self._health.over_budget()
+        if dropped := sum(pages for _, pages, _ in chains) - sum(counts):
+            self._count(dropped_pages=dropped)
+        return counts
+
+    def _write_chains(
+        self, scope: Scope, hashes: Hashes, spans: Spans, lengths: Sequence[int], overwrite: bool
+    ) -> list[Result]:
+        """Write several chains, of these lengths, in shared calls. Each stops at its own first failure."""
+        keys = scope._keys(hashes)
+        answers: list[bool | None] = []
+        fault: Fault = "dropped"
+        reached = len(keys)
+        for batch in self._batches(keys, spans):
             try:
-                result = move(keys[batch], spans[batch])
+                answers += self._write(keys[batch], spans[batch], overwrite)
             except StoreDownError:
-                result = Result(0, "down")
-            if result.fault:
-                return Result(batch.start + result.pages, result.fault)
-        return Result(len(keys))
+                fault, reached = "down", batch.start
+                break
+            if False in answers[max(batch.start, len(keys) - lengths[-1]) :]:
+                break
+        results = []
+        for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
+            pages = _leading(answers[first : first + length])
+            failure = fault if first + pages >= reached else "dropped"
+            results.append(Result(pages, None if pages == length else failure))
+        self._count(dropped_pages=len(keys) - sum(result.pages for result in results))
+        return results
 
     def _read(self, keys: Keys, spans: Spans) -> Result:
         page_bytes = object_bytes(spans)
@@ -160,7 +226,8 @@ class PageStore:
                 self._call(self._checked.delete, keys[corrupt])
         return Result(pages, "missing" if sizes[pages] is None else "corrupt")
 
-    def _write(self, keys: Keys, spans: Spans, overwrite: bool) -> Result:
+    def _write(self, keys: Keys, spans: Spans, overwrite: bool) -> Sequence[bool | None]:
+        """For each page, whether it was taken, or None if it was stored already."""
         answers: Sequence[bool | None]
         if overwrite:
             self._call(self._checked.delete, keys)
@@ -175,8 +242,20 @@ class PageStore:
             answers = table.tolist()
         written = answers.count(True)
         self._count(written_pages=written, written_bytes=written * object_bytes(spans))
-        pages = _leading(answers)
-        return Result(pages, None if pages == len(keys) else "dropped")
+        self._note_health(bool(written), False in answers)
+        return answers
+
+    def _note_health(self, took_some: bool, dropped_some: bool) -> None:
+        over_budget = self._stats_of_store().get("over_budget_pages", 0) if dropped_some else 0
+        if refusal := self._checked._refusal:
+            self._health.refused(refusal)
+        elif over_budget > self._over_budget_seen:
+            self._over_budget_seen = over_budget
+            self._health.over_budget()
+        elif took_some:
+            self._health.accepted()
+        elif dropped_some:
+            self._health.refused(None)
 
 
 def _checked(given: ArrayLike, pages: int) -> Spans:

@@ -1,0 +1,158 @@
+"""Which of the queued writes, touches and clears go to the store next, and which go together.
+
+Each identity has a queue, and they take turns. Within one, orders keep their sequence, and neighbours of a
+kind share a round. Only when touches have piled up do writes pass them, in every other round: a renewal that
+is late costs little, and a write that is late is lost when its process ends. Nothing passes a clear.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Generic, TypeVar
+
+from hicache.orders import HASH_BYTES, Clear, Lookup, Read, Touch, Write
+from hicache.tiers.ledger import Progress
+from hicache.tiers.memory.executor import Event
+
+_Order = TypeVar("_Order", bound=Lookup | Read | Write | Touch | Clear, covariant=True)
+
+_ROUND_ORDERS = 256
+_ROUND_TOUCHED_PAGES = 4096
+_BACKLOG_ORDERS = 64
+_BACKLOG_PAGES = 1 << 15
+
+
+@dataclass(eq=False)
+class Task(Generic[_Order]):
+    """An order for the store."""
+
+    order: _Order
+    progress: Progress
+    computed: Event | None = None
+    """The end of the model's work ahead of it."""
+    number: int = 0
+    """Its place in the sequence of the queue."""
+
+
+def page_count(order: Lookup | Read | Write | Touch) -> int:
+    return len(order.hashes) // HASH_BYTES
+
+
+@dataclass
+class _Stretch:
+    """One identity's orders up to a clear, and that clear once it has come."""
+
+    writes: deque[Task[Write]] = field(default_factory=deque)
+    touches: deque[Task[Touch]] = field(default_factory=deque)
+    clear: Task[Clear] | None = None
+    touched_pages: int = 0
+    passed: bool = False
+    """Whether the last round was of writes."""
+
+
+@dataclass
+class Round:
+    """What to do next. Just one of these is given."""
+
+    writes: list[Task[Write]] = field(default_factory=list)
+    touches: list[Task[Touch]] = field(default_factory=list)
+    clear: Task[Clear] | None = None
+
+
+class WriteQueue:
+    """Any thread may `put` and `resume`. Only the write lane calls `next_round`."""
+
+    def __init__(self, may_join: Callable[[Task[Write]], bool], batch_pages: dict[str, int]) -> None:
+        """`may_join` tells whether a write could begin at once. A round has `batch_pages` of a component."""
+        self._may_join = may_join
+        self._batch_pages = batch_pages
+        self._arrivals: deque[Task[Write | Touch | Clear]] = deque()
+        self._numbers = count()
+        self._queues: dict[str, deque[_Stretch]] = {}
+        self._clearing: set[str] = set()
+
+    def put(self, task: Task[Write | Touch | Clear]) -> None:
+        self._arrivals.append(task)
+
+    def resume(self, identity: str) -> None:
+        """The identity's clear has ended, so what follows it may go on."""
+        self._clearing.discard(identity)
+
+    def has_work(self) -> bool:
+        return bool(self._arrivals) or any(identity not in self._clearing for identity in self._queues)
+
+    def next_round(self) -> Round:
+        """Its orders have begun. It is empty if there is no work, or if all of it was cancelled."""
+        while self._arrivals:
+            self._sort(self._arrivals.popleft())
+        identity = next((name for name in self._queues if name not in self._clearing), None)
+        if identity is None:
+            return Round()
+        stretches = self._queues.pop(identity)
+        stretch = stretches[0]
+        chosen = self._choose(stretch)
+        if chosen.clear:
+            self._clearing.add(identity)
+        if not (stretch.writes or stretch.touches or stretch.clear):
+            stretches.popleft()
+        if stretches:
+            self._queues[identity] = stretches
+        return chosen
+
+    def _sort(self, task: Task[Write | Touch | Clear]) -> None:
+        task.number = task.number or 1 + next(self._numbers)
+        stretches = self._queues.setdefault(task.order.identity, deque())
+        if not stretches or stretches[-1].clear:
+            stretches.append(_Stretch())
+        stretch = stretches[-1]
+        # A type checker cannot tell a task's type from that of its order.
+        if isinstance(task.order, Write):
+            stretch.writes.append(task)  # type: ignore[arg-type]
+        elif isinstance(task.order, Touch):
+            stretch.touches.append(task)  # type: ignore[arg-type]
+            stretch.touched_pages += page_count(task.order)
+        else:
+            stretch.clear = task  # type: ignore[assignment]
+
+    def _choose(self, stretch: _Stretch) -> Round:
+        writes, touches = stretch.writes, stretch.touches
+        if not (writes or touches):
+            clear, stretch.clear = stretch.clear, None
+            return Round(clear=clear if clear and clear.progress.begin() else None)
+        next_write = writes[0].number if writes else float("inf")
+        next_touch = touches[0].number if touches else float("inf")
+        piled_up = len(touches) > _BACKLOG_ORDERS or stretch.touched_pages > _BACKLOG_PAGES
+        stretch.passed = next_write < next_touch or bool(writes and piled_up and not stretch.passed)
+        if stretch.passed:
+            return Round(writes=self._take_writes(writes, float("inf") if piled_up else next_touch))
+        return Round(touches=self._take_touches(stretch, next_write))
+
+    def _take_writes(self, writes: deque[Task[Write]], before: float) -> list[Task[Write]]:
+        """One write of any size, or small ones that fit in one batch for each component."""
+        taken: list[Task[Write]] = []
+        room = dict(self._batch_pages)
+        while writes and writes[0].number < before and len(taken) < _ROUND_ORDERS:
+            order = writes[0].order
+            room[order.component] -= page_count(order)
+            alone = order.overwrite or room[order.component] < 0
+            if taken and (alone or not self._may_join(writes[0])):
+                break
+            if (task := writes.popleft()).progress.begin():
+                taken.append(task)
+            if alone:
+                break
+        return taken
+
+    def _take_touches(self, stretch: _Stretch, before: float) -> list[Task[Touch]]:
+        taken: list[Task[Touch]] = []
+        touches, pages = stretch.touches, 0
+        while touches and touches[0].number < before and len(taken) < _ROUND_ORDERS:
+            order = touches[0].order
+            pages += page_count(order)
+            if taken and (pages > _ROUND_TOUCHED_PAGES or order.component != taken[0].order.component):
+                break
+            stretch.touched_pages -= page_count(order)
+            if (task := touches.popleft()).progress.begin():
+                taken.append(task)
+        return taken
