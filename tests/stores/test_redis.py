@@ -211,15 +211,22 @@ def test_a_forked_child_gets_connections_of_its_own(server):
         assert server.ask("INFO", "stats")["total_connections_received"] == before + 2  # One is this call.
 
 
-def test_something_that_is_not_redis_is_named_at_start():
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not speak"),
+        (b"-DENIED protected mode\r\n", "protected mode"),
+    ],
+)
+def test_a_server_that_will_never_serve_is_named_at_start(reply, message):
     def serve():
         with listener.accept()[0] as client:
             client.recv(10_000)
-            client.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+            client.sendall(reply)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=serve, daemon=True).start()
-        with pytest.raises(InputError, match="does not speak Redis's protocol"):
+        with pytest.raises(InputError, match=message):
             open_store(f"redis://127.0.0.1:{listener.getsockname()[1]}")
 
 

@@ -165,10 +165,12 @@ def test_a_cluster_that_stops_for_one_shard_is_down_and_the_log_names_the_settin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
-def test_a_cluster_fails_over_from_the_node_in_the_url(fault):
+@pytest.mark.parametrize(
+    ("fault", "rules"), [("kill", RELEASED_CLUSTER_ACL), ("freeze", RELEASED_CLUSTER_ACL), ("kill", [])]
+)
+def test_a_cluster_fails_over_from_the_node_in_the_url(fault, rules):
     chain = Chain("failover", 64)
-    with RedisCluster() as cluster, PageStore(cluster.url) as pages:
+    with RedisCluster() as cluster, PageStore(limited_user(cluster, "kv", *rules)) as pages:
         chain.write(pages)
         wait_until(lambda: cluster.replica.ask("DBSIZE") == cluster.primaries[0].ask("DBSIZE"), "replication")
         getattr(cluster.primaries[0], fault)()

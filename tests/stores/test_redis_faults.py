@@ -64,7 +64,8 @@ def test_a_server_that_refuses_writes_gives_its_reason_and_still_serves(server, 
         assert old.read(pages) == old.whole and pages.touch(SCOPE, old.hashes).pages == 4
         assert reason in store._refusal and pages.stats()["errors"] == 0
         server.ask(*end.split())
-        assert new.round_trips(pages) and store._refusal is None
+        wait_until(lambda: new.round_trips(pages), "writes")
+        assert store._refusal is None
 
 
 def test_a_failed_snapshot_is_named(server):
@@ -86,13 +87,16 @@ def test_small_writes_do_not_hide_that_large_ones_are_refused(server):
         assert "proto-max-bulk-len" in store._refusal
 
 
-def test_a_lasting_refusal_does_not_cost_a_connection_for_each_write(server, monkeypatch):
+@pytest.mark.parametrize("limit", ["maxmemory 1", "proto-max-bulk-len 1mb"])
+def test_a_lasting_refusal_does_not_cost_a_connection_for_each_write(server, monkeypatch, limit):
     monkeypatch.setattr(pools, "_RENEWAL_PAUSE_S", 600)
-    server.ask("CONFIG", "SET", "maxmemory", 1)
-    with PageStore(server.url) as pages:
+    server.ask("CONFIG", "SET", *limit.split())
+    chain = Chain("refused", 1, 2 << 20)
+    with PageStore(server.url + "?timeout_s=20") as pages:
+        assert chain.write(pages) == DROPPED
         before = connections(server)
-        assert [Chain(i).write(pages) for i in range(20)] == [DROPPED] * 20
-        assert connections(server) == before + 2  # One is this call.
+        assert [chain.write(pages) for _ in range(10)] == [DROPPED] * 10
+        assert connections(server) == before + 1  # That is this call.
 
 
 @pytest.mark.parametrize("command", ["get", "touch"])

@@ -111,7 +111,8 @@ class Cluster:
             except RefusalError as refusal:
                 error = refusal
             except OSError as failure:
-                self.failed(node, error := failure)
+                self.failed(node, failure)
+                error = error if isinstance(error, RefusalError) else failure
                 if isinstance(failure, TimeoutError):
                     break
         raise error
@@ -137,16 +138,21 @@ class Cluster:
         with suppress(ClosedError):
             try:
                 self.renew_map()
-            except RefusalError:
-                # This user may not read the map. Redirects will tell who has taken over a dead node's slots.
-                if alive := [node for node in self.primaries if not node.failure]:
-                    self._slots = [node if node in alive else alive[0] for node in self._slots]
             except OSError as error:
+                if isinstance(error, RefusalError) and error.code in ("NOPERM", "ERR"):
+                    self._repair_without_map()
+                    return
                 self._is_stale = True
                 if isinstance(error, TimeoutError) and self._is_down():
                     return  # A caller is waiting.
             self._probe_failed_primaries()
-        self._repaired_at = time.monotonic()
+
+    def _repair_without_map(self) -> None:
+        """For a user who may not read the map. Redirects will tell who has taken over a dead node's slots."""
+        self._probe_failed_primaries()
+        if alive := [node for node in self.primaries if not node.failure]:
+            self._slots = [node if node in alive else alive[0] for node in self._slots]
+            self.primaries = alive
 
     def _probe_failed_primaries(self) -> None:
         for node in sorted((node for node in self.primaries if node.failure), key=lambda n: n.asked_at):

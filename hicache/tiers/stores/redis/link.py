@@ -95,6 +95,8 @@ class Link:
         if kind == ord("-"):
             if line.startswith((b"ERR Protocol error", b"ERR max number of clients")):
                 raise HangUpError(line.decode(errors="replace"))
+            if line.startswith(b"DENIED"):  # Protected mode, which hangs up too.
+                raise SettingsError(line.decode(errors="replace"))
             self.refusals += 1
             return RefusalError(line.decode(errors="replace"))
         if kind not in b"$:*" or not (line.isdigit() or line == b"-1"):

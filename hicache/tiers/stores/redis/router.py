@@ -34,7 +34,7 @@ _Routes: TypeAlias = dict[tuple[Server, bool], list[int]]
 """Rows, by their server and whether they must ask."""
 
 WRITES_REFUSED = ("OOM", "READONLY", "MISCONF", "NOREPLICAS")
-_NOT_SERVING = ("LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "NOAUTH", "DENIED")
+_NOT_SERVING = ("LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "NOAUTH")
 _ROUNDS = 6
 _QUIET_S = 60.0  # A refusal is logged again only if it had stopped for this long.
 
@@ -126,6 +126,8 @@ class Router:
         try:
             for route, rows in routes.items():
                 server, asking = route
+                if server.would_hang_up(call.value_bytes):
+                    continue
                 try:
                     loan = server.borrow()
                 except OSError as error:
@@ -161,8 +163,8 @@ class Router:
         else:
             for row, reply in zip(rows, replies, strict=True):
                 call.replies[row] = reply
-        if server.refusal and not refused and call.value_bytes >= max(1, server.refused_bytes):
-            server.refusal = None
+        if call.value_bytes and not refused:
+            server.took(call.value_bytes)
 
     def _sort_refusals(self, call: _Call, route: tuple[Server, bool], rows: list[int], loan: Loan) -> None:
         server, refused = route[0], []
@@ -186,10 +188,10 @@ class Router:
             server.renew()
             self._server_failed(server, refusal)
         elif refusal.code in WRITES_REFUSED:
-            server.refusal, server.refused_bytes = str(refusal), 0
+            server.refused(str(refusal))
         elif len(refused) < len(rows) or self._answers_reads(server):
             if call.value_bytes:
-                server.refusal, server.refused_bytes = str(refusal), 0
+                server.refused(str(refusal))
             else:
                 self._warn(server, refusal)
 
@@ -205,11 +207,8 @@ class Router:
             self._server_failed(server, error)
         elif self._answers_reads(server):
             # That is how Redis and its proxies refuse a value that is too long. Shorter ones may pass.
-            server.refused_bytes = call.value_bytes
-            server.refusal = (
-                f"{error}, on a value of {call.value_bytes} bytes; "
-                "see proto-max-bulk-len and client-query-buffer-limit"
-            )
+            hint = "see proto-max-bulk-len and client-query-buffer-limit"
+            server.refused(f"{error}, on a value of {call.value_bytes} bytes; {hint}", call.value_bytes)
 
     def _answers_reads(self, server: Server) -> bool:
         try:

@@ -44,8 +44,8 @@ class Server:
         """When a cluster's node was last asked for the map, or probed."""
         self.refusal: str | None = None
         """Why it takes no writes."""
-        self.refused_bytes = 0
-        """Only a write of this size shows that the refusal is over."""
+        self._too_long_bytes = 0
+        self._refused_at = -math.inf
         self._connect = connect
         self._on_renewal = on_renewal
         self._pool: list[Link] = []
@@ -86,6 +86,20 @@ class Server:
         self._renewed_at = time.monotonic()
         self.renew()
         return True
+
+    def refused(self, reason: str, too_long_bytes: int = 0) -> None:
+        """With `too_long_bytes`, it hung up on a value of that size."""
+        self.refusal, self._too_long_bytes, self._refused_at = reason, too_long_bytes, time.monotonic()
+
+    def took(self, value_bytes: int) -> None:
+        """A short value does not show that long ones pass again."""
+        if value_bytes >= self._too_long_bytes:
+            self.refusal, self._too_long_bytes = None, 0
+
+    def would_hang_up(self, value_bytes: int) -> bool:
+        """Each hang-up costs the whole pool, so such a value is tried only now and then."""
+        too_long = 0 < self._too_long_bytes <= value_bytes
+        return too_long and time.monotonic() - self._refused_at < _RENEWAL_PAUSE_S
 
     def ask(self, *command: bytes) -> Any:
         """One command's reply. A refusal is raised."""

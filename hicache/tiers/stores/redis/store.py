@@ -192,7 +192,7 @@ def _is_for_good(error: OSError) -> bool:
     """Whether waiting cannot help."""
     if isinstance(error, RefusalError):
         # A proxy whose servers are down says ERR too.
-        return error.code in ("NOAUTH", "NOPERM", "DENIED") or "unknown command" in str(error)
+        return error.code in ("NOAUTH", "NOPERM") or "unknown command" in str(error)
     if isinstance(error, ssl.SSLError):
         return not isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
     return isinstance(error, SettingsError)
