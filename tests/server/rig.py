@@ -1,7 +1,10 @@
 """Real servers on a loopback port: on a thread, where a test can reach inside, or as the real program."""
 
+import http.client
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -19,6 +22,7 @@ from hicache.engine.server.service import Service
 
 ROOT = Path(__file__).parents[2]
 NO_HIT = {"device": 0, "host": 0, "store": 0}
+OTHER_ADDRESS = "127.0.0.2"
 
 
 def until(condition, timeout_s=60):
@@ -40,6 +44,36 @@ def cold(model, prompts, **fields):
         Engine(model, cache, reuse=False) as engine,
     ):
         return engine.generate([Request(prompt=prompt, ignore_eos=True, **fields) for prompt in prompts])
+
+
+def head(body_bytes, path="/v1/completions", headers=b""):
+    line = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {body_bytes}\r\n"
+    return line.encode() + headers + b"\r\n"
+
+
+def request(body, path="/v1/completions", headers=b""):
+    data = json.dumps(body).encode()
+    return head(len(data), path, headers) + data
+
+
+def connect(server, data=b"", *, address="127.0.0.1", small_buffers=False):
+    """A bare socket from a loopback address, which has sent `data`."""
+    connection = socket.socket()
+    connection.settimeout(60)
+    if small_buffers:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    connection.bind((address, 0))
+    connection.connect(("127.0.0.1", server.port))
+    connection.sendall(data)
+    return connection
+
+
+def response(connection):
+    """The next response, with its body still to be read."""
+    answer = http.client.HTTPResponse(connection)
+    answer.begin()
+    return answer
 
 
 class Client:

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hicache.engine.server import app
@@ -43,6 +44,48 @@ def test_clear_empties_every_tier(server):
     server.post("/cache/evict", tiers=["device"])
     assert server.post("/cache/clear")["flushed"]
     assert details(server.complete(PROMPT)).cached_by_tier == NO_HIT
+
+
+@pytest.mark.parametrize(
+    ("query", "fields", "param"),
+    [
+        ("?cache_salt=acme", {}, "cache_salt"),
+        ("?dry_run", {}, "dry_run"),
+        ("", {"tenant": "acme"}, "tenant"),
+        ("", {"tenant": None}, "tenant"),
+        ("", {"metadata": {"cache_salt": "acme"}}, "metadata"),
+        ("", {"prompt_cache_key": "acme"}, "prompt_cache_key"),
+        ("", {"store": False}, "store"),
+    ],
+    ids=str,
+)
+def test_a_route_that_changes_the_cache_refuses_what_it_does_not_know(server, query, fields, param):
+    server.complete(PROMPT, {"session_id": "chat"})
+    pins, cache = server.stats()["pins"], server.service.cache
+    bodies = {
+        "/cache/clear": {},
+        "/cache/evict": {},
+        "/cache/close_session": {"session_id": "chat"},
+        "/cache/pin": {"prompt": PROMPT, "ttl_s": 60},
+        "/cache/prefetch": {"prompt": PROMPT},
+        "/cache/prefill": {"prompt": PROMPT, "identity": cache.spec.identity, "page_size": cache.page_size},
+    }
+    changing = {route.path for route in server.server.config.app.routes if route.methods != {"GET"}}
+    assert changing - bodies.keys() == {"/v1/completions", "/v1/chat/completions"}
+    for path, body in bodies.items():
+        refused = server.http.post(path + query, json=body | fields)
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, param)
+    assert (server.stats()["pins"], server.stats()["sessions"]) == (pins, 1)
+    assert details(server.complete(PROMPT)).cached_by_tier == NO_HIT | {"device": 96}
+
+
+def test_a_salt_in_a_completions_url_is_refused_and_other_arguments_pass(server):
+    for path, body in (
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}),
+    ):
+        assert server.http.post(f"{path}?cache_salt=acme", json=body).json()["error"]["param"] == "cache_salt"
+        assert server.http.post(f"{path}?api-version=1", json=body).status_code == 200
 
 
 def test_a_hint_reads_a_prompt_before_it_comes(server):

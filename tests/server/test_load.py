@@ -1,7 +1,5 @@
 """Clients that leave, stall or flood, and an engine that fails."""
 
-import json
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,7 +9,7 @@ import pytest
 
 from hicache.engine.server.limits import connections
 from tests.engine.models import random_tokens
-from tests.server.rig import cold, serving, until
+from tests.server.rig import cold, connect, request, serving, until
 
 PROMPT = random_tokens(40)
 ENDLESS = {"prompt": PROMPT, "max_tokens": 8000, "ignore_eos": True}
@@ -20,12 +18,7 @@ ENDLESS = {"prompt": PROMPT, "max_tokens": 8000, "ignore_eos": True}
 @contextmanager
 def raw_request(server, body):
     """A request whose answer nobody reads."""
-    data = json.dumps(body).encode()
-    with socket.socket() as connection:
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        connection.connect(("127.0.0.1", server.port))
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n")
-        connection.sendall(b"Content-Length: %d\r\n\r\n%s" % (len(data), data))
+    with connect(server, request(body), small_buffers=True):
         until(lambda: server.service.open_requests and server.stats()["engine"]["running"])
         yield
 
@@ -49,10 +42,8 @@ def test_a_client_that_leaves_frees_its_pages(model, stream):
 
 def test_a_client_that_stops_reading_frees_its_pages(model, monkeypatch):
     monkeypatch.setattr(connections, "WRITE_TIMEOUT_S", 0.2)
-    with serving(model) as server:
-        server.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        with raw_request(server, ENDLESS | {"stream": True, "logprobs": 20}):
-            assert_freed_early(server, 8000)
+    with serving(model) as server, raw_request(server, ENDLESS | {"stream": True, "logprobs": 20}):
+        assert_freed_early(server, 8000)
 
 
 def test_a_full_queue_is_refused_until_it_has_room(model):

@@ -71,3 +71,41 @@ def test_a_model_without_a_tokenizer_speaks_in_ids():
     assert "".join(stream(Codec(None), [5, 17])) == " 5 17"
     with pytest.raises(InputError, match="give token ids"):
         Codec(None).encode("text")
+
+
+def token_of(codec, byte):
+    return next(token for token in range(262) if codec.piece(token) == bytes([byte]))
+
+
+@pytest.mark.parametrize("kind", ["U+FFFD", "lone ends", "lone starts", "special", "beyond the vocabulary"])
+def test_a_token_costs_the_same_whatever_came_before(codec, monkeypatch, kind):
+    tokens = {
+        "U+FFFD": [token_of(codec, byte) for byte in "\ufffd".encode()] * 200,
+        "lone ends": [token_of(codec, 0x80)] * 600,
+        "lone starts": [token_of(codec, 0xE8)] * 600,
+        "special": [codec._tokenizer.eos_token_id] * 600,
+        "beyond the vocabulary": [5000] * 600,
+    }[kind]
+    expected, decode, lengths = codec.decode(tokens), codec.decode, []
+    monkeypatch.setattr(codec, "decode", lambda ids, **how: lengths.append(len(ids)) or decode(ids, **how))
+    assert "".join(stream(codec, tokens)) == expected
+    assert max(lengths) <= 32
+
+
+def test_long_runs_of_broken_characters_read_as_they_do_in_one_piece():
+    codec, rng = Codec(tiny_tokenizer()), random.Random(0)
+    choices = [*(token_of(codec, byte) for byte in b"\xf0\x9f\xe8\xaa"), codec._tokenizer.eos_token_id]
+    for _ in range(100):
+        tokens = rng.choices(choices, [20, 1, 20, 2, 3], k=80)
+        assert "".join(stream(codec, tokens)) == codec.decode(tokens)
+
+
+def test_a_text_that_is_far_too_long_is_not_tokenized_whole(monkeypatch):
+    monkeypatch.setattr("hicache.engine.decoding.text._SLICE_CHARS", 2000)
+    codec, sizes = Codec(tiny_tokenizer()), []
+    codec.longest_token_chars, encode = 100, codec.encode
+    monkeypatch.setattr(codec, "encode", lambda text, **how: sizes.append(len(text)) or encode(text, **how))
+    assert codec.exceeds("x" * 100_000, 3000)
+    assert sizes == [2000, 2000]
+    name = codec._tokenizer.eos_token  # Each of these is one token, and a cut may fall inside it.
+    assert not codec.exceeds(name * 3000, 3000)

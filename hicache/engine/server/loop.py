@@ -33,12 +33,14 @@ News: TypeAlias = tuple[int, Output] | ApiError
 class Submission:
     """The engine requests of one HTTP request."""
 
-    def __init__(self, requests: Sequence[Request], memory: Claim) -> None:
+    def __init__(
+        self, requests: Sequence[Request], memory: Claim, remove: Callable[["Submission"], None]
+    ) -> None:
         self.requests = requests
         """Emptied when the client leaves, so that the engine need not add them just to abort them."""
         self.ids: list[int] = []
         self._news: asyncio.Queue[News] = asyncio.Queue()
-        self._memory = memory
+        self._memory, self._remove = memory, remove
         self._open = True
 
     def put(self, index: int, output: Output) -> None:
@@ -55,8 +57,10 @@ class Submission:
         self._news.put_nowait(error)
 
     def close(self) -> None:
-        """Drop the outputs that wait, and all that come later."""
-        self._open, self.requests = False, ()
+        """Abort the requests. Drop the outputs that wait, and all that come later."""
+        if self._open:
+            self._open, self.requests = False, ()
+            self._remove(self)
         while not self._news.empty():
             self._news.get_nowait()
 
@@ -146,7 +150,7 @@ class EngineLoop:
     def submit(self, requests: Sequence[Request], memory: Claim) -> Iterator[Submission]:
         """Run checked requests. Leaving the block, in any way, frees all that they hold."""
         self.check()
-        submission = Submission(requests, memory)
+        submission = Submission(requests, memory, lambda left: self._inbox.put(lambda: self._remove(left)))
         self._submissions.add(submission)
         self._inbox.put(lambda: self._add(submission))
         try:
@@ -154,7 +158,6 @@ class EngineLoop:
         finally:
             submission.close()
             self._submissions.discard(submission)
-            self._inbox.put(lambda: self._remove(submission))
 
     def abort(self, output: Output) -> None:
         """End the one reply that an output belongs to."""

@@ -180,7 +180,7 @@ class _Parser(h11.Connection):
     def next_event(self) -> h11.Event | type[h11.NEED_DATA] | type[h11.PAUSED]:
         if self.their_state is h11.IDLE:
             head = _END_OF_HEAD.split(self.trailing_data[0], maxsplit=1)[0]
-            if len(head) > MAX_HEAD_BYTES or head.count(b"\n") > MAX_HEADERS + 1:
+            if len(head) > MAX_HEAD_BYTES or head.rstrip().count(b"\n") > MAX_HEADERS:
                 limits = f"{MAX_HEAD_BYTES:,} bytes or {MAX_HEADERS} headers"
                 self.refusal = ApiError(431, f"the request's head is over the limit of {limits}; send less")
                 raise h11.RemoteProtocolError(str(self.refusal))
