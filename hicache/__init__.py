@@ -1,7 +1,7 @@
 """A tiered KV cache for LLM serving."""
 
 from hicache.cache import HiCache
-from hicache.errors import CacheFullError, ClosedError, HiCacheError, InputError, RankError
+from hicache.errors import CacheFullError, ClosedError, HiCacheError, InputError, LoadError, RankError
 from hicache.spec import FullAttention, ModelSpec, RecurrentState, SlidingWindow
 from hicache.tiers import Worker
 from hicache.tiers.stores import Store
@@ -19,6 +19,7 @@ __all__ = [
     "Index",
     "InputError",
     "Lease",
+    "LoadError",
     "Mailbox",
     "ModelSpec",
     "PageStore",

@@ -106,8 +106,8 @@ class HiCache(Index):
                 **settings,
             )
             on_failure.pop_all()
-        # Leases keep the traffic alive, so a dropped cache is freed once its last lease has gone too.
-        self._when_dropped = weakref.finalize(self._traffic, _close_in_background, self._worker)
+        # Leases keep the dispatcher alive, so a dropped cache is freed once its last lease has gone too.
+        self._when_dropped = weakref.finalize(self._dispatcher, _close_in_background, self._worker)
         self._when_dropped.atexit = False
 
     def buffers(self, component: str) -> Views:

@@ -1,5 +1,8 @@
 """The errors that callers can catch. A message names the value, the limit and the way out."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class HiCacheError(Exception):
     """The base of every error that hicache raises on purpose."""
@@ -15,6 +18,13 @@ class CacheFullError(HiCacheError):
 
 class ClosedError(HiCacheError):
     """The cache, lease or step has already ended."""
+
+
+class LoadError(HiCacheError):
+    """A load failed under layerwise leases that were running. Discard their results, and resume them."""
+
+    leases: Sequence[Any] = ()
+    """The leases that it concerns."""
 
 
 class RankError(HiCacheError):

@@ -5,45 +5,48 @@
 namespace hicache {
 namespace {
 
-void require(bool holds, const char* fault) {
-  if (!holds) throw std::logic_error(fault);
+void require(bool is_true, const char* fault) {
+  if (!is_true) throw AuditFailure(fault);
 }
 
 }  // namespace
 
-Audit::Audit(Tree& tree, const Mover& mover, const Leases& leases, const Hints& hints) : tree_(tree) {
+Audit::Audit(Tree& tree, const Mover& mover, const Renewals& renewals, const Hints& hints,
+             const Leases& leases, const Admission& admission)
+    : tree_(tree) {
   for (Tier tier : kMemories) {
     claimed_[tier].resize(tree.pool(tier).issued_);
     claim(tier, tree.pool(tier).returned_);
   }
-  holds_[tree.root()]++;
+  refs_[tree.root()]++;
+  for (const Node* tip : renewals.tips_) refs_[tip]++;
   std::set<int> rows(leases.free_rows_.begin(), leases.free_rows_.end());
   for (const auto& [id, lease] : leases.leases_) {
-    require(lease.stage == Lease::kWaiting ? !lease.row : rows.insert(lease.row).second,
-            "a row has two owners");
-    count_lease(lease);
+    const bool has_row = lease->has_table() || lease->stage == Stage::kReserved;
+    require(has_row ? rows.insert(lease->row).second : !lease->row, "a row has two owners");
+    count_lease(*lease);
   }
   require(std::ssize(rows) == leases.rows_, "a row has leaked");
-  for (const auto& [id, transfer] : mover.transfers_) count_transfer(transfer);
-  for (const auto& [id, branches] : hints.hints_) {
-    for (const Hint& hint : branches) {
-      if (hint.rank == kPin) holds_[hint.node]++;
-      require(!hint.node || std::ranges::count(hint.node->hints, &hint) == 1, "a hint has lost its node");
-      for (const Node* node = hint.node; node && node->parent; node = node->parent) hinted_[node]++;
-    }
-  }
+  count_orders(mover);
+  count_hints(hints);
+  check_waits(leases, admission, mover);
+
+  int64_t awaiting_renewal = 0;
   for (const auto& [key, node] : tree.nodes_) {
     check_node(*node);
+    if (node->awaits_renewal) awaiting_renewal += node->pages();
     for (const State& state : node->states) {
-      for (OrderId id : {state.reading, state.loading})
+      for (OrderId id : {state.reading, state.loading}) {
         require(!id || mover.in_flight(id), "a page awaits no order");
+      }
     }
   }
+  require(awaiting_renewal == renewals.waiting_pages_, "the pages to renew are miscounted");
   for (Tier tier : kMemories) {
     const Pool& pool = tree.pool(tier);
     require(pool.issued_ <= pool.capacity(), "a tier is over its capacity");
     require(std::ranges::count(claimed_[tier], false) == 0, "a block has leaked");
-    require(in_slots_[tier] == pool.in_slots && abandoned_[tier] == pool.abandoned,
+    require(in_entries_[tier] == pool.in_entries && abandoned_[tier] == pool.abandoned,
             "a tier's counts are off");
     require(in_queues_[tier] == pool.in_queues, "a queue's count is off");
   }
@@ -58,46 +61,97 @@ void Audit::claim(Tier tier, std::span<const Block> blocks) {
 }
 
 void Audit::count_lease(const Lease& lease) {
-  holds_[lease.goal]++, holds_[lease.tip]++;
+  refs_[lease.goal]++;
+  refs_[lease.tip]++;
   for (int c = 0; c < tree_.count(); c++) {
     const Component& component = tree_.components[c];
     const Part& part = lease.parts[c];
-    claim(kDevice, part.rolling), claim(kDevice, part.checkpoint);
+    claim(kDevice, part.rolling);
+    claim(kDevice, part.checkpoint);
     claim(kDevice, std::span(part.table).subspan(size_t(part.shared - part.first) * component.blocks));
-    if (lease.stage == Lease::kSeated) {
+    if (lease.stage == Stage::kReserved) {
       tree_.each({lease.tip, component.reach(lease.tip->end), c}, kDevice,
-                 [&](Slot& slot) { pins_[&slot]++; });
+                 [&](Entry& entry) { holds_[&entry]++; });
     }
-    if (lease.stage != Lease::kRunning || !component.paged()) continue;
+    if (!lease.has_table() || !component.paged()) continue;
     require(part.first == component.reach(lease.tip->end), "a lease holds more or less than its window");
-    tree_.each({lease.tip, part.first, c}, kDevice, [&](Slot& slot) {
-      if (std::max(slot.node->start, part.first) >= part.shared) return;
-      require(slot.node->start >= part.first && slot.node->end <= part.shared, "a pin ends inside a node");
-      auto in_table = part.table.begin() + size_t(slot.node->start - part.first) * component.blocks;
-      require(!slot.empty() && std::equal(slot.blocks.begin(), slot.blocks.end(), in_table),
-              "a table is stale");
-      pins_[&slot]++;
+    tree_.each({lease.tip, part.first, c}, kDevice, [&](Entry& entry) {
+      if (std::max(entry.node->start, part.first) >= part.shared) return;
+      require(entry.node->start >= part.first && entry.node->end <= part.shared, "a hold ends inside a node");
+      auto in_table = part.table.begin() + size_t(entry.node->start - part.first) * component.blocks;
+      const bool is_current =
+          !entry.empty() && std::equal(entry.blocks.begin(), entry.blocks.end(), in_table);
+      require(is_current || (lease.stage != Stage::kRunning && lease.in_doubt()), "a table is stale");
+      holds_[&entry]++;
     });
   }
 }
 
-void Audit::count_transfer(const Mover::Transfer& transfer) {
-  holds_[transfer.range.last]++;
-  for (Tier tier : kMemories) {
-    claim(tier, transfer.targets[tier]);
-    if (transfer.cancelled) abandoned_[tier] += transfer.targets[tier].size();
-    if (!transfer.occupies[tier]) continue;
-    tree_.each(transfer.range, tier, [&](Slot& slot) {
-      require(!slot.empty(), "a block under transfer was freed");
-      transfers_[&slot]++;
-    });
+void Audit::count_orders(const Mover& mover) {
+  for (const auto& [id, transfer] : mover.transfers_) {
+    refs_[transfer.range.last]++;
+    const bool source_may_be_gone = transfer.kind == Order::kWrite && !mover.discarded_.empty();
+    for (Tier tier : kMemories) {
+      claim(tier, transfer.targets[tier]);
+      if (transfer.cancelled) abandoned_[tier] += transfer.targets[tier].size();
+      if (!transfer.occupies[tier]) continue;
+      tree_.each(transfer.range, tier, [&](Entry& entry) {
+        require(!entry.empty() || source_may_be_gone, "a block under transfer was freed");
+        transfers_[&entry]++;
+      });
+    }
   }
+  for (const Mover::Discarded& discarded : mover.discarded_) {
+    claim(kHost, discarded.blocks);
+    abandoned_[kHost] += discarded.blocks.size();
+  }
+}
+
+void Audit::count_hints(const Hints& hints) {
+  require(hints.hints_.size() == hints.sessions() + hints.pins(), "a hint has leaked");
+  for (const auto& [id, branches] : hints.hints_) {
+    for (const Hint& hint : branches) {
+      if (hint.score == kPin) refs_[hint.node]++;
+      require(!hint.node || hint.node->hints.at(hint.place) == &hint, "a hint has lost its node");
+      for (const Node* node = hint.node; node && node->parent; node = node->parent) hinted_[node]++;
+    }
+  }
+}
+
+// Every lease that waits will be woken, and nothing would wake one that does not.
+void Audit::check_waits(const Leases& leases, const Admission& admission, const Mover& mover) {
+  std::set<std::pair<OrderId, LeaseId>> awaited;
+  std::set<std::pair<double, LeaseId>> deadlines;
+  std::set<LeaseId> waiting;
+  size_t following = 0, listed_as_following = admission.woken_.size();
+  for (const auto& [id, lease] : leases.leases_) {
+    const Progress& progress = lease->progress;
+    std::vector<OrderId> orders(progress.reads.begin(), progress.reads.end());
+    if (progress.lookup) orders.push_back(progress.lookup);
+    for (OrderId load : lease->loads) {
+      const bool may_have_failed = lease->stage == Stage::kFailing || lease->stage == Stage::kClosing;
+      if (mover.in_flight(load) || !may_have_failed) orders.push_back(load);
+    }
+    for (OrderId order : orders) {
+      require(mover.in_flight(order), "a lease awaits no order");
+      awaited.emplace(order, id);
+    }
+    require(lease->stage != Stage::kReserved || !orders.empty(), "a reserved lease waits for nothing");
+    if (progress.deadline_s != kNever) deadlines.emplace(progress.deadline_s, id);
+    if (lease->stage == Stage::kWaiting) waiting.insert(id);
+    following += lease->stage == Stage::kFollowing;
+    listed_as_following += lease->followers.size();
+  }
+  require(awaited == admission.awaited_, "the orders that leases await are off");
+  require(deadlines == admission.deadlines_, "the deadlines are off");
+  require(waiting == admission.waiting_, "the leases that wait for room are off");
+  require(following == listed_as_following, "the followers are miscounted");
 }
 
 void Audit::check_node(const Node& node) {
   require(node.sessions + node.pinned_by == hinted_[&node], "a node's hints are off");
-  require(node.holds == holds_[&node], "a node's holds are off");
-  require(node.holds || node.children || std::ranges::any_of(node.states, &State::resident),
+  require(node.refs == refs_[&node], "a node's references are off");
+  require(node.refs || node.children || std::ranges::any_of(node.states, &State::resident),
           "a node has leaked");
   require(node.tokens.size() == size_t(node.pages()) * tree_.page_tokens,
           "a node's tokens are not its pages");
@@ -110,20 +164,26 @@ void Audit::check_node(const Node& node) {
   }
   require(children == node.children, "a node's children are miscounted");
   for (const State& state : node.states) {
-    for (const Slot& slot : state.in) check_slot(slot);
+    for (const Entry& entry : state.in) check_entry(entry);
   }
 }
 
-void Audit::check_slot(const Slot& slot) {
-  require(slot.pins == pins_[&slot] && slot.transfers == transfers_[&slot], "a slot's pins are off");
-  require(slot.listed == (!slot.empty() && !slot.pins && !slot.leaving), "a slot is wrongly listed");
-  require(!slot.leaving || slot.transfers, "a slot is leaving with no transfer");
-  require(!slot.evictable() || !tree_.is_void(slot.node), "a cleared page was kept");
-  require(slot.empty() || std::ssize(slot.blocks) == tree_.blocks_of(slot.node, slot.component),
-          "a slot is part full");
-  claim(slot.tier, slot.blocks);
-  in_queues_[slot.tier][slot.rank] += slot.listed * slot.blocks.size();
-  in_slots_[slot.tier][slot.use()] += slot.blocks.size();
+void Audit::check_entry(const Entry& entry) {
+  require(entry.holds == holds_[&entry] && entry.transfers == transfers_[&entry], "an entry's holds are off");
+  require(entry.listed == (!entry.empty() && !entry.holds && !entry.leaving), "an entry is wrongly listed");
+  require(!entry.leaving || entry.transfers, "an entry is leaving with no transfer");
+  require(!entry.evictable() || !tree_.is_void(entry.node), "a cleared page was kept");
+  require(entry.empty() || std::ssize(entry.blocks) == tree_.blocks_of(entry.node, entry.component),
+          "an entry is part full");
+  int children = 0;
+  for (const Node* child = entry.node->first_child; child; child = child->next_sibling) {
+    children += child->states[entry.component].in[entry.tier].stays();
+  }
+  require(entry.children == children || !tree_.components[entry.component].paged(),
+          "an entry's children are miscounted");
+  claim(entry.tier, entry.blocks);
+  in_queues_[entry.tier][entry.score] += entry.listed * entry.blocks.size();
+  in_entries_[entry.tier][entry.use()] += entry.blocks.size();
 }
 
 }  // namespace hicache

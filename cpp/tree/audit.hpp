@@ -1,28 +1,35 @@
-// Counts everything again from scratch, and throws std::logic_error where the running counts disagree.
+// Counts everything again from scratch, and throws AuditFailure where the running counts disagree.
 #pragma once
 
-#include "tree/leases.hpp"
+#include "tree/leases/admission.hpp"
 
 namespace hicache {
 
+struct AuditFailure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 class Audit {
  public:
-  Audit(Tree& tree, const Mover& mover, const Leases& leases, const Hints& hints);
+  Audit(Tree& tree, const Mover& mover, const Renewals& renewals, const Hints& hints, const Leases& leases,
+        const Admission& admission);
 
  private:
   void claim(Tier tier, std::span<const Block> blocks);
   void count_lease(const Lease& lease);
-  void count_transfer(const Mover::Transfer& transfer);
+  void count_orders(const Mover& mover);
+  void count_hints(const Hints& hints);
+  void check_waits(const Leases& leases, const Admission& admission, const Mover& mover);
   void check_node(const Node& node);
-  void check_slot(const Slot& slot);
+  void check_entry(const Entry& entry);
 
   Tree& tree_;
   std::array<std::vector<bool>, 2> claimed_;
-  std::array<std::array<int64_t, Slot::kUses>, 2> in_slots_{};
-  std::array<std::array<int64_t, kRanks>, 2> in_queues_{};
+  std::array<std::array<int64_t, Entry::kUses>, 2> in_entries_{};
+  std::array<std::array<int64_t, kScores>, 2> in_queues_{};
   std::array<int64_t, 2> abandoned_{};
-  std::unordered_map<const Slot*, int> pins_, transfers_;
-  std::unordered_map<const Node*, int> holds_, hinted_;
+  std::unordered_map<const Entry*, int> holds_, transfers_;
+  std::unordered_map<const Node*, int> refs_, hinted_;
 };
 
 }  // namespace hicache

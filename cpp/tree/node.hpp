@@ -20,14 +20,15 @@ constexpr LeaseId kFresh = std::numeric_limits<LeaseId>::max();  // no hit has c
 // What else a page's bytes depend on, by page: salt and adapter at page 0, media where they begin.
 using Marks = std::map<int, std::string>;
 
-// Only the first two have blocks and slots.
+// Only the first two have blocks and entries.
 enum Tier : uint8_t { kDevice, kHost, kStore };
 inline constexpr std::array<Tier, 2> kMemories{kDevice, kHost};
 
 struct Component {
   enum Kind { kFull, kWindow, kRecurrent } kind;
-  int blocks;  // to a page, or to a snapshot
-  int window;  // pages
+  int blocks;     // to a page, or to a snapshot
+  int64_t bytes;  // of the same
+  int window;     // pages
 
   bool paged() const { return kind != kRecurrent; }
   // The first page that a boundary needs. A snapshot counts as the page before its boundary.
@@ -37,45 +38,48 @@ struct Component {
 struct Node;
 struct Run;
 
-// Each tier has a queue per rank, and evicts from the lowest.
-enum Rank : uint8_t { kSpare, kPlain, kSession, kPin, kRanks };
+// Each tier has a queue per score, and evicts from the lowest.
+enum Score : uint8_t { kSpare, kPlain, kSession, kPin, kScores };
 
 struct Hint {
   Node* node = nullptr;  // if that is deleted, the hint passes to its parent
-  Rank rank = kSession;
+  Score score = kSession;
+  size_t place = 0;  // in its node's list
 };
 
 // One component of one node in one tier: all of the node's pages, or the snapshot at its end, or nothing.
 //
 //   empty -> idle       committed, or read from the store
-//   empty -> busy       being copied to: the bytes are as good as there for any later order
+//   empty -> busy       being copied to; its bytes are in doubt until the copy's completion says otherwise
+//   busy -> empty       that copy has failed
 //   idle <-> busy       an order reads it
-//   any <-> pinned      a lease needs it; an empty slot can be pinned ahead of its blocks
+//   any <-> held        a lease needs it; an empty entry can be held ahead of its blocks
 //   idle -> empty       evicted
-//   idle -> leaving     evicted, but written back first; empty once that has ended, unless pinned again
-struct Slot {
-  enum Use { kIdle, kBusy, kLeaving, kPinned, kUses };
+//   idle -> leaving     evicted, but written back first; empty once that has ended, unless held again
+struct Entry {
+  enum Use { kIdle, kBusy, kLeaving, kHeld, kUses };
 
   Node* node = nullptr;
   Blocks blocks;
-  Slot *older = nullptr, *newer = nullptr;  // these four belong to the queue that lists it
+  Entry *older = nullptr, *newer = nullptr;  // these four belong to the queue that lists it
   int64_t stamp = 0;
   int32_t place = -1;
-  int32_t pins = 0, transfers = 0;
+  int32_t holds = 0, transfers = 0;
+  int32_t children = 0;  // If paged, how many of the next nodes have an entry like it that stays.
   uint16_t component = 0;
   Tier tier = kDevice;
-  Rank rank = kPlain;  // of that queue
+  Score score = kPlain;  // of that queue
   bool listed = false;
   bool leaving = false;
   bool spare = false;  // no kept boundary needs it, so it goes first and is not written back
 
   bool empty() const { return blocks.empty(); }
   bool stays() const { return !empty() && !leaving; }
-  Use use() const { return pins ? kPinned : leaving ? kLeaving : transfers ? kBusy : kIdle; }
+  Use use() const { return holds ? kHeld : leaving ? kLeaving : transfers ? kBusy : kIdle; }
   bool evictable() const { return !empty() && use() == kIdle; }
 };
 
-// What is known of one component of one node, besides its slots.
+// What is known of one component of one node, besides its entries.
 struct Status {
   OrderId reading = 0, loading = 0;  // in flight from the store, and from the host
   LeaseId fresh_before = 0;          // leases older than this count their hit for `origin`
@@ -85,7 +89,7 @@ struct Status {
 };
 
 struct State : Status {
-  std::array<Slot, 2> in;
+  std::array<Entry, 2> in;
 
   bool resident() const { return !in[kDevice].empty() || !in[kHost].empty(); }
 };
@@ -98,22 +102,23 @@ enum class Keep : uint8_t {
 };
 
 // What holds for each page of a node, and so for both halves after a split.
-struct History {
+struct Traits {
   uint64_t scope = 0;                   // a digest of the marks so far
   uint32_t epoch = 0;                   // of the last clear() before it
-  int32_t uses = 0;                     // leases that have passed through
+  int64_t uses = 0;                     // leases that have passed through
   int32_t reply_from = 0;               // where the first of them expected its next turn to part from it
   int32_t priority = 0;                 // the highest of those leases'
   int32_t sessions = 0, pinned_by = 0;  // hints at or below it
   HintId only_session = 0;              // if all of those leases were of one
   std::shared_ptr<Run> run{};           // for the learned policy
   bool computed = false;
+  bool awaits_renewal = false;  // It was used since the store was last told so.
 
-  bool operator==(const History&) const = default;
+  bool operator==(const Traits&) const = default;
 };
 
-// A run of whole pages. It lives while it has blocks, children or holds.
-struct Node : History {
+// A run of whole pages. It lives while it has blocks, children or references.
+struct Node : Traits {
   Node *parent = nullptr, *first_child = nullptr, *next_sibling = nullptr, *previous_sibling = nullptr;
   std::vector<Token> tokens;
   std::vector<State> states;  // by component
@@ -121,11 +126,22 @@ struct Node : History {
   std::string mark;    // of its first page; no other page has one
   std::string hashes;  // a prefix hash per page, or empty until a store order needs them
   uint64_t id = 0, key = 0;
+  LeaseId computer = 0;  // A lease that set out to compute it. That lease may have ended since.
   int32_t start = 0, end = 0;
-  int32_t children = 0, holds = 0;
+  int32_t children = 0, refs = 0;
   Keep keep = Keep::kNo;
 
   int pages() const { return end - start; }
+  void attach(Hint& hint) {
+    hint.node = this;
+    hint.place = hints.size();
+    hints.push_back(&hint);
+  }
+  void detach(const Hint& hint) {
+    hints.back()->place = hint.place;
+    hints[hint.place] = hints.back();
+    hints.pop_back();
+  }
 };
 
 // Pages `first` to `last->end` of one component. A split leaves `last` the lower half, so a range survives
@@ -134,6 +150,8 @@ struct Range {
   Node* last;
   int first;
   int component;
+
+  int pages() const { return last->end - first; }
 };
 
 }  // namespace hicache

@@ -12,9 +12,11 @@ class Pool {
   int64_t capacity() const { return capacity_; }
   int64_t free() const { return capacity_ - issued_ + std::ssize(returned_); }
   // What could be taken now, by evicting.
-  int64_t room() const { return free() + in_slots[Slot::kIdle]; }
+  int64_t room() const { return free() + in_entries[Entry::kIdle]; }
   // What could be taken once the transfers in flight have ended.
-  int64_t room_later() const { return room() + in_slots[Slot::kBusy] + in_slots[Slot::kLeaving] + abandoned; }
+  int64_t room_later() const {
+    return room() + in_entries[Entry::kBusy] + in_entries[Entry::kLeaving] + abandoned;
+  }
 
   // Appends `count` blocks, which must be free. Runs come back in rising order, so copies can join them.
   void take(int64_t count, Blocks& out) {
@@ -26,11 +28,14 @@ class Pool {
   void give(std::span<const Block> blocks) {
     returned_.insert(returned_.end(), blocks.begin(), blocks.end());
   }
-  void give_all(Blocks& blocks) { give(blocks), blocks = Blocks(); }
+  void give_all(Blocks& blocks) {
+    give(blocks);
+    blocks = Blocks();
+  }
 
-  std::array<int64_t, Slot::kUses> in_slots{};
-  std::array<int64_t, kRanks> in_queues{};
-  int64_t abandoned = 0;  // held by reads that nobody waits for any more
+  std::array<int64_t, Entry::kUses> in_entries{};
+  std::array<int64_t, kScores> in_queues{};
+  int64_t abandoned = 0;  // Of no more use, but still in the hands of an order.
   int64_t evicted = 0;
 
  private:

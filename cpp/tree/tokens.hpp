@@ -4,21 +4,18 @@
 #include <algorithm>
 #include <cstdint>
 #include <limits>
-#include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "tree/errors.hpp"
 
 namespace hicache {
 
 using Token = int32_t;
 
-// Raised before anything is changed.
-struct InputError : std::invalid_argument {
-  using std::invalid_argument::invalid_argument;
-};
-
 class Tokens {
  public:
+  Tokens() = default;
   Tokens(const int32_t* ids, size_t size) : narrow_(ids), size_(size) {}
   Tokens(const int64_t* ids, size_t size) : wide_(ids), size_(size) {}
   explicit Tokens(const std::vector<Token>& ids) : Tokens(ids.data(), ids.size()) {}
@@ -34,7 +31,7 @@ class Tokens {
  private:
   const int32_t* narrow_ = nullptr;
   const int64_t* wide_ = nullptr;
-  size_t size_;
+  size_t size_ = 0;
 };
 
 }  // namespace hicache

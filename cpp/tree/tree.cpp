@@ -44,9 +44,9 @@ int next_mark(const Marks& marks, int page, int limit) {
 
 bool mergeable(const Node& head, const Node& tail, const std::vector<Component>& components) {
   if (head.tokens.size() + tail.tokens.size() > kNodeTokens) return false;
-  if (head.children > 1 || head.holds || head.keep != Keep::kNo || !head.hints.empty() || !tail.mark.empty())
+  if (head.children > 1 || head.refs || head.keep != Keep::kNo || !head.hints.empty() || !tail.mark.empty())
     return false;
-  if (static_cast<const History&>(head) != static_cast<const History&>(tail) ||
+  if (static_cast<const Traits&>(head) != static_cast<const Traits&>(tail) ||
       head.hashes.empty() != tail.hashes.empty())
     return false;
   for (size_t c = 0; c < components.size(); c++) {
@@ -55,8 +55,8 @@ bool mergeable(const Node& head, const Node& tail, const std::vector<Component>&
     if (a.reading || b.reading || (paged && (a.stored != b.stored || a.backed_up != b.backed_up)))
       return false;
     for (Tier tier : kMemories) {
-      const Slot &x = a.in[tier], &y = b.in[tier];
-      if (x.use() != Slot::kIdle || y.use() != Slot::kIdle) return false;
+      const Entry &x = a.in[tier], &y = b.in[tier];
+      if (x.use() != Entry::kIdle || y.use() != Entry::kIdle) return false;
       if (paged ? x.empty() != y.empty() || x.spare != y.spare : !x.empty()) return false;
     }
   }
@@ -66,14 +66,14 @@ bool mergeable(const Node& head, const Node& tail, const std::vector<Component>&
 }  // namespace
 
 Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
-           const std::string& policy, Hasher hasher)
+           const std::string& policy)
     : components(std::move(components)),
       page_tokens(page_tokens),
-      hasher_(std::move(hasher)),
+      hybrid_(has(Component::kWindow) || has(Component::kRecurrent)),
       policy_(make_policy(policy, *this, std::max(device_blocks, host_blocks))),
       tiers_{{{Pool(device_blocks)}, {Pool(host_blocks)}}},
       ghosts_(kGhosts),
-      root_(hold(adopt(make_node({}, 0, 0), nullptr))) {
+      root_(retain(adopt(make_node({}, 0, 0), nullptr))) {
   for (Memory& tier : tiers_) {
     tier.queues = {std::make_unique<Lru>(), policy_->make_queue(), policy_->make_queue(),
                    policy_->make_queue()};
@@ -84,15 +84,19 @@ bool Tree::has(Component::Kind kind) const {
   return std::ranges::any_of(components, [&](const Component& c) { return c.kind == kind; });
 }
 
-std::unique_ptr<Node> Tree::make_node(const History& history, int start, int end) {
+std::unique_ptr<Node> Tree::make_node(const Traits& traits, int start, int end) {
   auto node = std::make_unique<Node>();
-  static_cast<History&>(*node) = history;
-  node->id = ++last_id_, node->start = start, node->end = end;
+  static_cast<Traits&>(*node) = traits;
+  node->id = ++last_id_;
+  node->start = start;
+  node->end = end;
   node->states.resize(count());
   for (int c = 0; c < count(); c++) {
     for (Tier tier : kMemories) {
-      Slot& slot = node->states[c].in[tier];
-      slot.node = node.get(), slot.component = c, slot.tier = tier;
+      Entry& entry = node->states[c].in[tier];
+      entry.node = node.get();
+      entry.component = c;
+      entry.tier = tier;
     }
   }
   return node;
@@ -112,9 +116,11 @@ Node* Tree::adopt(std::unique_ptr<Node> owned, Node* parent) {
   node->parent = parent;
   if (parent) {
     node->key = digest(mix(mix(0, parent->id), node->mark), Tokens(node->tokens), 0);
-    node->previous_sibling = nullptr, node->next_sibling = parent->first_child;
+    node->previous_sibling = nullptr;
+    node->next_sibling = parent->first_child;
     if (parent->first_child) parent->first_child->previous_sibling = node;
-    parent->first_child = node, parent->children++;
+    parent->first_child = node;
+    parent->children++;
   }
   nodes_.emplace(node->key, std::move(owned));
   return node;
@@ -127,9 +133,9 @@ std::unique_ptr<Node> Tree::disown(Node* node) {
     if (node->next_sibling) node->next_sibling->previous_sibling = node->previous_sibling;
     parent->children--;
   }
-  auto entry = nodes_.equal_range(node->key).first;
-  while (entry->second.get() != node) ++entry;
-  return std::move(nodes_.extract(entry).mapped());
+  auto found = nodes_.equal_range(node->key).first;
+  while (found->second.get() != node) ++found;
+  return std::move(nodes_.extract(found).mapped());
 }
 
 Node* Tree::child(const Node* parent, const Tokens& tokens, size_t at, std::string_view mark) const {
@@ -139,9 +145,9 @@ Node* Tree::child(const Node* parent, const Tokens& tokens, size_t at, std::stri
   };
   if (parent->children <= 1)
     return parent->children && fits(parent->first_child) ? parent->first_child : nullptr;
-  auto [entry, end] = nodes_.equal_range(digest(mix(mix(0, parent->id), mark), tokens, at));
-  while (entry != end && !fits(entry->second.get())) ++entry;
-  return entry == end ? nullptr : entry->second.get();
+  auto [found, end] = nodes_.equal_range(digest(mix(mix(0, parent->id), mark), tokens, at));
+  while (found != end && !fits(found->second.get())) ++found;
+  return found == end ? nullptr : found->second.get();
 }
 
 std::pair<Node*, int> Tree::descend(Node* from, const Tokens& tokens, const Marks& marks) const {
@@ -187,6 +193,7 @@ Node* Tree::split(Node* tail, int page) {
   Node* parent = tail->parent;
   auto head = make_node(*tail, tail->start, page);
   auto owned = disown(tail);
+  head->computer = tail->computer;
   head->mark.swap(tail->mark);
   move_front(tail->tokens, head->tokens, size_t(head->pages()) * page_tokens);
   if (!tail->hashes.empty()) move_front(tail->hashes, head->hashes, head->pages() * kHashBytes);
@@ -196,7 +203,7 @@ Node* Tree::split(Node* tail, int page) {
   for (int c = 0; c < count(); c++) {
     if (!components[c].paged()) continue;
     static_cast<Status&>(front->states[c]) = tail->states[c];
-    for (Tier tier : kMemories) split_slot(front->states[c].in[tier], tail->states[c].in[tier]);
+    for (Tier tier : kMemories) split_entry(front->states[c].in[tier], tail->states[c].in[tier]);
   }
   return front;
 }
@@ -210,7 +217,7 @@ void Tree::merge(Node* head, Node* tail) {
   prepend(head->tokens, tail->tokens);
   prepend(head->hashes, tail->hashes);
   for (int c = 0; c < count(); c++) {
-    for (Tier tier : kMemories) merge_slot(head->states[c].in[tier], tail->states[c].in[tier]);
+    for (Tier tier : kMemories) merge_entry(head->states[c].in[tier], tail->states[c].in[tier]);
   }
   adopt(std::move(owned), parent);
 }
@@ -224,14 +231,15 @@ void Tree::compact(Node* last, int first) {
 }
 
 void Tree::release(Node* node) {
-  node->holds--;
-  while (node && !node->holds && !node->children && std::ranges::none_of(node->states, &State::resident)) {
+  node->refs--;
+  while (node && !node->refs && !node->children && std::ranges::none_of(node->states, &State::resident)) {
     if (node->parent && node->computed) {
       uint64_t digest = ghost(node);
       ghosts_[digest % ghosts_.size()] = digest;
     }
     for (Hint* hint : node->hints) {
-      if ((hint->node = node->parent)) hint->node->hints.push_back(hint);
+      hint->node = nullptr;
+      if (node->parent) node->parent->attach(*hint);
     }
     node = disown(node)->parent;
   }
@@ -249,13 +257,13 @@ std::vector<Node*> Tree::subtree(Node* top) {
 void Tree::clear() {
   if (watched >= 0) events.push_back({Event::kCleared});
   std::vector<Node*> old = subtree(root_);
-  for (Node* node : old) hold(node);
+  for (Node* node : old) retain(node);
   release(root_);
-  root_ = hold(adopt(make_node({.epoch = root_->epoch + 1}, 0, 0), nullptr));
+  root_ = retain(adopt(make_node({.epoch = root_->epoch + 1}, 0, 0), nullptr));
   for (Node* node : old) {
     for (State& state : node->states) {
-      for (Slot& slot : state.in) {
-        if (slot.evictable()) drop(slot);
+      for (Entry& entry : state.in) {
+        if (entry.evictable()) drop(entry);
       }
     }
     release(node);
@@ -295,18 +303,15 @@ Match Tree::match(Node* last, int limit) const {
   return best;
 }
 
-std::string Tree::hashes(Node* last, int first) {
-  Node* hashed = last;
-  while (hashed->parent && hashed->hashes.empty()) hashed = hashed->parent;
-  for (Node* node : path(last, hashed->end)) {
-    std::string_view before = node->parent->hashes;
-    node->hashes =
-        hasher_(before.substr(before.empty() ? 0 : before.size() - kHashBytes), node->mark, node->tokens);
-  }
-  std::string joined;
-  for (Node* node : path(last, first))
-    joined.append(node->hashes, std::max(0, first - node->start) * kHashBytes);
-  return joined;
+int Tree::held_pages(const Node* last) const {
+  auto is_held = [&](const Node* node) {
+    for (int c = 0; c < count(); c++) {
+      if (components[c].kind == Component::kFull) return node->states[c].in[kDevice].holds > 0;
+    }
+    return false;
+  };
+  while (last->parent && !is_held(last)) last = last->parent;
+  return last->end;
 }
 
 }  // namespace hicache

@@ -1,10 +1,10 @@
-// The HiRadixTree: which prefixes are known (tree.cpp), and which blocks hold them (slots.cpp).
+// The HiRadixTree: which prefixes are known (tree.cpp), which blocks hold them (entries.cpp), and what a
+// store calls them (hashes.cpp).
 //
-// Nodes are deleted only in release(), so a pointer is safe while its node or a descendant is held.
+// Nodes are deleted only in release(), so a pointer is safe while its node or a descendant is retained.
 // Nothing recurses.
 #pragma once
 
-#include <functional>
 #include <unordered_map>
 
 #include "tree/eviction/lru.hpp"
@@ -13,10 +13,6 @@
 namespace hicache {
 
 constexpr size_t kHashBytes = 32;
-
-// Continues the chain of prefix hashes over whole pages. `previous` is empty at the root.
-using Hasher = std::function<std::string(std::string_view previous, std::string_view mark,
-                                         std::span<const Token> tokens)>;
 
 // The longest prefix along a path that memory can serve.
 struct Match {
@@ -37,7 +33,7 @@ struct Event {
 class Tree {
  public:
   Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
-       const std::string& policy, Hasher hasher);
+       const std::string& policy);
 
   const std::vector<Component> components;
   const int page_tokens;
@@ -47,27 +43,33 @@ class Tree {
 
   int count() const { return components.size(); }
   bool has(Component::Kind kind) const;
-  bool hybrid() const { return has(Component::kWindow) || has(Component::kRecurrent); }
+  bool hybrid() const { return hybrid_; }
   size_t nodes() const { return nodes_.size(); }
   Node* root() const { return root_; }
   bool is_void(const Node* node) const { return node->epoch != root_->epoch; }
 
   // Follows the whole pages of `tokens` down from `from`. Returns the last node entered and the page reached.
   std::pair<Node*, int> descend(Node* from, const Tokens& tokens, const Marks& marks) const;
-  // As descend, but adds what is missing, and returns a node that ends there. Hold it.
+  // As descend, but adds what is missing, and returns a node that ends there. Retain it.
   Node* insert(Node* from, const Tokens& tokens, const Marks& marks);
   // The node that ends at `page` on the path to `node`, split off if need be.
   Node* at(Node* node, int page);
   // Joins the nodes after `first` that differ in nothing, as decoding leaves one per page.
   void compact(Node* last, int first);
-  Node* hold(Node* node) { return node->holds++, node; }
+  Node* retain(Node* node) {
+    node->refs++;
+    return node;
+  }
   void release(Node* node);
   // Every node becomes void: no new lease finds it, and its blocks go as soon as nothing uses them.
   void clear();
 
   Match match(Node* last, int limit) const;
+  // How many pages along the path to `last` have their full attention held on the device by some lease.
+  int held_pages(const Node* last) const;
   // Whether a node like this one was computed and then deleted. A hint, for the reason of a miss.
   bool was_evicted(const Node* node) const { return ghosts_[ghost(node) % ghosts_.size()] == ghost(node); }
+  // The prefix hashes of the pages from `first` to `last`, joined. Each is computed once, when first needed.
   std::string hashes(Node* last, int first);
 
   // The nodes from page `first` to `last`, head first.
@@ -87,19 +89,21 @@ class Tree {
   }
 
   Pool& pool(Tier tier) { return tiers_[tier].pool; }
-  void fill(Slot& slot, std::span<const Block> blocks);
-  void drop(Slot& slot);
-  void pin(Slot& slot, int change);
-  void pin(const Range& range, Tier tier, int change);
+  void fill(Entry& entry, std::span<const Block> blocks);
+  void drop(Entry& entry);
+  // Empties it, whatever holds it or occupies it, and appends its blocks to `out`.
+  void take_blocks(Entry& entry, Blocks& out);
+  void hold(Entry& entry, int change);
+  void hold(const Range& range, Tier tier, int change);
   void occupy(const Range& range, Tier tier, int change);
-  void leave(Slot& slot);
+  void leave(Entry& entry);
   // Counts as a use just now, unless it is spare.
-  void renew(Slot& slot, bool spare);
+  void renew(Entry& entry, bool spare);
   // Moves it to another queue if its node's hints have changed.
-  void rerank(Slot& slot);
+  void rescore(Entry& entry);
   // Makes spare all that is at or below a node, tails first.
   void retire(Node* top);
-  Slot* victim(Tier tier);
+  Entry* victim(Tier tier);
   Policy& policy() { return *policy_; }
 
  private:
@@ -107,10 +111,10 @@ class Tree {
 
   struct Memory {
     Pool pool;
-    std::array<std::unique_ptr<Queue>, kRanks> queues{};
+    std::array<std::unique_ptr<Queue>, kScores> queues{};
   };
 
-  std::unique_ptr<Node> make_node(const History& history, int start, int end);
+  std::unique_ptr<Node> make_node(const Traits& traits, int start, int end);
   Node* adopt(std::unique_ptr<Node> node, Node* parent);
   std::unique_ptr<Node> disown(Node* node);
   Node* child(const Node* parent, const Tokens& tokens, size_t at, std::string_view mark) const;
@@ -119,16 +123,16 @@ class Tree {
   Node* split(Node* tail, int page);
   void merge(Node* head, Node* tail);
 
-  void split_slot(Slot& head, Slot& tail);
-  void merge_slot(Slot& head, Slot& tail);
-  Queue& queue_of(const Slot& slot) { return *tiers_[slot.tier].queues[slot.rank]; }
+  void split_entry(Entry& head, Entry& tail);
+  void merge_entry(Entry& head, Entry& tail);
+  Queue& queue_of(const Entry& entry) { return *tiers_[entry.tier].queues[entry.score]; }
   static std::vector<Node*> subtree(Node* top);
-  void unlist(Slot& slot);
-  void announce(const Slot& slot);
+  void unlist(Entry& entry);
+  void announce(const Entry& entry);
   template <class Change>
-  void update(Slot& slot, Change change);
+  void update(Entry& entry, Change change);
 
-  Hasher hasher_;
+  const bool hybrid_;
   std::unique_ptr<Policy> policy_;
   std::array<Memory, 2> tiers_;
   std::unordered_multimap<uint64_t, std::unique_ptr<Node>> nodes_;  // by key: parent, mark and first page

@@ -50,6 +50,8 @@ class _Submission(NamedTuple):
 class Worker:
     """The device tier, the host tier and a store, moved by orders. See docs/worker.md."""
 
+    _runs_copies = True  # An index may wait for its copies, which end unaided.
+
     def __init__(
         self,
         spec: ModelSpec,

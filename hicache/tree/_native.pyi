@@ -1,14 +1,17 @@
-"""The HiRadixTree. Leases and orders go by their ids, and positions are in pages unless a name says tokens.
+"""The core of the index. cpp/tree/core.hpp is the seam itself, and cpp/tree/python/ binds it.
 
-A `room` is 0 (there was), 1 (there will be, once transfers have ended) or 2 (leases hold it).
-A `tier` is 0 (device) or 1 (host).
+Lengths are in tokens, unless a name says pages or blocks. No call stops half-way, and one that raises
+`InputError` has changed nothing.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
+from typing import ClassVar, Literal, Protocol, TypeVar
 
-from hicache.orders import Order
-from hicache.tree.hit import Found
+import numpy as np
+from numpy.typing import NDArray
+
+from hicache.orders import Batch, Completion
 from hicache.tree.tables import Arrays
 from hicache.tree.tokens import Tokens
 
@@ -17,120 +20,195 @@ class Kind(Enum):
     WINDOW = ...
     RECURRENT = ...
 
-class WritePolicy(Enum):
-    write_through = ...
-    write_through_selective = ...
-    write_back = ...
+class Room(Enum):
+    NOW = ...
+    LATER = ...
+    """There will be room once the transfers in flight have ended."""
+    NONE = ...
+    """Leases hold it."""
 
-class Tree:
+class Tier(Enum):
+    device = ...
+    host = ...
+    store = ...
+
+class Miss:
+    """Its members are `none` and each `MissReason`."""
+
+    __members__: ClassVar[dict[str, Miss]]
+    name: str
+
+class Shape:
+    """A component. Its sizes are those of one page or snapshot, and its window is in pages."""
+
+    def __init__(self, kind: Kind, blocks: int, nbytes: int, window: int) -> None: ...
+    kind: Kind
+    blocks: int
+    window: int
+
+class Settings:
     def __init__(
         self,
         *,
-        names: Sequence[str],
-        components: Sequence[tuple[Kind, int, int]],
+        identity: bytes,
+        components: Sequence[Shape],
         page_size: int,
         device_blocks: int,
         host_blocks: int,
+        max_length: int,
         eviction_policy: str,
-        write_policy: WritePolicy,
+        write_policy: str,
+        prefetch_policy: str,
         has_store: bool,
         order_blocks: int,
-        interval: int,
-        max_length: int,
+        interval_pages: int,
         layerwise: bool,
-        events: bool,
-        tables: Arrays,
-        chain: Callable[[bytes, bytes, bytes], bytes],
-    ) -> None:
-        """A component is its kind, its blocks to a page or snapshot, and its window."""
+        makes_events: bool,
+        lists_table_changes: bool,
+        clock_stops: bool,
+        most_sessions: int,
+        most_pins: int,
+        session_idle_s: float,
+    ) -> None: ...
 
+class Hit:
+    pages_by_tier: list[int]
+    miss: Miss
+    diverged_at: int
+
+class Record:
+    """A lease's one record. A new one is unopened, and closing that does nothing."""
+
+    ready: bool
+    blocked: bool
+    failed: bool
+    hit: Hit | None
+
+class TierCounts:
+    """In blocks."""
+
+    capacity: int
+    free: int
+    cached: int
+    in_flight: int
+    held: int
+    evicted: int
+
+class Counts:
+    requests: int
+    prompt_tokens: int
+    hit_pages: list[int]
+    """In the order of `Tier`."""
+    misses: list[int]
+    """In the order of `Miss`."""
+    nodes: int
+    leases: int
+    sessions: int
+    pins: int
+    writing_blocks: int
+    skipped_write_blocks: int
+
+class Event:
+    kind: Literal["stored", "removed", "cleared"]
+    tier: Tier
+    start: int
+    hashes: bytes
+    parent: bytes
+    tokens: list[int]
+    mark: bytes
+
+class Core:
+    def __init__(self, settings: Settings, names: tuple[str, ...], arrays: Arrays, /) -> None: ...
+
+    # Prompts.
+    def peek(self, prompt: Tokens, marks: Mapping[int, bytes], only_held: bool, /) -> int: ...
+    def prefetch(
+        self, prompt: Tokens, marks: Mapping[int, bytes], limit_pages: int, now_s: float, /
+    ) -> None: ...
+    def save(self, prompt: Tokens, marks: Mapping[int, bytes], limit_pages: int, now_s: float, /) -> None: ...
+    def pin(self, prompt: Tokens, marks: Mapping[int, bytes], ttl_s: float, now_s: float, /) -> None: ...
+    def close_session(self, name: bytes, /) -> bool: ...
+
+    # Leases.
     def open(
         self,
+        lease: Record,
         prompt: Tokens,
         marks: Mapping[int, bytes],
-        limit: int,
-        session: int,
+        limit_pages: int,
+        follow: bool,
+        session: bytes | None,
         priority: int,
-        output_tokens: int,
+        output_tokens: int | None,
         now_s: float,
-        may_wait: bool,
         /,
-    ) -> tuple[int, Found | None]:
-        """Return the lease and, if it is running already, what it found.
+    ) -> None: ...
+    def fork(self, parent: Record, child: Record, /) -> Room: ...
+    def hurry(self, lease: Record, now_s: float, /) -> None:
+        """Stop it following, and try for room now. Raises if waiting could never make it ready."""
+    def suspend(self, lease: Record, /) -> None: ...
+    def resume(self, lease: Record, now_s: float, /) -> None: ...
+    def close(self, lease: Record, now_s: float, /) -> None: ...
+    def length(self, lease: Record, /) -> int: ...
+    def next_boundary(self, lease: Record, /) -> int | None: ...
+    def blocks(self, lease: Record, component: int, /) -> list[int]: ...
+    def keep_from(self, lease: Record, page: int, /) -> None: ...
 
-        `session` is 0 for none, and `output_tokens` -1 to count those committed.
-        """
-
-    def open_prefetch(self, prompt: Tokens, marks: Mapping[int, bytes], limit: int, /) -> int: ...
-    def peek(self, prompt: Tokens, marks: Mapping[int, bytes], /) -> int: ...
-    def resident(self, lease: int, /) -> int:
-        """The deepest boundary that memory can serve."""
-
-    def lookup(self, lease: int, first: int, last: int, /) -> int: ...
-    def seat(self, lease: int, boundary: int, /) -> tuple[int, list[int]]:
-        """Pin a boundary and bring it to the device. Return the room, and the reads to wait for."""
-
-    def unseat(self, lease: int, /) -> None: ...
-    def prefetch(self, lease: int, boundary: int, /) -> None: ...
-    def save(self, lease: int, /) -> None:
-        """Write and renew in the store what its deepest resident boundary needs."""
-
-    def loaded(self, lease: int, /) -> bool: ...
-    def settle(self, lease: int, /) -> Found:
-        """Let a seated lease run."""
-
-    def keep_branch(self, lease: int, page: int, /) -> None: ...
-    def keep_from(self, lease: int, page: int, /) -> None: ...
-    def distrust_store(self, lease: int, /) -> None:
-        """Have the lease overwrite the stored pages that it computes again."""
-
-    def common(self, lease: int, other: int, /) -> int: ...
-    def length(self, lease: int, /) -> int:
-        """In tokens, as is `next_boundary`."""
-
-    def next_boundary(self, lease: int, /) -> int | None: ...
-    def blocks(self, lease: int, component: str, /) -> list[int]: ...
-    def spoiled(self, lease: int, /) -> bool: ...
-    def fork(self, lease: int, /) -> tuple[int, int]:
-        """Return the room, and the new lease."""
-
-    def suspend(self, lease: int, /) -> int:
-        """Return the new limit of its hit."""
-
-    def close(self, lease: int, now_s: float, /) -> None: ...
+    # Steps, which the caller numbers from 1.
     def prepare(
-        self, leases: Sequence[int], counts: Sequence[int], tentative: Sequence[int], pad_to: int, /
-    ) -> int:
-        """Return the room."""
+        self,
+        step: int,
+        leases: Sequence[Record],
+        counts: Sequence[int],
+        tentative: Sequence[Record],
+        pad_to: int,
+        /,
+    ) -> Room: ...
+    def cancel_step(self, step: int, /) -> None:
+        """The caller never got this step, so no forward has run for it."""
+    def step_awaits_loads(self, step: int, /) -> bool: ...
+    def check_loads(self, step: int, /) -> None: ...
+    def commit(self, step: int, tokens: Sequence[Tokens], /) -> None: ...
+    def time_prefill(self, tokens: int, seconds: float, /) -> None: ...
+    needed_blocks: int
+    def table_changes(self, component: int, /) -> NDArray[np.int64]:
+        """Flat indices into its page table, of all that has changed since `tables_uploaded`."""
+    def tables_uploaded(self) -> None: ...
 
-    def commit(self, tokens: Iterable[Tokens], /) -> None: ...
-    def in_step(self, lease: int, /) -> bool: ...
-    @property
-    def needed_blocks(self) -> int: ...
-    @property
-    def widths(self) -> list[int]:
-        """By component, how much of its table the last step changed."""
-
-    def set_time(self, now_s: float, /) -> None: ...
-    def open_session(self, hint: int, /) -> None: ...
-    def pin(self, hint: int, prompt: Tokens, marks: Mapping[int, bytes], /) -> None: ...
-    def drop_hint(self, hint: int, done: bool, /) -> None: ...
-    def take_orders(self, identity: str, /) -> list[Order]: ...
-    def take_events(self) -> list[tuple[int, int, int, bytes, bytes, bytes, bytes]]:
-        """Each is its kind, tier, first page, hashes, parent's hash, tokens and mark."""
-
-    def complete(self, order: int, pages: int, faulted: bool, /) -> int:
-        """Return the page at which the order's success ends."""
-
-    def cancel(self, order: int, /) -> None: ...
+    # Orders.
+    def next_batch(self) -> Batch | None:
+        """The orders to hand over. It is the same object until `batch_sent`."""
+    def batch_sent(self) -> None: ...
+    def poll(
+        self, completions: Iterable[Completion], may_repeat: bool, now_s: float, hand_out_room: bool, /
+    ) -> None:
+        """Apply all that are valid, and only then raise `InputError` for one that is not."""
     def cancel_device_writes(self) -> None: ...
-    def evict(self, tier: int, /) -> None: ...
+    def stored_through(self, order: int, /) -> bool:
+        """Whether every write and touch up to this order has ended."""
+    next_deadline_s: float
+    last_order: int
+    orders_in_flight: int
+    copies_in_flight: int
+
+    # The whole.
+    def renew_now(self) -> None: ...
+    def evict(self, tier: Tier, /) -> None: ...
     def clear(self) -> None: ...
-    def clear_store(self) -> int: ...
-    def counts(self, tier: int, /) -> dict[str, int]:
-        """Blocks: `capacity` = `free` + `cached` + `in_flight` + `held`, and `evicted` so far."""
-
-    def totals(self) -> tuple[int, int, int, int]:
-        """Nodes, leases, blocks being written, and blocks that the write queue had no room for."""
-
+    def set_identity(self, identity: bytes, /) -> None: ...
+    def close_all(self, now_s: float, /) -> None: ...
+    def events(self) -> list[Event]:
+        """All since `events_taken`."""
+    def events_taken(self) -> None: ...
+    def counts(self) -> Counts: ...
+    def tier_counts(self, tier: Tier, /) -> TierCounts: ...
     def audit(self) -> None: ...
+
+class _Closeable(Protocol):
+    def close(self) -> None: ...
+
+_T = TypeVar("_T")
+
+def enter(self: _T) -> _T: ...
+def exit_by_closing(self: _Closeable, *exception: object) -> None:
+    """An `__exit__` that calls `close()`, and calls it again if an exception cuts that short."""

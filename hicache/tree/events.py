@@ -1,16 +1,13 @@
 """What enters and leaves the memory tiers, for a listener such as a router's index."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
-import numpy as np
-
 from hicache.orders import HASH_BYTES
-from hicache.tree._native import Tree
-from hicache.tree.hit import TIERS
-
-_KINDS: tuple[Literal["stored", "removed", "cleared"], ...] = ("stored", "removed", "cleared")
+from hicache.tree import _native
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,20 +27,13 @@ class Event:
     """When stored, a digest of the salt, adapter or media that begin at the first page, if any."""
 
 
-def take_events(tree: Tree) -> list[Event]:
+def to_events(records: Iterable[_native.Event]) -> list[Event]:
     events = []
-    for kind, records in itertools.groupby(tree.take_events(), key=lambda record: _KINDS[record[0]]):
+    for kind, alike in itertools.groupby(records, key=attrgetter("kind")):
         # The tree fills a path from its tail, and a listener needs a page's parent first.
-        ordered = sorted(records, key=lambda record: record[2], reverse=kind == "removed")
-        for _, tier, _, hashes, parent, tokens, mark in ordered:
-            events.append(
-                Event(
-                    kind,
-                    "" if kind == "cleared" else TIERS[tier],
-                    [hashes[at : at + HASH_BYTES] for at in range(0, len(hashes), HASH_BYTES)],
-                    parent or None,
-                    np.frombuffer(tokens, np.int32).tolist(),
-                    mark,
-                )
-            )
+        for record in sorted(alike, key=attrgetter("start"), reverse=kind == "removed"):
+            joined = record.hashes
+            hashes = [joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES)]
+            tier = "" if kind == "cleared" else record.tier.name
+            events.append(Event(kind, tier, hashes, record.parent or None, record.tokens, record.mark))
     return events

@@ -1,13 +1,20 @@
-"""What a lease found, and the running totals of that."""
+"""What a lease found."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, cast
+
+from hicache.tree import _native
 
 TIERS = ("device", "host", "store")
 
 MissReason: TypeAlias = Literal[
     "never_seen", "diverged", "evicted", "state_missing", "store_slow", "store_down", "corrupt"
 ]
+_REASONS = {
+    miss: None if name == "none" else cast(MissReason, name)
+    for name, miss in _native.Miss.__members__.items()
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,41 +27,15 @@ class Hit:
     diverged_at: int | None = None
 
 
-Found: TypeAlias = tuple[int, int, int, int, int]
-"""The tree's form of a hit: pages from each tier, the number of its miss reason, and where it diverged."""
-
-_MISSES: tuple[MissReason | None, ...] = (None, "never_seen", "diverged", "evicted", "state_missing")
-
-
-def miss_reason(found: Found, trouble: MissReason | None) -> MissReason | None:
-    """Trouble with the store explains a miss better than the tree can."""
-    return (trouble or _MISSES[found[3]]) if found[3] else None
+def to_hit(hit: _native.Hit, page_size: int) -> Hit:
+    by_tier = tokens_by_tier(hit.pages_by_tier, page_size)
+    reason = _REASONS[hit.miss]
+    return Hit(sum(by_tier.values()), by_tier, reason, hit.diverged_at if reason == "diverged" else None)
 
 
-def to_hit(found: Found, reason: MissReason | None, page_size: int) -> Hit:
-    by_tier = {tier: pages * page_size for tier, pages in zip(TIERS, found, strict=False)}
-    return Hit(sum(by_tier.values()), by_tier, reason, found[4] if reason == "diverged" else None)
+def tokens_by_tier(pages: Sequence[int], page_size: int) -> dict[str, int]:
+    return {tier: count * page_size for tier, count in zip(TIERS, pages, strict=True)}
 
 
-class Totals:
-    def __init__(self) -> None:
-        self._requests = self._prompt_tokens = self._device = self._host = self._store = 0
-        self._misses = dict.fromkeys(get_args(MissReason), 0)
-
-    def count(self, found: Found, reason: MissReason | None, prompt_tokens: int) -> None:
-        self._requests += 1
-        self._prompt_tokens += prompt_tokens
-        self._device += found[0]
-        self._host += found[1]
-        self._store += found[2]
-        if reason:
-            self._misses[reason] += 1
-
-    def stats(self, page_size: int) -> dict[str, Any]:
-        pages = zip(TIERS, (self._device, self._host, self._store), strict=True)
-        return {
-            "requests": self._requests,
-            "prompt_tokens": self._prompt_tokens,
-            "hit_tokens": {tier: count * page_size for tier, count in pages},
-            "misses": dict(self._misses),
-        }
+def misses_by_reason(counts: Sequence[int]) -> dict[str, int]:
+    return {reason: count for reason, count in zip(_REASONS.values(), counts, strict=True) if reason}

@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -13,21 +13,20 @@ from hicache.errors import InputError, RankError
 from hicache.layout import ComponentLayout, Layout
 from hicache.orders import Link
 from hicache.spec import FullAttention, ModelSpec, Paged, SlidingWindow, require_count
-from hicache.tree import hashes
-from hicache.tree._native import Kind, Tree, WritePolicy
-from hicache.tree.admission import POLL_S, Admission, Claim
-from hicache.tree.events import Event, take_events
-from hicache.tree.hints import Hints
-from hicache.tree.hit import TIERS
+from hicache.tree import hints
+from hicache.tree._native import Core, Kind, Settings, Shape, Tier
+from hicache.tree.dispatcher import POLL_S, Dispatcher
+from hicache.tree.events import Event, to_events
+from hicache.tree.hit import misses_by_reason, tokens_by_tier
 from hicache.tree.lease import Lease
-from hicache.tree.patience import Patience
+from hicache.tree.marks import page_marks
 from hicache.tree.ranks import Ranks
 from hicache.tree.step import Step, Stepper
 from hicache.tree.tables import Tables
 from hicache.tree.tokens import Tokens, count_tokens
-from hicache.tree.traffic import Traffic
 
-_MEMORIES = TIERS[:2]
+_MEMORIES = (Tier.device, Tier.host)
+_USES = ("capacity", "free", "cached", "in_flight", "held", "evicted")
 _LONGEST_TOKENS = 1 << 20  # Bounds the width of page tables.
 _LARGEST_INT = 2**31 - 1
 _ORDER_BYTES = 32 << 20
@@ -61,10 +60,6 @@ class Index:
         require_count("host_blocks", host_blocks, 0)
         require_count("max_running", max_running)
         require_count("max_step_tokens", max_step_tokens)
-        if write_policy not in WritePolicy.__members__:
-            raise InputError(
-                f"write_policy is {write_policy!r}; use one of {', '.join(WritePolicy.__members__)}"
-            )
         ranks = link if isinstance(link, Ranks) else None
         layout = ranks.layout if ranks else Layout(spec, page_size)
         if listener and not any(isinstance(c, FullAttention) for c in layout.spec.components.values()):
@@ -84,7 +79,6 @@ class Index:
         )
         self._prefetches = link.has_store and host_blocks > 0
         self._writes_back = write_policy == "write_back" and link.has_store
-        patience = Patience(prefetch_policy, layout.spec)
         tables = Tables(
             layout,
             self.device,
@@ -94,30 +88,35 @@ class Index:
             length=self.max_tokens,
         )
         shapes = [_shape(part, page_size) for part in layout.components.values()]
-        self._tree = Tree(
-            names=list(layout.components),
+        settings = Settings(
+            identity=_encode(spec.identity),
             components=shapes,
             page_size=page_size,
             device_blocks=device_blocks,
             host_blocks=host_blocks,
+            max_length=self.max_tokens,
             eviction_policy=str(eviction_policy),
-            write_policy=WritePolicy.__members__[write_policy],
+            write_policy=str(write_policy),
+            prefetch_policy=str(prefetch_policy),
             has_store=link.has_store,
             order_blocks=_ORDER_BYTES // layout.block_bytes,
-            interval=max(-(-_INTERVAL_TOKENS // page_size), *(_INTERVAL_WINDOWS * s[2] for s in shapes)),
-            max_length=self.max_tokens,
+            interval_pages=max(
+                -(-_INTERVAL_TOKENS // page_size), *(_INTERVAL_WINDOWS * shape.window for shape in shapes)
+            ),
             layerwise=layerwise,
-            events=listener is not None,
-            tables=tables.arrays,
-            chain=partial(hashes.chain, page_size),
+            makes_events=listener is not None,
+            lists_table_changes=tables.mirrored,
+            clock_stops=ranks is not None,
+            most_sessions=hints.MOST_SESSIONS,
+            most_pins=hints.MOST_PINS,
+            session_idle_s=hints.IDLE_S,
         )
-        self._traffic = Traffic(self._tree, link, spec.identity)
-        now, time_prefill = (ranks.now, ranks.time_prefill) if ranks else (clock, patience.prefill.add)
+        self._core = core = Core(settings, tuple(layout.components), tables.arrays)
+        now, time_prefill = (ranks.now, ranks.time_prefill) if ranks else (clock, core.time_prefill)
         if ranks:
-            ranks.follow(self._tree, patience.prefill)
-        self._admission = Admission(self._tree, self._traffic, layout, patience, now, layerwise, stall_s)
-        self._hints = Hints(self._tree)
-        self._stepper = Stepper(self._admission, tables, clock, time_prefill)
+            ranks.follow(core)
+        self._dispatcher = Dispatcher(core, link, now, stall_s)
+        self._stepper = Stepper(self._dispatcher, tables, layerwise, clock, time_prefill)
 
     def lease(
         self,
@@ -132,7 +131,7 @@ class Index:
         priority: int = 0,
         output_tokens: int | None = None,
     ) -> Lease:
-        """Match a prompt, pin what hits, and start loading it."""
+        """Match a prompt, hold what hits, and start loading it."""
         length, marks = self._check_prompt(tokens, salt, adapter, media)
         if length > self.max_tokens:
             raise self._too_long(length)
@@ -145,19 +144,27 @@ class Index:
             raise InputError(f"priority is {priority!r}; give a whole number within ±{_LARGEST_INT}")
         if output_tokens is not None:
             require_count("output_tokens", output_tokens, 0)
-        admission = self._admission
-        self._hints.expire(now_s := admission.clock())
-        hint = 0 if session is None else self._hints.use_session(session)
-        outputs = -1 if output_tokens is None else min(output_tokens, _LARGEST_INT)
-        may_wait = follow or admission.asks_store
-        id, found = self._tree.open(tokens, marks, limit, hint, priority, outputs, now_s, may_wait)
-        claim = Claim(id, limit, length)
-        if found:
-            admission.run(claim, found)
-            self._traffic.send()
-        else:
-            admission.admit(claim, follow)
-        return Lease(self._admission, claim)
+            output_tokens = min(output_tokens, _LARGEST_INT)
+        key = None if session is None else hints.session_key(session)
+        dispatcher = self._dispatcher
+        lease = Lease(dispatcher, self._layout)
+        try:
+            self._core.open(
+                lease._record,
+                tokens,
+                marks,
+                limit,
+                bool(follow),
+                key,
+                priority,
+                output_tokens,
+                dispatcher.clock(),
+            )
+            dispatcher.send()
+            return lease
+        except BaseException:
+            lease.close()
+            raise
 
     def peek(
         self,
@@ -166,10 +173,14 @@ class Index:
         salt: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
+        held: bool = False,
     ) -> int:
-        """The length of the longest prefix that memory can serve. It changes nothing."""
+        """The length of the longest prefix that memory can serve. It changes nothing.
+
+        With `held`, of the longest whose full-attention pages open leases hold. That takes no more room.
+        """
         _, marks = self._check_prompt(tokens, salt, adapter, media)
-        return self._tree.peek(tokens, marks) * self.page_size
+        return self._core.peek(tokens, marks, bool(held))
 
     def prefetch(
         self,
@@ -183,7 +194,8 @@ class Index:
         length, marks = self._check_prompt(tokens, salt, adapter, media)
         if self._prefetches:
             limit = max(0, min(length, self.max_tokens) - 1) // self.page_size
-            self._admission.prefetch(self._tree.open_prefetch(tokens, marks, limit), limit)
+            self._core.prefetch(tokens, marks, limit, self._dispatcher.clock())
+            self._dispatcher.send()
 
     def save(
         self,
@@ -198,11 +210,10 @@ class Index:
         Returns a function that tells, between polls, whether those writes have ended. They may have failed.
         """
         length, marks = self._check_prompt(tokens, salt, adapter, media)
-        lease = self._tree.open_prefetch(tokens, marks, min(length, self.max_tokens) // self.page_size)
-        self._tree.save(lease)
-        self._tree.close(lease, self._admission.clock())
-        self._traffic.send()
-        return self._traffic.barrier()
+        limit = min(length, self.max_tokens) // self.page_size
+        self._core.save(tokens, marks, limit, self._dispatcher.clock())
+        self._dispatcher.send()
+        return partial(next, _until_stored(self._core), True)
 
     def pin(
         self,
@@ -217,13 +228,13 @@ class Index:
         length, marks = self._check_prompt(tokens, salt, adapter, media)
         if length > self.max_tokens:
             raise self._too_long(length)
-        self._tick()
-        self._hints.pin(tokens, marks, ttl_s)
+        hints.check_ttl(ttl_s)
+        self._core.pin(tokens, marks, ttl_s, self._dispatcher.clock())
 
     def close_session(self, session: str) -> bool:
         """Evict first what only this session used. Returns whether it was open."""
-        self._traffic.require_open()
-        return self._hints.close_session(session)
+        self._dispatcher.require_open()
+        return self._core.close_session(hints.session_key(session))
 
     def prepare(
         self,
@@ -234,113 +245,114 @@ class Index:
         tentative: Sequence[Lease] = (),
     ) -> Step:
         """Reserve room for `counts` more tokens of each lease, all or nothing, and fill the step's tables."""
-        self._traffic.require_open()
+        self._dispatcher.require_open()
         return self._stepper.prepare(leases, counts, pad_to, tentative)
 
     def poll(self, timeout_s: float = 0.0) -> None:
         """Apply the transfers that have ended. With a timeout, first wait that long for one."""
-        self._traffic.require_open()
-        self._admission.poll(timeout_s)
-        self._tick()
-        if self._listener and (events := take_events(self._tree)):
+        self._dispatcher.require_open()
+        self._dispatcher.poll(timeout_s)
+        if self._listener and (events := to_events(self._core.events())):
+            self._core.events_taken()
             self._listener(events)
 
     def flush(self, timeout_s: float = 10.0) -> bool:
         """Wait for the transfers in flight, and return whether all of them ended."""
         self.poll()
-        clock = self._admission.clock
-        deadline = clock() + timeout_s
-        while self._traffic.in_flight and clock() < deadline:
+        clock = self._dispatcher.clock
+        deadline_s = clock() + timeout_s
+        while self._core.orders_in_flight and clock() < deadline_s:
             self.poll(POLL_S)
-        return not self._traffic.in_flight
+        return not self._core.orders_in_flight
 
     def evict(self, tiers: Iterable[str], timeout_s: float = 10.0) -> None:
         """Let pending writes land, then empty tiers of all that no lease holds. Lower tiers keep theirs."""
         tiers = [tiers] if isinstance(tiers, str) else list(tiers)
-        for tier in tiers:
-            if tier not in _MEMORIES:
-                raise InputError(f"cannot evict {tier!r}; name 'device' or 'host', or call clear()")
+        for name in tiers:
+            if name not in [tier.name for tier in _MEMORIES]:
+                raise InputError(f"cannot evict {name!r}; name 'device' or 'host', or call clear()")
         self.poll()
-        deadline = self._admission.clock() + timeout_s
-        for number, tier in enumerate(_MEMORIES):
-            if tier in tiers:
-                self.flush(deadline - self._admission.clock())
-                self._tree.evict(number)
-        self.flush(deadline - self._admission.clock())
+        clock = self._dispatcher.clock
+        deadline_s = clock() + timeout_s
+        self._core.renew_now()  # A renewal finds what the store has lost, while memory can still replace it.
+        for tier in _MEMORIES:
+            if tier.name in tiers:
+                self.flush(deadline_s - clock())
+                self._core.evict(tier)
+        self.flush(deadline_s - clock())
 
     def clear(self) -> None:
         """Forget everything, and delete this model's pages from the store as best it can."""
-        self._traffic.require_open()
-        self._admission.clear(store=True)
+        self._dispatcher.require_open()
+        self._core.clear()
+        self._dispatcher.send()
 
     def set_identity(self, identity: str) -> None:
         """Go on with other weights. No page of the old ones hits again, not even one in flight."""
-        self._traffic.require_open()
-        if identity != self.spec.identity:
-            self.spec = ModelSpec(identity, self.spec.components)
-            self._admission.clear(store=False)
-            self._traffic.identity = identity
+        self._dispatcher.require_open()
+        spec = self.spec if identity == self.spec.identity else ModelSpec(identity, self.spec.components)
+        self._core.set_identity(_encode(identity))
+        self.spec = spec
+        self._dispatcher.send()
 
     @property
     def closed(self) -> bool:
-        return self._traffic.closed
+        return self._dispatcher.closed
 
     @property
     def free_tokens(self) -> int:
         """How many more tokens the device tier could take, by evicting all that no lease holds."""
         if not self._page_blocks:
             return self.max_tokens
-        blocks = self._tree.counts(0)
-        return (blocks["capacity"] - blocks["held"]) // self._page_blocks * self.page_size
+        blocks = self._core.tier_counts(Tier.device)
+        return (blocks.capacity - blocks.held) // self._page_blocks * self.page_size
 
     def stats(self) -> dict[str, Any]:
-        self._traffic.require_open()
-        block_bytes = self._layout.block_bytes
-        nodes, leases, writing, skipped = self._tree.totals()
-        stats: dict[str, Any] = self._admission.totals.stats(self.page_size) | {
+        self._dispatcher.require_open()
+        block_bytes, counts = self._layout.block_bytes, self._core.counts()
+        stats: dict[str, Any] = {
+            "requests": counts.requests,
+            "prompt_tokens": counts.prompt_tokens,
+            "hit_tokens": tokens_by_tier(counts.hit_pages, self.page_size),
+            "misses": misses_by_reason(counts.misses),
             "page_size": self.page_size,
             "token_bytes": self._layout.spec.token_bytes,
-            "leases": leases,
-            "nodes": nodes,
-            **self._hints.stats(),
-            "orders_in_flight": len(self._traffic.in_flight),
-            "write_queue_bytes": writing * block_bytes,
-            "skipped_write_bytes": skipped * block_bytes,
+            "leases": counts.leases,
+            "nodes": counts.nodes,
+            "sessions": counts.sessions,
+            "pins": counts.pins,
+            "orders_in_flight": self._core.orders_in_flight,
+            "write_queue_bytes": counts.writing_blocks * block_bytes,
+            "skipped_write_bytes": counts.skipped_write_blocks * block_bytes,
         }
-        for number, tier in enumerate(_MEMORIES):
-            blocks = self._tree.counts(number)
-            stats[tier] = {f"{use}_bytes": count * block_bytes for use, count in blocks.items()}
-            pages = blocks["capacity"] // self._page_blocks if self._page_blocks else 0
-            stats[tier]["capacity_tokens"] = pages * self.page_size
+        for tier in _MEMORIES:
+            blocks = self._core.tier_counts(tier)
+            pages = blocks.capacity // self._page_blocks if self._page_blocks else 0
+            stats[tier.name] = {f"{use}_bytes": getattr(blocks, use) * block_bytes for use in _USES}
+            stats[tier.name]["capacity_tokens"] = pages * self.page_size
         return stats
 
     def audit(self) -> None:
-        """Count every block, pin and row again, and raise `AssertionError` if one is amiss. For tests."""
-        self._traffic.require_open()
-        self._tree.audit()
+        """Count every block, hold and row again, and raise `AssertionError` if one is amiss. For tests."""
+        self._dispatcher.require_open()
+        self._core.audit()
 
     def close(self, timeout_s: float = 10.0) -> None:
         """Close every lease, and wait a bounded time for what is still to be written."""
-        if self._traffic.closed:
+        if self._dispatcher.closed:
             return
         try:
-            for claim in list(self._admission.claims.values()):
-                Lease(self._admission, claim).close()
+            self._core.close_all(self._dispatcher.clock())
             with suppress(RankError):
                 self.evict(["device"] if self._writes_back else [], timeout_s)
         finally:
-            self._traffic.closed = True
+            self._dispatcher.closed = True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _tick(self) -> None:
-        now_s = self._admission.clock()
-        self._tree.set_time(now_s)
-        self._hints.expire(now_s)
 
     def _too_long(self, length: int) -> InputError:
         way_out = "shorten it" + (", or raise device_size" if self.max_tokens < _LONGEST_TOKENS else "")
@@ -349,17 +361,30 @@ class Index:
     def _check_prompt(
         self, tokens: Tokens, salt: str | None, adapter: str | None, media: Mapping[int, str] | None
     ) -> tuple[int, dict[int, bytes]]:
-        self._traffic.require_open()
+        self._dispatcher.require_open()
         length = count_tokens(tokens)
         if salt is None and adapter is None and media is None:
             return length, {}
-        return length, hashes.marks(salt, adapter, media, length, self.page_size)
+        return length, page_marks(salt, adapter, media, length, self.page_size)
 
 
-def _shape(part: ComponentLayout, page_size: int) -> tuple[Kind, int, int]:
+def _encode(identity: str) -> bytes:
+    return identity.encode("utf-8", "surrogatepass")
+
+
+def _until_stored(core: Core) -> Iterator[bool]:
+    """Yields False for as long as the writes that have been ordered are in flight."""
+    for _ in range(2):  # A touch that finds a gap orders one more write.
+        last = core.last_order
+        while not core.stored_through(last):
+            yield False
+
+
+def _shape(part: ComponentLayout, page_size: int) -> Shape:
     if isinstance(part.component, SlidingWindow):
-        return Kind.WINDOW, part.blocks, part.component.pages(page_size)
-    return Kind.FULL if isinstance(part.component, FullAttention) else Kind.RECURRENT, part.blocks, 0
+        return Shape(Kind.WINDOW, part.blocks, part.nbytes, part.component.pages(page_size))
+    kind = Kind.FULL if isinstance(part.component, FullAttention) else Kind.RECURRENT
+    return Shape(kind, part.blocks, part.nbytes, 0)
 
 
 def _longest_sequence(layout: Layout, device_blocks: int) -> int:
@@ -368,7 +393,7 @@ def _longest_sequence(layout: Layout, device_blocks: int) -> int:
 
     def blocks(pages: int) -> int:
         held = {Kind.FULL: pages, Kind.RECURRENT: 1}
-        return sum(size * held.get(kind, min(pages, window + 1)) for kind, size, window in shapes)
+        return sum(shape.blocks * held.get(shape.kind, min(pages, shape.window + 1)) for shape in shapes)
 
     pages = bisect_right(range(1, -(-_LONGEST_TOKENS // layout.page_size) + 1), device_blocks, key=blocks)
     if not pages:

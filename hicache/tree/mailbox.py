@@ -1,8 +1,13 @@
-"""A link to workers in other processes, for an engine that carries orders and completions itself."""
+"""A link to workers in other processes, for an engine that carries orders and completions itself.
+
+Each call changes its state in one statement, so an exception cannot leave it half changed.
+"""
 
 from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
 
-from hicache.orders import Completion, Order
+from hicache.errors import InputError
+from hicache.orders import Batch, Completion, Order
 from hicache.spec import require_count
 
 
@@ -13,31 +18,58 @@ class Mailbox:
         require_count("ranks", ranks)
         self.has_store = has_store
         self._ranks = ranks
-        self._orders: list[Order] = []
-        self._reported: dict[int, tuple[int, Completion]] = {}
-        self._complete: list[Completion] = []
+        self._batches: list[Batch] = []
+        self._last_taken: Batch | None = None
+        self._reports: list[Completion] = []
+        self._partial: dict[int, tuple[int, Completion]] = {}  # By order: how many ranks, and what they did.
+        self._delivered: list[Completion] = []
+        self._deliver_again = False
 
     def take(self) -> list[Order]:
         """The orders issued since the last call. Give them to every rank before its next forward."""
-        orders, self._orders = self._orders, []
+        orders = [order for batch in self._batches for order in batch]
+        if self._batches:
+            self._last_taken, self._batches = self._batches[-1], []
         return orders
 
     def report(self, completions: Iterable[Completion]) -> None:
         """Pass on what one rank's worker has completed."""
-        for completion in completions:
-            count, so_far = self._reported.pop(completion.order, (0, completion))
-            merged = so_far.merge(completion)
-            if count + 1 == self._ranks:
-                self._complete.append(merged)
-            else:
-                self._reported[completion.order] = count + 1, merged
+        pairs = [(completion, _checked(completion)) for completion in completions]
+        self._reports += [report for _, report in pairs if report]
+        for completion, report in pairs:
+            if report is None or report is not completion:
+                raise InputError(
+                    f"the completion {completion!r} is malformed; report a Completion that holds numbers"
+                )
 
     def submit(self, orders: Sequence[Order]) -> None:
-        self._orders += orders
+        if orders is not (self._batches[-1] if self._batches else self._last_taken):
+            self._batches.append(orders if isinstance(orders, Batch) else Batch(orders))
 
     def completions(self, timeout_s: float = 0.0) -> list[Completion]:
-        complete, self._complete = self._complete, []
+        complete = list(self._delivered) if self._deliver_again else []
+        partial = dict(self._partial) if self._reports else self._partial
+        for report in self._reports:
+            count, so_far = partial.pop(report.order, (0, report))
+            merged = so_far.merge(report) if count else report
+            if count + 1 == self._ranks:
+                complete.append(merged)
+            else:
+                partial[report.order] = count + 1, merged
+        self._reports, self._partial, self._delivered, self._deliver_again = [], partial, complete, False
         return complete
 
     def wait_layer(self, layer: int) -> None:
         """The model runs where the workers are, and waits on them."""
+
+    def _redeliver(self) -> None:
+        self._deliver_again = True
+
+
+def _checked(completion: object) -> Completion | None:
+    """One that is malformed counts as a fault of its order, if it names one."""
+    if not isinstance(completion, Completion) or not isinstance(completion.order, Integral):
+        return None
+    if all(isinstance(number, Real) for number in (completion.pages, completion.seen, completion.busy_s)):
+        return completion
+    return Completion(completion.order, fault="down")

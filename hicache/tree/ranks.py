@@ -16,6 +16,7 @@ from hicache.layout import Layout
 from hicache.orders import (
     HASH_BYTES,
     Backup,
+    Batch,
     Cancel,
     Clear,
     Clone,
@@ -32,9 +33,8 @@ from hicache.orders import (
     Write,
 )
 from hicache.spec import FullAttention, Paged
-from hicache.tree._native import Tree
+from hicache.tree._native import Core, Tier
 from hicache.tree.mailbox import Mailbox
-from hicache.tree.patience import Rate
 
 _HEADER = struct.Struct("<IIdqd")  # Digest, completions left, seconds since the start, and a prefill sample.
 _COMPLETION = struct.Struct("<qiiBf")
@@ -66,8 +66,20 @@ class Shard:
     """The components that this rank stores. Of replicas that share a store, only the first does."""
 
 
+@dataclass(frozen=True)
+class _Submitted:
+    """The latest batch. If an exception cut it short, it comes again, and the worker must get the same."""
+
+    orders: Sequence[Order]
+    own: Batch
+    digest: int
+    """Of all batches so far."""
+
+
 class Ranks:
     """A link whose orders are complete once every rank's worker has completed its part."""
+
+    _runs_copies = True
 
     def __init__(self, worker: Link, channel: Channel, shard: Shard, clock: Callable[[], float]) -> None:
         self.has_store = worker.has_store
@@ -79,13 +91,14 @@ class Ranks:
         self._unmerged = 0
         self._blind: dict[int, int] = {}
         self._sees = any(isinstance(c, FullAttention) for c in shard.own.spec.components.values())
-        self._digest = 0
+        self._submitted = _Submitted([], Batch(), 0)
+        self._skipped: dict[int, Completion] = {}  # Of orders in which this rank has no part.
         self._sample = 0, 0.0
         self._failure: str | None = None
 
-    def follow(self, tree: Tree, prefill: Rate) -> None:
-        """Learn the tree to compare with the others', and the rate that the slowest rank's steps go into."""
-        self._tree, self._prefill = tree, prefill
+    def follow(self, core: Core) -> None:
+        """Learn the core to compare with the others', and to tell of the slowest rank's steps."""
+        self._core = core
 
     def now(self) -> float:
         """The time that the ranks agreed on at the last poll."""
@@ -95,8 +108,12 @@ class Ranks:
         self._sample = self._sample[0] + tokens, self._sample[1] + seconds
 
     def submit(self, orders: Sequence[Order]) -> None:
-        self._digest = zlib.crc32(repr(orders).encode(), self._digest)
-        self._worker.submit([part for order in orders if (part := self._own_part(order))])
+        if orders is not self._submitted.orders:
+            own = Batch(part for order in orders if (part := self._own_part(order)))
+            self._submitted = _Submitted(
+                orders, own, zlib.crc32(repr(orders).encode(), self._submitted.digest)
+            )
+        self._worker.submit(self._submitted.own)
 
     def wait_layer(self, layer: int) -> None:
         self._worker.wait_layer(layer)
@@ -104,6 +121,10 @@ class Ranks:
     def completions(self, timeout_s: float = 0.0) -> list[Completion]:
         if self._failure:
             raise RankError(self._failure)
+        # After any exception, this rank can no longer know what the others have heard from it.
+        self._failure = "this rank was interrupted while the ranks traded news; close the cache on every rank"
+        self._unsent += self._skipped.values()
+        self._skipped.clear()
         longest_s = 0.0 if self._unsent else _WAIT_WHEN_AHEAD_S if self._unmerged else _LONGEST_WAIT_S
         for done in self._worker.completions(min(timeout_s, longest_s)):
             self._unsent.append(replace(done, seen=self._blind.pop(done.order, done.seen)))
@@ -116,11 +137,14 @@ class Ranks:
             raise
         complete = self._mailbox.completions()
         self._unmerged -= len(complete)
+        self._failure = None
         return complete
 
     def _exchange(self) -> bool:
         """Trade news with the other ranks. Return whether one had more than a message holds."""
-        digest = zlib.crc32(repr((self._tree.totals(), self._tree.counts(0))).encode(), self._digest)
+        counts, device = self._core.counts(), self._core.tier_counts(Tier.device)
+        state = counts.nodes, counts.leases, counts.writing_blocks, device.free, device.held, device.evicted
+        digest = zlib.crc32(repr(state).encode(), self._submitted.digest)
         message = _HEADER.pack(digest, len(self._unsent), self._clock() - self._began_s, *self._sample)
         for _ in range(min(len(self._unsent), _MOST_COMPLETIONS)):
             done = self._unsent.popleft()
@@ -130,7 +154,7 @@ class Ranks:
         messages = self._channel.gather(
             message.ljust(_HEADER.size + _MOST_COMPLETIONS * _COMPLETION.size, b"\0")
         )
-        digests, counts, times, tokens, seconds = zip(*map(_HEADER.unpack_from, messages), strict=True)
+        digests, lengths, times, tokens, seconds = zip(*map(_HEADER.unpack_from, messages), strict=True)
         if strays := [rank for rank, other in enumerate(digests) if other != digests[0]]:
             raise RankError(
                 f"the cache of rank {strays[0]} differs from that of rank 0; "
@@ -138,14 +162,14 @@ class Ranks:
             )
         self._now_s, self._sample = max(self._now_s, *times), (0, 0.0)
         if max(tokens):
-            self._prefill.add(max(tokens), max(seconds))
-        for count, message in zip(counts, messages, strict=True):
+            self._core.time_prefill(max(tokens), max(seconds))
+        for count, message in zip(lengths, messages, strict=True):
             rows = _COMPLETION.iter_unpack(message[_HEADER.size : _HEADER.size + count * _COMPLETION.size])
             self._mailbox.report(
                 Completion(order, pages, _FAULTS[fault], seen, busy_s)
                 for order, pages, seen, fault, busy_s in rows
             )
-        return bool(max(counts) > _MOST_COMPLETIONS)
+        return bool(max(lengths) > _MOST_COMPLETIONS)
 
     def _own_part(self, order: Order) -> Order | None:
         """The order as this rank's worker takes it. If none of it is for this rank, it has succeeded here."""
@@ -160,9 +184,9 @@ class Ranks:
         blocks = self.layout.components[name].blocks
         if name not in (self._shard.writes if isinstance(order, Write | Touch) else own):
             if isinstance(order, Load | Backup):
-                self._unsent.append(Completion(order.id, len(order.device) // blocks))
+                self._skipped[order.id] = Completion(order.id, len(order.device) // blocks)
             elif isinstance(order, Read | Write | Touch):
-                self._unsent.append(Completion(order.id, len(order.hashes) // HASH_BYTES))
+                self._skipped[order.id] = Completion(order.id, len(order.hashes) // HASH_BYTES)
             return None
         if isinstance(order, Touch) or (used := own[name].blocks) == blocks:
             return order

@@ -1,28 +1,35 @@
 """One forward of a batch: where its tokens go, and committing them."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 
-from hicache.errors import CacheFullError, ClosedError, InputError
-from hicache.tree.admission import ROOM_LATER, ROOM_NOW, Admission
-from hicache.tree.lease import Lease, running_id
+from hicache.errors import CacheFullError, InputError, LoadError
+from hicache.tree._native import Record, Room, Tier
+from hicache.tree.dispatcher import Dispatcher
+from hicache.tree.lease import Lease
 from hicache.tree.tables import PageTable, Tables
 from hicache.tree.tokens import Tokens
 
 _PREFILL_TOKENS = 32  # To a lease. Smaller steps show the cost of a forward, not of a token.
+_NOW = Room.NOW
 
 
 class Step:
     """Made by `prepare()`. Its tensors are valid until the next one."""
 
-    __slots__ = ("_batch", "_began", "_stepper", "_tokens")
+    __slots__ = ("_batch", "_began_s", "_leases", "_number", "_stepper", "_tokens")
 
-    def __init__(self, stepper: "Stepper", batch: int, tokens: int) -> None:
+    def __init__(
+        self, stepper: "Stepper", number: int, leases: Sequence[Lease], batch: int, tokens: int
+    ) -> None:
         self._stepper = stepper
+        self._number = number
+        self._leases = tuple(leases)
         self._batch, self._tokens = batch, tokens
-        self._began = stepper.timer()
+        self._began_s = stepper.timer()
 
     @property
     def positions(self) -> torch.Tensor:
@@ -53,19 +60,38 @@ class Step:
 
     def wait_layer(self, layer: int) -> None:
         """Hold the model until this layer's pages have arrived. Needed only with `layerwise=True`."""
-        self._stepper.admission.traffic.link.wait_layer(layer)
+        self._stepper.dispatcher.link.wait_layer(layer)
+
+    def check_loads(self) -> None:
+        """Raise `LoadError` now if `commit` would, for a caller who acts on the forward's results first.
+
+        The step stays open. Needed only with `layerwise=True`.
+        """
+        dispatcher = self._stepper.dispatcher
+        dispatcher.require_open()
+        try:
+            dispatcher.wait_for_loads(self._number)
+            dispatcher.core.check_loads(self._number)
+        except LoadError as error:
+            error.leases = _failed(self._leases)
+            raise
 
     def commit(self, tokens: Sequence[Tokens]) -> None:
         """Append each lease's computed and accepted tokens, and publish the pages that they fill."""
-        stepper, admission = self._stepper, self._stepper.admission
-        admission.traffic.require_open()
-        if stepper.open is not self:
-            raise ClosedError("this step was committed, or a later one prepared; prepare it again")
-        admission.tree.commit(tokens)
-        stepper.open = None
+        stepper = self._stepper
+        dispatcher = stepper.dispatcher
+        dispatcher.require_open()
+        if stepper.layerwise:
+            dispatcher.wait_for_loads(self._number)
+        try:
+            dispatcher.core.commit(self._number, list(tokens))
+        except LoadError as error:
+            error.leases = _failed(self._leases)
+            dispatcher.send()
+            raise
         if self._tokens >= _PREFILL_TOKENS * self._batch:
-            stepper.time_prefill(self._tokens, stepper.timer() - self._began)
-        admission.traffic.send()
+            stepper.time_prefill(self._tokens, stepper.timer() - self._began_s)
+        dispatcher.send()
 
 
 class Stepper:
@@ -73,51 +99,68 @@ class Stepper:
 
     def __init__(
         self,
-        admission: Admission,
+        dispatcher: Dispatcher,
         tables: Tables,
+        layerwise: bool,
         timer: Callable[[], float],
         time_prefill: Callable[[int, float], None],
     ) -> None:
-        self.admission = admission
+        self.dispatcher = dispatcher
         self.tables = tables
+        self.layerwise = layerwise
         self.timer, self.time_prefill = timer, time_prefill
-        self.open: Step | None = None
+        self._numbers = itertools.count(1)
 
     def prepare(
         self, leases: Sequence[Lease], counts: Sequence[int], pad_to: int, tentative: Sequence[Lease]
     ) -> Step:
-        admission, tree = self.admission, self.admission.tree
         if not (leases or pad_to) or len(leases) != len(counts):
             raise InputError(
                 f"got {len(leases)} leases and {len(counts)} counts; give a count for each lease"
             )
-        ids = [running_id(lease, admission) for lease in leases]
-        tentative_ids = [running_id(lease, admission) for lease in tentative] if tentative else ()
+        dispatcher, tables, number = self.dispatcher, self.tables, next(self._numbers)
+        core = dispatcher.core
+        arguments = number, _records(leases), counts, _records(tentative) if tentative else (), pad_to
         try:
-            room = tree.prepare(ids, counts, tentative_ids, pad_to)
-        except TypeError:
-            raise InputError(f"counts is {counts!r} and pad_to {pad_to!r}; give whole numbers") from None
-        except InputError:
-            self.open = None
-            admission.traffic.send()
+            try:
+                room = core.prepare(*arguments)
+            except TypeError:
+                raise InputError(f"counts is {counts!r} and pad_to {pad_to!r}; give whole numbers") from None
+            if room != _NOW and not (
+                room == Room.LATER and dispatcher.wait_for_room(partial(core.prepare, *arguments))
+            ):
+                raise self._too_full()
+            dispatcher.send()
+            batch = max(len(leases), pad_to)
+            tokens = int(sum(counts)) + batch - len(leases)
+            tables.extent[:] = batch, tokens
+            if tables.mirrored:
+                tables.upload(batch, tokens, core.table_changes)
+                core.tables_uploaded()
+            return Step(self, number, leases, batch, tokens)
+        except BaseException as error:
+            core.cancel_step(number)
+            if isinstance(error, LoadError):
+                error.leases = _failed(leases)
+            dispatcher.send()
             raise
-        self.open = None
-        fits = room == ROOM_NOW or (
-            room == ROOM_LATER
-            and admission.make_room(partial(tree.prepare, ids, counts, tentative_ids, pad_to))
+
+    def _too_full(self) -> CacheFullError:
+        core = self.dispatcher.core
+        blocks = core.tier_counts(Tier.device)
+        return CacheFullError(
+            f"this step needs {core.needed_blocks} more device blocks, but of {blocks.capacity}, "
+            f"leases hold {blocks.held} and transfers {blocks.in_flight}; "
+            "suspend a lease, or take fewer tokens"
         )
-        admission.traffic.send()
-        if not fits:
-            blocks = tree.counts(0)
-            raise CacheFullError(
-                f"this step needs {tree.needed_blocks} more device blocks, but of {blocks['capacity']}, "
-                f"leases hold {blocks['held']} and transfers {blocks['in_flight']}; "
-                "suspend a lease, or take fewer tokens"
-            )
-        batch = max(len(ids), pad_to)
-        tokens = int(sum(counts)) + batch - len(ids)
-        self.tables.extent[:] = batch, tokens
-        if self.tables.mirrored:
-            self.tables.upload(batch, tokens, tree.widths)
-        self.open = Step(self, batch, tokens)
-        return self.open
+
+
+def _records(leases: Sequence[Lease]) -> list[Record]:
+    try:
+        return [lease._record for lease in leases]
+    except AttributeError as error:
+        raise InputError(f"{error.obj!r} is not a lease of this cache; take one with lease()") from None
+
+
+def _failed(leases: Sequence[Lease]) -> list[Lease]:
+    return [lease for lease in leases if lease._record.failed]

@@ -1,6 +1,6 @@
 """The memory of a step's tables. It is made once, so that a CUDA graph can keep reading it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -70,7 +70,7 @@ class PageTable:
 
 
 class Tables:
-    """The tree fills `arrays`, and the model reads `tensors`. On a CPU they are the same memory."""
+    """The core fills `arrays`, and the model reads `tensors`. On a CPU they are the same memory."""
 
     def __init__(
         self, layout: Layout, device: torch.device, *, blocks: int, batch: int, tokens: int, length: int
@@ -109,8 +109,11 @@ class Tables:
             groups = [PageTable(tensors, group, self.extent) for group in range(part.blocks)]
             self.by_layer[name] = {field.layer: groups[field.group] for field in part.fields}
 
-    def upload(self, batch: int, tokens: int, widths: Sequence[int]) -> None:
-        """Copy what a step changed to the device, without waiting for it."""
+    def upload(self, batch: int, tokens: int, changes: Callable[[int], NDArray[np.int64]]) -> None:
+        """Copy what a step changed to the device, without waiting for it.
+
+        `changes` gives, for the number of a component, the flat indices of its changed page-table entries.
+        """
         source, target = self._filled, self.tensors
         pairs = [
             (source.positions[:tokens], target.positions[:tokens]),
@@ -118,15 +121,21 @@ class Tables:
             (source.lengths[:batch], target.lengths[:batch]),
             (source.rows[:batch], target.rows[:batch]),
         ]
-        for name, width in zip(self._names, widths, strict=True):
-            if name in source.paged:
-                of, to = source.paged[name], target.paged[name]
-                pairs += [
-                    (of.pages[:, :batch, :width], to.pages[:, :batch, :width]),
-                    (of.slots[:, :tokens], to.slots[:, :tokens]),
-                    (of.starts[:batch], to.starts[:batch]),
-                ]
+        for number, name in enumerate(self._names):
+            if name not in source.paged:
+                continue
+            of, to = source.paged[name], target.paged[name]
+            pairs += [(of.slots[:, :tokens], to.slots[:, :tokens]), (of.starts[:batch], to.starts[:batch])]
+            if (indices := changes(number)).size:
+                entries = np.stack([indices, self.arrays.paged[name].pages.take(indices)])
+                places, blocks = _stage(torch.from_numpy(entries), to.pages).to(
+                    to.pages.device, non_blocking=True
+                )
+                to.pages.view(-1).scatter_(0, places, blocks.int())
         for values, place in pairs:
-            # torch keeps this pinned copy until it has been read, so the next step can fill the arrays.
-            staged = torch.empty(values.shape, dtype=values.dtype, pin_memory=place.is_cuda).copy_(values)
-            place.copy_(staged, non_blocking=True)
+            place.copy_(_stage(values, place), non_blocking=True)
+
+
+def _stage(values: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """torch keeps this page-locked copy until it has been read, so the next step can fill the arrays."""
+    return torch.empty(values.shape, dtype=values.dtype, pin_memory=target.is_cuda).copy_(values)

@@ -1,5 +1,6 @@
 """Leases and steps as an engine sees them, and what they say to bad input."""
 
+import random
 import runpy
 from array import array
 from pathlib import Path
@@ -19,9 +20,7 @@ from hicache import (
     ModelSpec,
     SlidingWindow,
 )
-from hicache.layout import Layout
 from hicache.orders import Completion
-from hicache.tree.tables import Tables
 from tests.rig.model import full, prompt, recurrent, spec_of, tiers, window
 
 TEXT = prompt(100)
@@ -207,6 +206,46 @@ def test_followers_let_the_first_request_compute_a_cold_prefix(make, spec):
         request.lease.close()
 
 
+def test_when_a_leader_stops_short_one_follower_computes_for_the_others(make):
+    model = make()
+    first, second, third = (model.open(TEXT + prompt(50, seed), follow=True) for seed in (1, 2, 3))
+    first.lease.close()
+    model.cache.poll()
+    assert (second.lease.ready, third.lease.ready) == (True, False)
+    model.finish(second)
+    model.cache.poll()
+    assert third.lease.hit.by_tier == tiers(device=96)
+    second.lease.close()
+    third.lease.close()
+
+
+def test_among_many_blocked_leases_one_that_fits_gets_its_turn(make):
+    model = make(device_size="256tok", max_running=64)
+    for text in (prompt(241), prompt(33, seed=1)):
+        model.serve(text)
+        model.cache.evict(["device"])
+    holder = model.open(prompt(256, seed=2))
+    model.finish(holder)
+    large = [model.cache.lease(prompt(241)) for _ in range(40)]
+    small = model.cache.lease(prompt(33, seed=1))
+    holder.lease.close()
+    holder = model.open(prompt(100, seed=3))
+    model.finish(holder)
+    for _ in range(4):
+        model.cache.flush()
+    assert small.hit.by_tier == tiers(host=32)
+    assert all(lease.blocked for lease in large)
+    model.cache.close()
+
+
+def test_peek_tells_how_much_of_a_prefix_leases_hold(make):
+    model = make()
+    model.serve(TEXT)
+    assert (model.cache.peek(TEXT), model.cache.peek(TEXT, held=True)) == (96, 0)
+    with model.cache.lease(TEXT[:50]):
+        assert [model.cache.peek(TEXT[:end], held=True) for end in (20, 100)] == [16, 48]
+
+
 def test_tables_keep_their_addresses_and_are_padded_with_the_null_block(make):
     cache = make().cache
     with cache.lease(TEXT) as long, cache.lease([1, 2]) as short:
@@ -220,15 +259,33 @@ def test_tables_keep_their_addresses_and_are_padded_with_the_null_block(make):
         assert table.slots[2:].tolist() == step.rows[1:].tolist() == [0, 0]
 
 
-def test_tables_on_another_device_get_all_that_a_step_changed():
+def test_another_device_gets_only_the_table_entries_that_changed(monkeypatch):
     spec = spec_of(kv=full(), state=recurrent(), local=window(20, layers=5))
-    tables = Tables(Layout(spec, 16), torch.device("cpu"), blocks=99, batch=4, tokens=9, length=99)
-    filled = []
-    tables.tensors.map(lambda tensor: filled.append(tensor.copy_(torch.arange(1, tensor.shape[-1] + 1))))
-    tables.tensors, copies = tables.tensors.map(torch.zeros_like), []
-    tables.upload(4, 9, [7, 0, 7])
-    tables.tensors.map(copies.append)
-    assert all(map(torch.equal, filled, copies))
+    index = Index(spec, Mailbox(), device_blocks=400, device="meta", max_running=4, max_step_tokens=400)
+    tables, uploaded, rng = index._stepper.tables, [], random.Random(0)
+    tables.tensors = tables._filled.map(torch.zeros_like)  # It stands in for a device that can be read.
+    scatter = torch.Tensor.scatter_
+    monkeypatch.setattr(
+        torch.Tensor, "scatter_", lambda to, *rest: (uploaded.append(len(rest[-1])), scatter(to, *rest))
+    )
+
+    def step(leases, counts):
+        uploaded.clear()
+        index.prepare(leases, counts, pad_to=4).commit([[7] * count for count in counts])
+        for name, paged in tables.tensors.paged.items():
+            assert torch.equal(paged.pages, tables._filled.paged[name].pages)
+        assert torch.equal(tables.tensors.lengths, tables._filled.lengths)
+        return uploaded[:]
+
+    leases = [index.lease([], salt=salt) for salt in "abc"]
+    assert step(leases, [300, 5, 5])[0] == 21 * tables.arrays.paged["kv"].pages.shape[0]
+    step(leases, [1, 1, 1])  # The window has moved.
+    assert step(leases, [1, 1, 1]) == []
+    assert step(leases, [1, 1, 10])[0] == tables.arrays.paged["kv"].pages.shape[0]
+    leases.append(leases[0].fork())
+    for _ in range(60):
+        batch = rng.sample(leases, rng.randint(1, 4)) if rng.random() < 0.3 else leases
+        step(batch, [rng.choice([1, 9]) for _ in batch])
 
 
 def test_an_order_is_complete_once_every_rank_has_reported_and_only_as_far_as_all_got():

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from hicache import CacheFullError, HiCache
+from hicache import CacheFullError, HiCache, Index, Mailbox
+from hicache.orders import Completion
 from tests.rig.model import FakeModel, assert_idle, full, prompt, recurrent, spec_of, tiers, window
 
 HYBRID = spec_of(kv=full(), local=window(20), state=recurrent())
@@ -307,3 +308,31 @@ def test_auto_does_not_wait_for_a_store_that_it_has_measured_to_be_slow(stored):
     model.serve(prompt(160, seed=2))
     hit = model.serve(prompt(161, seed=1))
     assert (hit.tokens, hit.miss_reason) == (0, "store_slow")
+
+
+@pytest.mark.parametrize("host_size", [0, "1MiB"])
+def test_auto_recovers_after_a_slow_moment(stored, host_size):
+    texts = [prompt(161, seed) for seed in range(12)]
+    model = stored(texts=texts, prefetch_policy="auto", host_size=host_size)
+    with model.cache.lease(texts[0]):
+        until_reading(model)
+        model.sim.paused, model.sim.step_s = set(), 100.0
+        model.cache.flush(10_000)
+    model.sim.step_s = 1e-5
+    model.serve(prompt(160, seed=99))
+    hits = [(model.serve(text).tokens, model.cache.flush())[0] for text in texts[1:]]
+    assert hits == [0 if host_size else 160] + [160] * 10
+
+
+def test_auto_tries_a_store_that_stays_slow_ever_less_often():
+    mailbox, now_s, tried = Mailbox(has_store=True), 0.0, []
+    index = Index(spec_of(), mailbox, device_blocks=100, write_policy="write_back", clock=lambda: now_s)
+    with index.lease([]) as lease:
+        index.prepare([lease], [64]).commit([[]])
+    for seed in range(40):
+        with index.lease(prompt(17, seed)) as lease:
+            while not lease.ready:
+                mailbox.report(Completion(order.id, 1, busy_s=9) for order in mailbox.take())
+                index.poll()
+            tried += [seed] * (lease.hit.tokens > 0)
+    assert tried == [0, 1, 3, 7, 15, 31]

@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from hicache import CacheFullError, FullAttention, Index, Mailbox, RecurrentState, Worker
 from hicache.orders import Write
-from hicache.tree.hashes import marks
+from hicache.tree.marks import page_marks
 from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle, full, recurrent, spec_of, window
 from tests.rig.store import FaultyStore
@@ -26,7 +26,7 @@ LONGEST = 120
 
 def prefix_hashes(tokens, salt, page_size):
     """docs/format.md's chain, written out again."""
-    previous, mark, hashes = bytes(32), marks(salt, None, None, 1, page_size).get(0, b""), []
+    previous, mark, hashes = bytes(32), page_marks(salt, None, None, 1, page_size).get(0, b""), []
     for end in range(page_size, len(tokens) + 1, page_size):
         page = np.array(tokens[end - page_size : end], "<i4").tobytes()
         previous, mark = sha256(previous + bytes([len(mark)]) + mark + page).digest(), b""

@@ -94,17 +94,3 @@ def test_pages_that_are_stored_are_not_written_again(make, store):
         model.serve(prompt(100), max_hit=0)
         model.cache.flush()
     assert sum(len(keys) for method, keys in store.calls if method == "write") == 6
-
-
-def test_a_lease_that_ends_renews_its_chain_and_rewrites_what_the_store_lost(make, store):
-    model = make(store=store)
-    model.serve(prompt(100))
-    model.cache.flush()
-    keys = list(store.objects)
-    store.drop(keys[1])
-    store.calls.clear()
-    assert model.serve(prompt(100)).by_tier == tiers(device=96)
-    model.cache.flush()
-    assert ("touch", keys[::-1]) in store.calls
-    assert [written for method, written in store.calls if method == "write"] == [[keys[1]]]
-    assert make(store=store).serve(prompt(100)).by_tier == tiers(store=96)

@@ -4,11 +4,12 @@ Each forward first checks all that a real model would read, so a wrong, stale or
 """
 
 import zlib
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from hicache import FullAttention, ModelSpec, RecurrentState, SlidingWindow
+from hicache import FullAttention, LoadError, ModelSpec, RecurrentState, SlidingWindow
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -70,6 +71,22 @@ class Request:
         return child
 
 
+class Result:
+    """Of one request's forward. Wrong input is excused only while the cache can still disown the result."""
+
+    def __init__(self, stands):
+        self.stands, self.fault = stands, None
+
+    def check(self, right, fault):
+        self.fault = self.fault or (None if right else fault)
+        assert not (self.stands and self.fault), self.fault
+        return not self.fault
+
+    def stand(self):
+        self.stands = True
+        self.check(True, None)
+
+
 class FakeModel:
     """`queue` takes each layer's work. Give it a simulated model stream's `call` to act as a GPU does."""
 
@@ -78,6 +95,7 @@ class FakeModel:
         self.identity = spec.identity
         self._queue = queue
         self._waits = waits
+        self.loads_may_fail = False
         self._layers = {}
         for name, component in spec.components.items():
             for layer, tensors in (buffers or cache.buffers)(name).items():
@@ -94,7 +112,22 @@ class FakeModel:
         step = self.cache.prepare([request.lease for request in requests], counts, **options)
         self.forward(step, requests, starts, counts)
         kept = zip(requests, starts, accepted or counts, strict=True)
-        step.commit([request.tokens[start : start + count] for request, start, count in kept])
+        with self.committing(requests):
+            step.commit([request.tokens[start : start + count] for request, start, count in kept])
+
+    @contextmanager
+    def committing(self, requests):
+        """The results of the last forward stand, but for those that a `LoadError` disowns."""
+        try:
+            yield
+        except LoadError as error:
+            assert error.leases
+            for request in requests:
+                if request.lease not in error.leases:
+                    request.result.stand()
+            raise
+        for request in requests:
+            request.result.stand()
 
     def forward(self, step, requests, starts, counts):
         ends = [start + count for start, count in zip(starts, counts, strict=True)]
@@ -102,6 +135,8 @@ class FakeModel:
         assert step.lengths.tolist()[: len(ends)] == ends
         assert step.positions.tolist()[: sum(counts)] == [p for s in map(range, starts, ends) for p in s]
         digests = [_digests(r.tokens[:end], r.scope) for r, end in zip(requests, ends, strict=True)]
+        for request in requests:
+            request.result = Result(stands=not (self._waits and self.loads_may_fail))
         for layer, tensors in sorted(self._layers.items()):
             if self._waits:
                 step.wait_layer(layer)
@@ -109,7 +144,7 @@ class FakeModel:
                 for i, start in enumerate(starts):
                     if isinstance(component, RecurrentState):
                         values = _bytes_of(digests[i][[start - 1, -1]], place, view.shape[-1])
-                        self._queue(_fold(name, view[rows[i]], values, start))
+                        self._queue(_fold(name, view[rows[i]], values, start, requests[i].result))
                         continue
                     values = _bytes_of(digests[i], place, view.shape[-1])
                     table, size = step.tables(name)[layer], view.shape[1]
@@ -121,7 +156,7 @@ class FakeModel:
                     assert (
                         table.slots[offsets[i] : offsets[i + 1]].tolist() == slots[start - first :].tolist()
                     )
-                    self._queue(_attend(name, view, slots, values[first:], start - first))
+                    self._queue(_attend(name, view, slots, values[first:], start - first, requests[i].result))
 
     def finish(self, request, reply=(), chunk=1 << 30):
         """Compute the rest of the prompt, then the reply token by token."""
@@ -140,19 +175,20 @@ class FakeModel:
             return request.lease.hit
 
 
-def _fold(name, row, values, start):
+def _fold(name, row, values, start, result):
     def work():
-        assert (row == (values[0] if start else 0)).all(), f"wrong state in {name} at {start}"
-        row[:] = values[-1]
+        right = result.check((row == (values[0] if start else 0)).all(), f"wrong state in {name} at {start}")
+        row[:] = values[-1] if right else ~values[-1]
 
     return work
 
 
-def _attend(name, view, slots, values, old):
+def _attend(name, view, slots, values, old, result):
     def work():
         blocks, offsets = divmod(slots, view.shape[1])
-        assert (view[blocks[:old], offsets[:old]] == values[:old]).all(), f"wrong bytes in {name}"
-        view[blocks[old:], offsets[old:]] = values[old:]
+        read = view[blocks[:old], offsets[:old]]
+        right = result.check((read == values[:old]).all(), f"wrong bytes in {name}")
+        view[blocks[old:], offsets[old:]] = values[old:] if right else ~values[old:]
 
     return work
 

@@ -33,7 +33,7 @@ def close(cache, close=HiCache.close):
 
 if __name__ == "__main__":
     # Small enough to be full early in a test, so that whatever grows after that is a leak.
-    hints._MOST_SESSIONS = usage.MAX_SESSIONS = 256
+    hints.MOST_SESSIONS = usage.MAX_SESSIONS = 256
     HiCache.close = close
     signal.signal(signal.SIGUSR1, log_heap)
     main()

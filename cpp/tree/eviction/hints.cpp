@@ -1,9 +1,11 @@
 #include "tree/eviction/hints.hpp"
 
+#include <cmath>
+
 namespace hicache {
 namespace {
 
-constexpr size_t kMostBranches = 16;  // an agent's sub-tasks take turns in one session
+constexpr size_t kMostBranches = 16;  // An agent's sub-tasks take turns in one session.
 
 bool leads_to(const Node* node, const Node* last) {
   while (last->end > node->end) last = last->parent;
@@ -12,35 +14,20 @@ bool leads_to(const Node* node, const Node* last) {
 
 }  // namespace
 
-void Hints::count(Node* last, Rank rank, int change) {
-  for (Node* node = last; node->parent; node = node->parent) {
-    (rank == kPin ? node->pinned_by : node->sessions) += change;
-    for (State& state : node->states) {
-      for (Slot& slot : state.in) tree_.rerank(slot);
-    }
+HintId Hints::use_session(const std::string& name) {
+  if (auto found = by_name_.find(name); found != by_name_.end()) {
+    sessions_.splice(sessions_.end(), sessions_, found->second);
+  } else {
+    if (sessions_.size() == limits_.sessions) forget(sessions_.begin(), false);
+    sessions_.push_back({name, ++last_id_, 0});
+    by_name_.emplace(sessions_.back().name, std::prev(sessions_.end()));
+    hints_.try_emplace(last_id_);
   }
+  sessions_.back().used_s = tree_.now_s;
+  return sessions_.back().id;
 }
 
-void Hints::place(HintId id, Node* last, Rank rank) {
-  count(last, rank, +1);
-  last->hints.push_back(&hints_[id].emplace_back(Hint{last, rank}));
-}
-
-// If `retired` names a session, what only it used along this path becomes spare.
-void Hints::lift(Hint& hint, HintId retired) {
-  if (!hint.node) return;
-  count(hint.node, hint.rank, -1);
-  std::erase(hint.node->hints, &hint);
-  Node* top = nullptr;
-  for (Node* node = hint.node; retired && node->only_session == retired && !node->sessions;
-       node = node->parent) {
-    top = node;
-  }
-  if (top) tree_.retire(top);
-  if (hint.rank == kPin) tree_.release(hint.node);
-}
-
-void Hints::follow(HintId id, Node* last) {
+void Hints::extend_session(HintId id, Node* last) {
   if (!hints_.contains(id)) return;
   place(id, last, kSession);
   std::list<Hint>& branches = hints_[id];
@@ -49,23 +36,83 @@ void Hints::follow(HintId id, Node* last) {
     if (outgrown) lift(hint, 0);
     return outgrown;
   });
-  if (branches.size() > kMostBranches) lift(branches.front(), id), branches.pop_front();
+  if (branches.size() > kMostBranches) {
+    lift(branches.front(), id);
+    branches.pop_front();
+  }
 }
 
-// Unlike a session, a pin holds its node, so that it also covers pages that are computed later.
-void Hints::pin(HintId id, Node* last) {
-  place(id, tree_.hold(last), kPin);
+bool Hints::close_session(const std::string& name) {
+  auto found = by_name_.find(name);
+  if (found == by_name_.end()) return false;
+  forget(found->second, true);
+  return true;
+}
+
+// Unlike a session, a pin retains its node, so that it also covers pages that are computed later.
+void Hints::pin(const Tokens& prompt, const Marks& marks, double ttl_s) {
+  if (pins_.size() == limits_.pins) {
+    throw InputError("all " + std::to_string(limits_.pins) + " pins are in use; the first ends in " +
+                     std::to_string(std::lround(pins_.begin()->first - tree_.now_s)) + " s");
+  }
+  Node* last = tree_.retain(tree_.insert(tree_.root(), prompt, marks));
+  pins_.emplace(tree_.now_s + ttl_s, ++last_id_);
+  place(last_id_, last, kPin);
   last->keep = Keep::kLandmark;
   for (int c = 0; c < tree_.count(); c++) {
     for (Tier tier : kMemories) {
-      tree_.each(tree_.needed(last, c), tier, [&](Slot& slot) { tree_.renew(slot, false); });
+      tree_.each(tree_.needed(last, c), tier, [&](Entry& entry) { tree_.renew(entry, false); });
     }
   }
 }
 
-void Hints::drop(HintId id, bool done) {
-  for (Hint& hint : hints_.at(id)) lift(hint, done ? id : 0);
+void Hints::expire() {
+  while (!pins_.empty() && pins_.begin()->first <= tree_.now_s) {
+    drop(pins_.begin()->second, false);
+    pins_.erase(pins_.begin());
+  }
+  while (!sessions_.empty() && sessions_.front().used_s + limits_.idle_s <= tree_.now_s) {
+    forget(sessions_.begin(), false);
+  }
+}
+
+void Hints::count(Node* last, Score score, int change) {
+  for (Node* node = last; node->parent; node = node->parent) {
+    (score == kPin ? node->pinned_by : node->sessions) += change;
+    for (State& state : node->states) {
+      for (Entry& entry : state.in) tree_.rescore(entry);
+    }
+  }
+}
+
+void Hints::place(HintId id, Node* last, Score score) {
+  count(last, score, +1);
+  last->attach(hints_[id].emplace_back(Hint{.score = score}));
+}
+
+// If `retired` names a session, what only it used along this path becomes spare.
+void Hints::lift(Hint& hint, HintId retired) {
+  if (!hint.node) return;
+  count(hint.node, hint.score, -1);
+  hint.node->detach(hint);
+  Node* top = nullptr;
+  for (Node* node = hint.node; retired && node->only_session == retired && !node->sessions;
+       node = node->parent) {
+    top = node;
+  }
+  if (top) tree_.retire(top);
+  if (hint.score == kPin) tree_.release(hint.node);
+}
+
+void Hints::drop(HintId id, bool retire) {
+  for (Hint& hint : hints_.at(id)) lift(hint, retire ? id : 0);
   hints_.erase(id);
+}
+
+void Hints::forget(Sessions::iterator session, bool retire) {
+  drop(session->id, retire);
+  by_name_.erase(session->name);
+  sessions_.erase(session);
 }
 
 }  // namespace hicache

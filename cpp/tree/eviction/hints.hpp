@@ -1,6 +1,6 @@
-// What callers say about the future: a session is open or closed, or a prefix is pinned.
+// What callers say about the future: a session is open or closed, or a prefix is pinned for a time.
 //
-// A hint raises the rank of a path, and the tree evicts lower ranks first. It holds no blocks, so it can
+// A hint raises the score of a path, and the tree evicts lower scores first. It holds no blocks, so it can
 // never refuse a step.
 #pragma once
 
@@ -10,26 +10,53 @@
 
 namespace hicache {
 
+struct HintLimits {
+  size_t sessions;  // Beyond this, the longest idle one is forgotten.
+  double idle_s;    // So is one that has been idle for this long.
+  size_t pins;
+};
+
 class Hints {
  public:
-  explicit Hints(Tree& tree) : tree_(tree) {}
+  Hints(Tree& tree, HintLimits limits) : tree_(tree), limits_(limits) {}
 
-  void open_session(HintId id) { hints_[id]; }
+  size_t sessions() const { return sessions_.size(); }
+  size_t pins() const { return pins_.size(); }
+
+  // Opens a session, or notes that it is still in use.
+  HintId use_session(const std::string& name);
   // Extends a session, if it is still open, to where a request of it has ended.
-  void follow(HintId id, Node* last);
-  void pin(HintId id, Node* last);
-  // With `done`, what only this session used goes first from now on.
-  void drop(HintId id, bool done);
+  void extend_session(HintId id, Node* last);
+  // What only this session used goes first from now on. Returns whether it was open.
+  bool close_session(const std::string& name);
+  void pin(const Tokens& prompt, const Marks& marks, double ttl_s);
+  // Drops the pins and sessions whose time is up.
+  void expire();
 
  private:
   friend class Audit;
 
-  void place(HintId id, Node* last, Rank rank);
+  struct Session {
+    std::string name;
+    HintId id;
+    double used_s;
+  };
+  using Sessions = std::list<Session>;
+
+  void place(HintId id, Node* last, Score score);
   void lift(Hint& hint, HintId retired);
-  void count(Node* last, Rank rank, int change);
+  void count(Node* last, Score score, int change);
+  void drop(HintId id, bool retire);
+  void forget(Sessions::iterator session, bool retire);
 
   Tree& tree_;
-  std::unordered_map<HintId, std::list<Hint>> hints_;  // a session has one for each branch, the oldest first
+  const HintLimits limits_;
+  HintId last_id_ = 0;
+  // A session has a hint for each of its branches, the oldest first.
+  std::unordered_map<HintId, std::list<Hint>> hints_;
+  Sessions sessions_;  // The longest idle comes first.
+  std::unordered_map<std::string_view, Sessions::iterator> by_name_;
+  std::multimap<double, HintId> pins_;  // By the time at which they end.
 };
 
 }  // namespace hicache

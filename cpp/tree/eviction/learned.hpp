@@ -1,12 +1,13 @@
 // Evicts the tail that promises the fewest hits for the bytes and time that it is held.
 //
-// Trails classes each request and gives its nodes their runs, and ReuseModel says what a run of some kind and
-// age promises. A queue compares a few tails drawn at random, the runners-up of its last choice, and those
-// newly exposed, which comes close to comparing all of them. The draws are seeded, so ranks choose alike.
+// History classes each request and gives its nodes their runs, and ReuseModel says what a run of some kind
+// and age promises. A queue compares a few tails drawn at random, the runners-up of its last choice, and
+// those newly exposed, which comes close to comparing all of them. The draws are seeded, so ranks choose
+// alike.
 #pragma once
 
+#include "tree/eviction/history.hpp"
 #include "tree/eviction/policy.hpp"
-#include "tree/eviction/trails.hpp"
 
 namespace hicache {
 
@@ -16,17 +17,17 @@ class Learned final : public Policy {
 
   std::unique_ptr<Queue> make_queue() override;
   void observe(const Visit& visit) override;
-  float worth(const Slot& slot);
-  bool is_tail(const Slot& slot) const;
+  float worth(const Entry& entry);
+  bool is_tail(const Entry& entry) const;
 
  private:
-  float density(const Slot& slot) const;
+  float density(const Entry& entry) const;
 
   Tree& tree_;
   const bool hybrid_;
   const int64_t page_blocks_;  // of full attention
   ReuseModel model_;
-  Trails trails_;
+  History history_;
   std::vector<uint32_t> prints_;
 };
 

@@ -1,5 +1,5 @@
-// Least recently used: one list, oldest first. A node is always listed after its children, so the oldest slot
-// is a tail, and no call depends on how many there are.
+// Least recently used: one list, oldest first. A node is always listed after its children, so the oldest
+// entry is a tail, and no call depends on how many there are.
 #pragma once
 
 #include "tree/eviction/policy.hpp"
@@ -13,23 +13,23 @@ class Lru final : public Queue {
 
   bool empty() const { return ends_.newer == &ends_; }
 
-  void add(Slot& slot) override { add_head(slot, *ends_.older); }
+  void add(Entry& entry) override { add_head(entry, *ends_.older); }
 
-  void add_head(Slot& head, Slot& tail) override {
+  void add_head(Entry& head, Entry& tail) override {
     head.older = &tail, head.newer = tail.newer;
     tail.newer = tail.newer->older = &head;
   }
 
-  void remove(Slot& slot) override { slot.older->newer = slot.newer, slot.newer->older = slot.older; }
+  void remove(Entry& entry) override { entry.older->newer = entry.newer, entry.newer->older = entry.older; }
 
-  Slot* victim() override {
-    Slot* slot = ends_.newer;
-    while (slot != &ends_ && !slot->evictable()) slot = slot->newer;  // passes only transfers in flight
-    return slot == &ends_ ? nullptr : slot;
+  Entry* victim() override {
+    Entry* entry = ends_.newer;
+    while (entry != &ends_ && !entry->evictable()) entry = entry->newer;  // passes only transfers in flight
+    return entry == &ends_ ? nullptr : entry;
   }
 
  private:
-  Slot ends_;
+  Entry ends_;
 };
 
 }  // namespace hicache

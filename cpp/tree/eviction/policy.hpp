@@ -9,20 +9,20 @@ namespace hicache {
 
 class Tree;
 
-// Orders slots of one tier for eviction. The tree lists each slot that has blocks and no pins, and lists a
-// path again, from its tail to its head, whenever a lease ends. Any choice of victim is safe; tails make the
-// best ones, since a page is useless without those before it.
+// Orders entries of one tier for eviction. The tree lists each entry that has blocks and no holds, and lists
+// a path again, from its tail to its head, whenever a lease ends. Any choice of victim is safe; tails make
+// the best ones, since a page is useless without those before it.
 class Queue {
  public:
   virtual ~Queue() = default;
-  virtual void add(Slot& slot) = 0;
-  virtual void remove(Slot& slot) = 0;
+  virtual void add(Entry& entry) = 0;
+  virtual void remove(Entry& entry) = 0;
   // `head` was cut from the front of `tail`, which is listed. List it as well.
-  virtual void add_head(Slot& head, Slot& tail) = 0;
-  // A listed slot has lost one that followed it, so it may be a tail now.
-  virtual void expose(Slot&) {}
-  // A listed slot that is evictable(), or null only if there is none. It stays listed.
-  virtual Slot* victim() = 0;
+  virtual void add_head(Entry& head, Entry& tail) = 0;
+  // A listed entry has lost one that followed it, so it may be a tail now.
+  virtual void expose(Entry&) {}
+  // A listed entry that is evictable(), or null only if there is none. It stays listed.
+  virtual Entry* victim() = 0;
 };
 
 // A request that has ended, with `last` its last full page.

@@ -1,5 +1,5 @@
 // Lowest priority first, and least recently used among equals. A node has the highest priority of the
-// requests that used it, so a head never ranks below its tail.
+// requests that used it, so a head never scores below its tail.
 #pragma once
 
 #include "tree/eviction/lru.hpp"
@@ -8,25 +8,25 @@ namespace hicache {
 
 class ByPriority final : public Queue {
  public:
-  void add(Slot& slot) override {
-    slot.stamp = slot.node->priority;
-    levels_[slot.stamp].add(slot);
+  void add(Entry& entry) override {
+    entry.stamp = entry.node->priority;
+    levels_[entry.stamp].add(entry);
   }
 
-  void add_head(Slot& head, Slot& tail) override {
+  void add_head(Entry& head, Entry& tail) override {
     head.stamp = tail.stamp;
     levels_[tail.stamp].add_head(head, tail);
   }
 
-  void remove(Slot& slot) override {
-    auto level = levels_.find(slot.stamp);
-    level->second.remove(slot);
+  void remove(Entry& entry) override {
+    auto level = levels_.find(entry.stamp);
+    level->second.remove(entry);
     if (level->second.empty()) levels_.erase(level);
   }
 
-  Slot* victim() override {
+  Entry* victim() override {
     for (auto& [priority, level] : levels_) {
-      if (Slot* slot = level.victim()) return slot;
+      if (Entry* entry = level.victim()) return entry;
     }
     return nullptr;
   }

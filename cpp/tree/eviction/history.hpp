@@ -21,34 +21,37 @@ struct Run {
   double since_s = 0;
   double counted_age_s = 0;
   double weight = 0;  // of a page, so that long requests do not drown short ones
-  int turn = 0;
+  int64_t turn = 0;
   int pages = 0;  // that are still waiting
 };
 
-class Trails {
+class History {
  public:
-  Trails(ReuseModel& model, int64_t most_pages) : model_(model), most_pages_(most_pages) {}
+  History(ReuseModel& model, int64_t most_pages) : model_(model), most_pages_(most_pages) {}
 
   // Returns the request's runs, each with the page at which it ends.
   using Runs = std::vector<std::pair<int, std::shared_ptr<Run>>>;
   const Runs& follow(std::span<const uint32_t> prints, double arrived_s, double now_s, int64_t output_tokens);
 
  private:
-  struct Trail {
+  // A node of this tree.
+  struct Stretch {
     std::vector<uint32_t> prints;
     std::shared_ptr<Run> run;
-    std::list<Trail>::iterator place;
-    Trail* next = nullptr;  // where the last request went on
-    uint64_t id = 0;        // only its low half counts, which may come round again
-    Trail* parent = nullptr;
-    int uses = 0, ways_on = 0;
+    std::list<Stretch>::iterator place;
+    Stretch* next = nullptr;  // where the last request went on
+    uint64_t id = 0;          // only its low half counts, which may come round again
+    Stretch* parent = nullptr;
+    int64_t uses = 0, ways_on = 0;
   };
 
-  static uint64_t key(const Trail* parent, uint32_t print) { return (parent ? parent->id << 32 : 0) | print; }
-  Trail* add(Trail* parent, std::vector<uint32_t> prints);
-  Trail* split(Trail* tail, size_t pages);
+  static uint64_t key(const Stretch* parent, uint32_t print) {
+    return (parent ? parent->id << 32 : 0) | print;
+  }
+  Stretch* add(Stretch* parent, std::vector<uint32_t> prints);
+  Stretch* split(Stretch* tail, size_t pages);
   size_t match(std::span<const uint32_t> prints);
-  void orphan(Trail* trail, double now_s);
+  void orphan(Stretch* stretch, double now_s);
   void count_wait(Run& run, double now_s);
   void tidy(size_t visits, double now_s);
 
@@ -56,10 +59,10 @@ class Trails {
   const int64_t most_pages_;
   int64_t pages_ = 0;
   uint64_t last_id_ = 0;
-  std::list<Trail> trails_;  // least recently followed first, and children before their parents
-  std::unordered_map<uint64_t, Trail*> by_key_;
+  std::list<Stretch> stretches_;  // least recently followed first, and children before their parents
+  std::unordered_map<uint64_t, Stretch*> by_key_;
   std::deque<std::shared_ptr<Run>> waiting_;
-  std::vector<Trail*> path_;
+  std::vector<Stretch*> path_;
   Runs runs_;
 };
 

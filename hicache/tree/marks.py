@@ -1,15 +1,12 @@
-"""Prefix hashes: a SHA-256 chain over pages, the same in every process. docs/format.md defines them."""
+"""Marks: what a page's bytes depend on besides its tokens. They enter the prefix hashes of docs/format.md."""
 
 from collections.abc import Mapping
 from hashlib import sha256
 
 from hicache.errors import InputError
-from hicache.orders import HASH_BYTES
-
-_TOKEN_BYTES = 4
 
 
-def marks(
+def page_marks(
     salt: str | None, adapter: str | None, media: Mapping[int, str] | None, length: int, page_size: int
 ) -> dict[int, bytes]:
     """By page, a digest of what its bytes depend on besides tokens. Most pages have none."""
@@ -24,17 +21,6 @@ def marks(
         page = position // page_size
         fields[page] = fields.get(page, b"") + _field(f"media at {position}", digest)
     return {page: sha256(joined).digest() for page, joined in fields.items()}
-
-
-def chain(page_size: int, previous: bytes, mark: bytes, tokens: bytes) -> bytes:
-    """Hash whole pages of 32-bit tokens, of which the first has `mark`. `previous` is empty at the start."""
-    size = page_size * _TOKEN_BYTES
-    previous = sha256((previous or bytes(HASH_BYTES)) + bytes([len(mark)]) + mark + tokens[:size]).digest()
-    hashes = [previous]
-    for start in range(size, len(tokens), size):
-        previous = sha256(previous + b"\0" + tokens[start : start + size]).digest()
-        hashes.append(previous)
-    return b"".join(hashes)
 
 
 def _field(name: str, text: object) -> bytes:

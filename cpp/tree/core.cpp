@@ -1,0 +1,261 @@
+#include "tree/core.hpp"
+
+#include "tree/audit.hpp"
+
+namespace hicache {
+namespace {
+
+WritePolicy parse_write_policy(const std::string& name) {
+  if (name == "write_through") return WritePolicy::kThrough;
+  if (name == "write_through_selective") return WritePolicy::kSelective;
+  if (name == "write_back") return WritePolicy::kBack;
+  throw InputError("write_policy is '" + name +
+                   "'; use one of write_through, write_through_selective, write_back");
+}
+
+}  // namespace
+
+Core::Core(const Settings& settings, Arrays arrays)
+    : tree_(settings.components, settings.page_size, settings.device_blocks, settings.host_blocks,
+            settings.eviction_policy),
+      mover_(tree_, parse_write_policy(settings.write_policy), settings.has_store, settings.order_blocks,
+             settings.identity),
+      renewals_(tree_, mover_),
+      hints_(tree_, {settings.most_sessions, settings.session_idle_s, settings.most_pins}),
+      leases_(tree_, mover_, hints_, renewals_, arrays.max_batch, settings.interval_pages),
+      admission_(tree_, mover_, leases_, settings.prefetch_policy, settings.layerwise, settings.clock_stops),
+      tables_(tree_, std::move(arrays), settings.lists_table_changes),
+      steps_(tree_, mover_, leases_, admission_, tables_, settings.max_length) {
+  if (settings.makes_events) {
+    const auto& components = tree_.components;
+    tree_.watched = std::ranges::find(components, Component::kFull, &Component::kind) - components.begin();
+  }
+}
+
+void Core::set_time(double now_s) {
+  tree_.now_s = now_s;
+  hints_.expire();
+}
+
+int64_t Core::peek(const Tokens& prompt, const Marks& marks, bool only_held) {
+  auto [node, pages] = tree_.descend(tree_.root(), prompt, marks);
+  prompt.check(size_t(pages) * tree_.page_tokens);
+  pages = only_held ? std::min(pages, tree_.held_pages(node)) : tree_.match(node, pages).pages;
+  return int64_t{pages} * tree_.page_tokens;
+}
+
+void Core::prefetch(const Tokens& prompt, Marks marks, int limit_pages, double now_s) {
+  set_time(now_s);
+  const auto lease = std::make_shared<Lease>();
+  leases_.open(lease, prompt, std::move(marks), limit_pages, std::nullopt);
+  admission_.prefetch(*lease);
+}
+
+void Core::save(const Tokens& prompt, Marks marks, int limit_pages, double now_s) {
+  set_time(now_s);
+  const auto lease = std::make_shared<Lease>();
+  leases_.open(lease, prompt, std::move(marks), limit_pages, std::nullopt);
+  mover_.persist(tree_.at(lease->goal, leases_.resident(*lease)));
+  leases_.close(*lease);
+}
+
+void Core::pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s) {
+  set_time(now_s);
+  hints_.pin(prompt, marks, ttl_s);
+}
+
+void Core::open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int limit_pages, bool follow,
+                const std::optional<std::string>& session, int priority, std::optional<int64_t> output_tokens,
+                double now_s) {
+  set_time(now_s);
+  const Request request{session ? hints_.use_session(*session) : 0, priority, output_tokens};
+  leases_.open(lease, prompt, std::move(marks), limit_pages, request);
+  admission_.admit(*lease, follow);
+}
+
+Room Core::fork(Lease& parent, const LeaseRef& child) {
+  require_between_steps(parent, "fork");
+  require_running(parent);
+  if (parent.spoiled) {
+    throw InputError("this lease's recurrent state ran ahead of its tokens; suspend and resume it");
+  }
+  return admission_.fork(parent, child);
+}
+
+void Core::hurry(Lease& lease, double now_s) {
+  require_open(lease);
+  if (lease.has_failed()) throw LoadError();
+  if (lease.stage == Stage::kSuspended) throw InputError("this lease is suspended; call resume() first");
+  tree_.now_s = now_s;
+  admission_.hurry(lease);
+}
+
+void Core::suspend(Lease& lease) {
+  require_between_steps(lease, "suspend");
+  admission_.suspend(lease);
+}
+
+void Core::resume(Lease& lease, double now_s) {
+  require_open(lease);
+  if (lease.stage != Stage::kSuspended && !lease.has_failed()) return;
+  require_between_steps(lease, "resume");
+  tree_.now_s = now_s;
+  admission_.admit(lease, false);
+}
+
+void Core::close(Lease& lease, double now_s) {
+  if (!lease.is_open()) return;
+  tree_.now_s = now_s;
+  steps_.close(lease);
+}
+
+int64_t Core::length(const Lease& lease) {
+  require_open(lease);
+  return leases_.length(lease);
+}
+
+std::optional<int64_t> Core::next_boundary(const Lease& lease) {
+  require_open(lease);
+  return leases_.next_boundary(lease);
+}
+
+Blocks Core::blocks(const Lease& lease, int component) {
+  require_running(lease);
+  if (tree_.components.at(component).paged()) return lease.parts[component].table;
+  const State& state = lease.tip->states[component];
+  return lease.open_page.empty() && !state.loading ? state.in[kDevice].blocks : Blocks();
+}
+
+void Core::keep_from(Lease& lease, int page) {
+  require_running(lease);
+  lease.kept_from = std::max(lease.kept_from, page);
+}
+
+Room Core::prepare(int64_t step, const std::vector<Lease*>& leases, const std::vector<int64_t>& counts,
+                   const std::vector<Lease*>& tentative, int64_t pad_to) {
+  for (const auto* list : {&leases, &tentative}) {
+    for (const Lease* lease : *list) {
+      if (!lease->has_failed()) require_running(*lease);
+    }
+  }
+  open_step_ = 0;
+  steps_.abandon(true);
+  const std::set<const Lease*> is_tentative(tentative.begin(), tentative.end());
+  std::vector<Steps::Member> members;
+  members.reserve(leases.size());
+  for (size_t i = 0; i < leases.size(); i++) {
+    if (leases[i]->has_failed()) throw LoadError();
+    members.push_back({leases[i], counts.at(i), is_tentative.contains(leases[i])});
+  }
+  const Room room = steps_.prepare(std::move(members), pad_to);
+  if (room == Room::kNow) open_step_ = step;
+  return room;
+}
+
+void Core::cancel_step(int64_t step) {
+  if (step != open_step_) return;
+  open_step_ = 0;
+  steps_.abandon(false);
+}
+
+bool Core::step_awaits_loads(int64_t step) {
+  require_open_step(step);
+  return steps_.awaits_loads();
+}
+
+void Core::check_loads(int64_t step) {
+  require_open_step(step);
+  if (steps_.has_failed()) throw LoadError();
+}
+
+void Core::commit(int64_t step, const std::vector<Tokens>& tokens) {
+  require_open_step(step);
+  const bool whole = steps_.commit(tokens);
+  open_step_ = 0;
+  if (!whole) throw LoadError();
+}
+
+void Core::poll(const std::vector<Completion>& completions, double now_s, bool hand_out_room) {
+  set_time(now_s);
+  admission_.poll(completions, hand_out_room);
+  renewals_.run_if_due();
+}
+
+void Core::forget_all() {
+  mover_.cancel_store_orders();
+  tree_.clear();
+  renewals_.run();  // Void pages are not renewed, so this only lets go of them.
+}
+
+void Core::clear() {
+  forget_all();
+  if (mover_.has_store) mover_.clear_store();
+  admission_.after_clear();
+}
+
+void Core::set_identity(const std::string& identity) {
+  if (identity == *mover_.identity) return;
+  forget_all();
+  mover_.identity = std::make_shared<const std::string>(identity);
+  admission_.after_clear();
+}
+
+void Core::close_all(double now_s) {
+  closed_ = true;
+  tree_.now_s = now_s;
+  for (LeaseId id : leases_.ids()) {
+    Lease* lease = leases_.find(id);
+    if (lease && lease->is_open()) steps_.close(*lease);
+  }
+}
+
+Counts Core::counts() {
+  return {admission_.totals,          tree_.nodes(), leases_.size(),
+          hints_.sessions(),          hints_.pins(), mover_.writing_blocks,
+          mover_.skipped_write_blocks};
+}
+
+TierCounts Core::tier_counts(Tier tier) {
+  const Pool& pool = tree_.pool(tier);
+  return {.capacity = pool.capacity(),
+          .free = pool.free(),
+          .cached = pool.in_entries[Entry::kIdle],
+          .in_flight = pool.room_later() - pool.room(),
+          .held = pool.capacity() - pool.room_later(),
+          .evicted = pool.evicted};
+}
+
+void Core::audit() { Audit(tree_, mover_, renewals_, hints_, leases_, admission_); }
+
+void Core::require_open(const Lease& lease) const {
+  if (lease.is_open()) return;
+  throw ClosedError(closed_ ? "this cache is closed; make a new one"
+                            : "this lease is closed; take a new one");
+}
+
+void Core::require_running(const Lease& lease) const {
+  require_open(lease);
+  if (leases_.find(lease.id) != &lease) {
+    throw InputError("that is not a lease of this cache; take one with lease()");
+  }
+  if (lease.has_failed()) throw LoadError();
+  if (lease.stage != Stage::kRunning) {
+    throw InputError(std::string("a lease is ") + (lease.is_pending() ? "waiting" : "suspended") +
+                     ", not ready; resume() it if need be, and wait()");
+  }
+}
+
+void Core::require_between_steps(const Lease& lease, const std::string& action) const {
+  require_open(lease);
+  if (lease.in_step) {
+    throw InputError("cannot " + action + " a lease in the middle of a step; commit the step first");
+  }
+}
+
+void Core::require_open_step(int64_t step) const {
+  if (step != open_step_) {
+    throw ClosedError("this step was committed, or a later one prepared; prepare it again");
+  }
+}
+
+}  // namespace hicache

@@ -1,0 +1,122 @@
+// The deciding half of the cache: which prefixes are known, who holds them, and what moves. It touches no
+// bytes, and calls nothing outside itself, so no signal or exception can stop a call half-way.
+//
+//   core.hpp     this seam, which is all that Python sees; python/ binds it
+//   leases/      leases, their admission, and steps
+//   orders/      what is asked of the tiers, and what their answers change
+//   tree.hpp     nodes, matching and entries; eviction/ puts them in order
+//
+// Each builds only on those below it. Here, lengths are in tokens unless a name says pages.
+#pragma once
+
+#include "tree/leases/steps.hpp"
+
+namespace hicache {
+
+struct Settings {
+  std::string identity;
+  std::vector<Component> components;
+  int page_size = 0;
+  int device_blocks = 0, host_blocks = 0;
+  int64_t max_length = 0;
+  std::string eviction_policy, write_policy, prefetch_policy;
+  bool has_store = false;
+  int order_blocks = 0;    // The most in one read or write.
+  int interval_pages = 0;  // Between the boundaries that a long prompt keeps.
+  bool layerwise = false;
+  bool makes_events = false;
+  bool lists_table_changes = false;
+  bool clock_stops = false;  // The time moves only in a poll.
+  size_t most_sessions = 0, most_pins = 0;
+  double session_idle_s = 0;
+};
+
+// In blocks.
+struct TierCounts {
+  int64_t capacity, free, cached, in_flight, held, evicted;
+};
+
+struct Counts : Totals {
+  size_t nodes, leases, sessions, pins;
+  int64_t writing_blocks, skipped_write_blocks;
+};
+
+class Core {
+ public:
+  Core(const Settings& settings, Arrays arrays);
+
+  // Prompts.
+  int64_t peek(const Tokens& prompt, const Marks& marks, bool only_held);
+  void prefetch(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
+  void save(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
+  void pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s);
+  bool close_session(const std::string& name) { return hints_.close_session(name); }
+
+  // Leases. The caller makes the record, so that it can close the lease whatever interrupts it.
+  void open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int limit_pages, bool follow,
+            const std::optional<std::string>& session, int priority, std::optional<int64_t> output_tokens,
+            double now_s);
+  Room fork(Lease& parent, const LeaseRef& child);
+  void hurry(Lease& lease, double now_s);
+  void suspend(Lease& lease);
+  void resume(Lease& lease, double now_s);
+  void close(Lease& lease, double now_s);
+  int64_t length(const Lease& lease);
+  std::optional<int64_t> next_boundary(const Lease& lease);
+  Blocks blocks(const Lease& lease, int component);
+  void keep_from(Lease& lease, int page);
+
+  // Steps. The caller numbers them from 1, so that it can tell the open one from those before it.
+  Room prepare(int64_t step, const std::vector<Lease*>& leases, const std::vector<int64_t>& counts,
+               const std::vector<Lease*>& tentative, int64_t pad_to);
+  // The caller never got this step, so no forward has run for it.
+  void cancel_step(int64_t step);
+  bool step_awaits_loads(int64_t step);
+  void check_loads(int64_t step);
+  void commit(int64_t step, const std::vector<Tokens>& tokens);
+  void time_prefill(int64_t tokens, double seconds) { admission_.policy.time_prefill(tokens, seconds); }
+  int64_t needed_blocks() { return steps_.needed_blocks; }
+  Tables& tables() { return tables_; }
+
+  // Orders.
+  Mover& mover() { return mover_; }
+  void poll(const std::vector<Completion>& completions, double now_s, bool hand_out_room);
+  double next_deadline_s() { return admission_.next_deadline_s(); }
+  OrderId last_order() { return mover_.last_id(); }
+  bool stored_through(OrderId order) { return mover_.stored_through(order); }
+  size_t orders_in_flight() { return mover_.orders_in_flight(); }
+  int64_t copies_in_flight() { return mover_.count(Order::kLoad) + mover_.count(Order::kBackup); }
+  void cancel_device_writes() { mover_.cancel_device_writes(); }
+
+  // The whole.
+  void renew_now() { renewals_.run(); }
+  void evict(Tier tier) { mover_.evict_all(tier); }
+  void clear();
+  void set_identity(const std::string& identity);
+  void close_all(double now_s);
+  std::vector<Event>& events() { return tree_.events; }
+  Counts counts();
+  TierCounts tier_counts(Tier tier);
+  void audit();
+
+ private:
+  void set_time(double now_s);
+  void require_open(const Lease& lease) const;
+  void require_running(const Lease& lease) const;
+  void require_between_steps(const Lease& lease, const std::string& action) const;
+  void require_open_step(int64_t step) const;
+  void forget_all();
+
+  Tree tree_;
+  Mover mover_;
+  Renewals renewals_;
+  Hints hints_;
+  Leases leases_;
+  Admission admission_;
+  Tables tables_;
+  Steps steps_;
+  int64_t open_step_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace hicache

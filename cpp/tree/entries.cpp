@@ -1,0 +1,148 @@
+// Every change to an entry goes through update(), which keeps the pool's counts and the queues true.
+#include "tree/sequences.hpp"
+#include "tree/tree.hpp"
+
+namespace hicache {
+
+namespace {
+
+Score score_of(const Entry& entry) {
+  return entry.spare ? kSpare : entry.node->pinned_by ? kPin : entry.node->sessions ? kSession : kPlain;
+}
+
+}  // namespace
+
+void Tree::unlist(Entry& entry) {
+  if (entry.listed) queue_of(entry).remove(entry);
+  entry.listed = false;
+}
+
+void Tree::announce(const Entry& entry) {
+  Node* node = entry.node;
+  Event event{entry.empty() ? Event::kRemoved : Event::kStored, entry.tier, node->start,
+              hashes(node, node->start)};
+  if (!entry.empty()) {
+    if (node->start) event.parent = hashes(node->parent, node->start - 1);
+    event.mark = node->mark;
+    event.tokens = node->tokens;
+  }
+  events.push_back(std::move(event));
+}
+
+template <class Change>
+void Tree::update(Entry& entry, Change change) {
+  Pool& blocks = pool(entry.tier);
+  auto account = [&](int64_t sign) {
+    blocks.in_entries[entry.use()] += sign * std::ssize(entry.blocks);
+    blocks.in_queues[entry.score] += sign * entry.listed * std::ssize(entry.blocks);
+  };
+  const bool stayed = entry.stays(), was_empty = entry.empty();
+  account(-1);
+  change();
+  if (entry.holds) entry.leaving = false;
+  if (!entry.holds && !entry.transfers && (entry.leaving || is_void(entry.node))) {
+    blocks.evicted += entry.leaving ? entry.blocks.size() : 0;
+    blocks.give_all(entry.blocks);
+    entry.leaving = false;
+  }
+  if (!entry.stays() || entry.holds) {
+    unlist(entry);
+    entry.spare = false;
+  } else if (!entry.listed) {
+    entry.score = score_of(entry);
+    entry.listed = true;
+    queue_of(entry).add(entry);
+  }
+  account(+1);
+  if (stayed != entry.stays()) {
+    Entry& before = entry.node->parent->states[entry.component].in[entry.tier];
+    if (components[entry.component].paged()) before.children += stayed ? -1 : +1;
+    if (stayed && before.listed) queue_of(before).expose(before);
+  }
+  if (entry.component == watched && was_empty != entry.empty() && !is_void(entry.node)) announce(entry);
+}
+
+void Tree::fill(Entry& entry, std::span<const Block> blocks) {
+  update(entry, [&] { entry.blocks.assign(blocks.begin(), blocks.end()); });
+}
+
+void Tree::drop(Entry& entry) {
+  update(entry, [&] { pool(entry.tier).give_all(entry.blocks); });
+}
+
+void Tree::take_blocks(Entry& entry, Blocks& out) {
+  update(entry, [&] {
+    out.insert(out.end(), entry.blocks.begin(), entry.blocks.end());
+    entry.blocks = Blocks();
+    entry.leaving = false;
+  });
+}
+
+void Tree::leave(Entry& entry) {
+  update(entry, [&] { entry.leaving = true; });
+}
+
+void Tree::hold(Entry& entry, int change) {
+  update(entry, [&] { entry.holds += change; });
+}
+
+void Tree::hold(const Range& range, Tier tier, int change) {
+  each(range, tier, [&](Entry& entry) { hold(entry, change); });
+}
+
+void Tree::occupy(const Range& range, Tier tier, int change) {
+  each(range, tier, [&](Entry& entry) { update(entry, [&] { entry.transfers += change; }); });
+}
+
+void Tree::renew(Entry& entry, bool spare) {
+  if (!entry.listed || (spare && entry.spare)) return;
+  update(entry, [&] {
+    unlist(entry);
+    entry.spare = spare;
+  });
+}
+
+void Tree::rescore(Entry& entry) {
+  if (entry.score != score_of(entry)) renew(entry, entry.spare);
+}
+
+void Tree::retire(Node* top) {
+  std::vector<Node*> nodes = subtree(top);
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    for (State& state : (*node)->states) {
+      for (Entry& entry : state.in) renew(entry, entry.spare || !(*node)->pinned_by);
+    }
+  }
+}
+
+// Pins may keep half of a tier, and hints of both kinds three quarters. What is over that goes first.
+Entry* Tree::victim(Tier tier) {
+  const Pool& blocks = pool(tier);
+  const int64_t pinned = blocks.in_queues[kPin], hinted = pinned + blocks.in_queues[kSession];
+  const Score over = 2 * pinned > blocks.capacity()       ? kPin
+                     : 4 * hinted > 3 * blocks.capacity() ? kSession
+                                                          : kSpare;
+  for (Score score : {kSpare, over, kPlain, kSession, kPin}) {
+    if (Entry* entry = tiers_[tier].queues[score]->victim()) return entry;
+  }
+  return nullptr;
+}
+
+void Tree::split_entry(Entry& head, Entry& tail) {
+  head.holds = tail.holds;
+  head.transfers = tail.transfers;
+  head.leaving = tail.leaving;
+  head.spare = tail.spare;
+  head.listed = tail.listed;
+  head.score = tail.score;
+  head.children = tail.stays();
+  if (!tail.empty()) move_front(tail.blocks, head.blocks, blocks_of(head.node, head.component));
+  if (tail.listed) queue_of(tail).add_head(head, tail);
+}
+
+void Tree::merge_entry(Entry& head, Entry& tail) {
+  unlist(head);
+  prepend(head.blocks, tail.blocks);
+}
+
+}  // namespace hicache

@@ -1,0 +1,103 @@
+// What the end of an order changes in the tree.
+#include "tree/orders/mover.hpp"
+
+namespace hicache {
+
+Outcome Mover::complete(const Completion& done) {
+  Transfer transfer = std::move(transfers_.extract(done.order).mapped());
+  const Range& range = transfer.range;
+  const bool faulted = done.fault != Fault::kNone;
+  const Outcome outcome{transfer.kind, range.component, range.first,
+                        range.first + std::clamp(done.pages, 0, range.pages())};
+  counts_[transfer.kind]--;
+
+  switch (transfer.kind) {
+    case Order::kLoad:
+      tree_.each(range, kDevice, [&](Entry& entry) { state_of(entry).loading = 0; });
+      [[fallthrough]];
+    case Order::kBackup:
+      if (faulted) undo_copy(transfer);
+      break;
+    case Order::kRead:
+      finish_read(transfer, outcome.good_end);
+      break;
+    case Order::kWrite:
+      writing_blocks -= blocks_of(range);
+      device_writes_.erase(done.order);
+      [[fallthrough]];
+    case Order::kTouch:
+      storing_.erase(done.order);
+      finish_storing(transfer, outcome.good_end, faulted);
+      break;
+    default:
+      break;
+  }
+  for (Tier tier : kMemories) {
+    if (transfer.occupies[tier]) tree_.occupy(range, tier, -1);
+  }
+  tree_.release(range.last);
+  free_discarded();
+  return outcome;
+}
+
+void Mover::finish_read(Transfer& transfer, int good_end) {
+  const Range& range = transfer.range;
+  const int64_t good_blocks = int64_t{good_end - range.first} * tree_.components[range.component].blocks;
+  const Range good = shorten(range, good_blocks);
+  if (transfer.targets[kDevice].empty()) prefetching_blocks_ -= blocks_of(range);
+  tree_.each(range, kDevice, [&](Entry& entry) {
+    State& state = state_of(entry);
+    state.reading = 0;
+    if (state.resident()) return;
+    const bool arrived = entry.node->end <= good_end;
+    state.stored = state.backed_up = arrived;
+    state.origin = kStore;
+    state.fresh_before = kFresh;
+    entry.node->computed |= arrived;
+  });
+  for (Tier tier : kMemories) {
+    const std::span<const Block> blocks = transfer.targets[tier];
+    if (blocks.empty()) continue;
+    if (transfer.cancelled) tree_.pool(tier).abandoned -= blocks.size();
+    scatter(good, tier, blocks.first(good_blocks));
+    tree_.pool(tier).give(blocks.subspan(good_blocks));
+  }
+}
+
+// Pages that a write did not store, or that a touch did not find, are no longer taken to be stored.
+void Mover::finish_storing(const Transfer& transfer, int good_end, bool faulted) {
+  const Range& range = transfer.range;
+  const bool is_touch = transfer.kind == Order::kTouch;
+  if (good_end == range.last->end || (is_touch && faulted)) return;
+  if (tree_.components[range.component].paged()) tree_.at(range.last, good_end);
+  const Range lost{range.last, good_end, range.component};
+  tree_.each(lost, kDevice, [&](Entry& entry) { state_of(entry).stored = false; });
+  if (is_touch) save(lost, {});
+}
+
+// A failed load takes its source with it. That may be what is wrong, and no lease may try it for ever.
+void Mover::undo_copy(const Transfer& transfer) {
+  Blocks host;
+  tree_.each(transfer.range, kHost, [&](Entry& entry) {
+    State& state = state_of(entry);
+    tree_.take_blocks(entry, host);
+    state.backed_up = false;
+    if (transfer.kind != Order::kLoad) return;
+    Blocks device;
+    tree_.take_blocks(state.in[kDevice], device);
+    tree_.pool(kDevice).give(device);
+  });
+  tree_.pool(kHost).abandoned += host.size();
+  discarded_.push_back({last_id_, std::move(host)});
+}
+
+void Mover::free_discarded() {
+  Pool& host = tree_.pool(kHost);
+  while (!discarded_.empty() && stored_through(discarded_.front().last_reader)) {
+    host.abandoned -= discarded_.front().blocks.size();
+    host.give(discarded_.front().blocks);
+    discarded_.pop_front();
+  }
+}
+
+}  // namespace hicache

@@ -1,0 +1,266 @@
+// Issuing orders.
+#include "tree/orders/mover.hpp"
+
+namespace hicache {
+
+Mover::Mover(Tree& tree, WritePolicy policy, bool has_store, int order_blocks, const std::string& identity)
+    : policy(policy),
+      has_store(has_store),
+      identity(std::make_shared<const std::string>(identity)),
+      tree_(tree),
+      order_blocks_(order_blocks) {}
+
+int64_t Mover::blocks_of(const Range& range) const {
+  return int64_t{range.pages()} * tree_.components[range.component].blocks;
+}
+
+// The longest head of a range that fits in `blocks`. It may have no pages.
+Range Mover::shorten(const Range& range, int64_t blocks) {
+  if (blocks >= blocks_of(range)) return range;
+  const int pages = std::max<int64_t>(0, blocks) / tree_.components[range.component].blocks;
+  if (!pages) return {range.last, range.last->end, range.component};
+  return {tree_.at(range.last, range.first + pages), range.first, range.component};
+}
+
+// The unbroken parts of a range whose nodes are wanted, head first. Each snapshot is a part of its own.
+template <class Wanted>
+std::vector<Range> Mover::runs(const Range& range, Wanted wanted) const {
+  std::vector<Range> found;
+  const bool paged = tree_.components[range.component].paged();
+  for (Node* node = range.last; node->end > range.first; node = node->parent) {
+    if (!wanted(*node, node->states[range.component])) continue;
+    const bool joins_last = paged && !found.empty() && found.back().first == node->end;
+    if (!joins_last) found.push_back({node, 0, range.component});
+    found.back().first = paged ? node->start : node->end - 1;
+  }
+  std::ranges::reverse(found);
+  return found;
+}
+
+template <class Visit>
+void Mover::in_pieces(Range range, Visit visit) {
+  const int64_t most = std::max(order_blocks_, tree_.components[range.component].blocks);
+  while (range.pages()) {
+    const Range piece = shorten(range, most);
+    range.first = piece.last->end;
+    visit(piece);
+  }
+}
+
+Blocks Mover::gather(const Range& range, Tier tier) const {
+  Blocks blocks(blocks_of(range));
+  auto end = blocks.end();
+  tree_.each(range, tier,
+             [&](Entry& entry) { end = std::copy_backward(entry.blocks.begin(), entry.blocks.end(), end); });
+  return blocks;
+}
+
+// An entry that was filled in the meantime keeps what it has.
+void Mover::scatter(const Range& range, Tier tier, std::span<const Block> blocks) {
+  tree_.each(range, tier, [&](Entry& entry) {
+    const auto own = blocks.last(tree_.blocks_of(entry.node, range.component));
+    blocks = blocks.first(blocks.size() - own.size());
+    if (entry.empty()) {
+      tree_.fill(entry, own);
+    } else {
+      tree_.pool(tier).give(own);
+    }
+  });
+}
+
+OrderId Mover::start(Order order, Transfer transfer) {
+  const OrderId id = ++last_id_;
+  order.id = id;
+  order.component = transfer.range.component;
+  order.identity = identity;
+  tree_.retain(transfer.range.last);
+  for (Tier tier : kMemories) {
+    if (transfer.occupies[tier]) tree_.occupy(transfer.range, tier, +1);
+  }
+  counts_[order.kind]++;
+  if (order.kind == Order::kWrite || order.kind == Order::kTouch) storing_.insert(storing_.end(), id);
+  transfers_.emplace_hint(transfers_.end(), id, std::move(transfer));
+  issued.push_back(std::move(order));
+  return id;
+}
+
+OrderId Mover::copy(const Range& range, Tier to) {
+  Blocks targets;
+  tree_.pool(to).take(blocks_of(range), targets);
+  scatter(range, to, targets);
+  const Order::Kind kind = to == kDevice ? Order::kLoad : Order::kBackup;
+  return start({.kind = kind, .device = gather(range, kDevice), .host = gather(range, kHost)},
+               {.kind = kind, .range = range, .occupies = {true, true}});
+}
+
+void Mover::back_up(const Range& range) {
+  const Range fitting = shorten(range, tree_.pool(kHost).room());
+  if (!fitting.pages()) return;
+  make_room(kHost, blocks_of(fitting));
+  copy(fitting, kHost);
+  tree_.each(fitting, kHost, [&](Entry& entry) { state_of(entry).backed_up = true; });
+}
+
+void Mover::write_piece(const Range& piece, Tier from, bool overwrite, bool reused) {
+  Order order{.kind = Order::kWrite,
+              .hashes = tree_.hashes(piece.last, piece.first),
+              .start = piece.first,
+              .overwrite = overwrite,
+              .reused = reused};
+  (from == kDevice ? order.device : order.host) = gather(piece, from);
+  tree_.each(piece, from, [&](Entry& entry) { state_of(entry).stored = true; });
+  writing_blocks += blocks_of(piece);
+  const OrderId id =
+      start(std::move(order),
+            {.kind = Order::kWrite, .range = piece, .occupies = {from == kDevice, from == kHost}});
+  if (from == kDevice) device_writes_.insert(id);
+}
+
+void Mover::write(const Range& range, Tier from, Saving saving) {
+  // A store that has fallen behind may occupy only so much memory.
+  const int64_t limit = std::max(tree_.pool(kHost).capacity() / 2, tree_.pool(kDevice).capacity());
+  const Range fitting = shorten(range, limit - writing_blocks);
+  skipped_write_blocks += blocks_of(range) - blocks_of(fitting);
+  if (!fitting.pages()) return;
+
+  // A page has at least the uses of those after it, so the reused ones form a head.
+  Node* last_reused = fitting.last;
+  while (!saving.asked_for && last_reused->end > fitting.first && last_reused->uses < 2) {
+    last_reused = last_reused->parent;
+  }
+  const int middle = std::max(last_reused->end, fitting.first);
+  if (middle > fitting.first) {
+    in_pieces({last_reused, fitting.first, range.component},
+              [&](const Range& piece) { write_piece(piece, from, saving.overwrite, true); });
+  }
+  in_pieces({fitting.last, middle, range.component},
+            [&](const Range& piece) { write_piece(piece, from, saving.overwrite, false); });
+}
+
+void Mover::save(const Range& range, Saving saving) {
+  if (tree_.is_void(range.last)) return;
+  auto offers = [&](const Node& node, const Entry& entry) {
+    return node.uses >= saving.least_uses && !entry.empty() && !entry.spare;
+  };
+  if (tree_.pool(kHost).capacity()) {
+    auto wanted = [&](const Node& node, const State& state) {
+      return offers(node, state.in[kDevice]) && state.in[kHost].empty() && !state.backed_up;
+    };
+    for (const Range& run : runs(range, wanted)) back_up(run);
+  }
+  if (!has_store) return;
+  for (Tier from : {kHost, kDevice}) {
+    auto wanted = [&](const Node& node, const State& state) {
+      return !state.stored && offers(node, state.in[from]) && (from == kHost || state.in[kHost].empty());
+    };
+    for (const Range& run : runs(range, wanted)) write(run, from, saving);
+  }
+}
+
+void Mover::touch(const Range& range) {
+  if (!has_store || tree_.is_void(range.last)) return;
+  const std::vector<Range> stored = runs(range, [](const Node&, const State& state) { return state.stored; });
+  for (auto run = stored.rbegin(); run != stored.rend(); ++run) {
+    start({.kind = Order::kTouch, .hashes = tree_.hashes(run->last, run->first)},
+          {.kind = Order::kTouch, .range = *run});
+  }
+}
+
+void Mover::persist(Node* node) {
+  if (!has_store || !node->parent) return;
+  for (int c = 0; c < tree_.count(); c++) {
+    const Range range = tree_.needed(node, c);
+    // A superseded boundary is spare, and would not be written.
+    for (Tier tier : kMemories) tree_.each(range, tier, [&](Entry& entry) { tree_.renew(entry, false); });
+    touch(range);
+    save(range, {.asked_for = true});
+  }
+}
+
+int64_t Mover::lacking(const Range& range) const {
+  int64_t blocks = 0;
+  tree_.each(range, kDevice, [&](Entry& entry) {
+    const State& state = state_of(entry);
+    if (entry.empty() && (state.resident() || !state.reading)) {
+      blocks += tree_.blocks_of(entry.node, range.component);
+    }
+  });
+  return blocks;
+}
+
+void Mover::load(const Range& range) {
+  auto wanted = [](const Node&, const State& state) { return state.in[kDevice].empty() && state.resident(); };
+  for (const Range& run : runs(range, wanted)) {
+    const OrderId id = copy(run, kDevice);
+    tree_.each(run, kDevice, [&](Entry& entry) {
+      State& state = state_of(entry);
+      state.loading = id;
+      // A prefetched page counts for the store the first time that it hits.
+      if (state.fresh_before != kFresh || state.origin != kStore) state.origin = kHost;
+      state.fresh_before = kFresh;
+    });
+  }
+}
+
+void Mover::read(const Range& range, bool to_device) {
+  Pool& host = tree_.pool(kHost);
+  auto wanted = [](const Node&, const State& state) { return !state.resident() && !state.reading; };
+  for (Range run : runs(range, wanted)) {
+    // A prefetch is a guess, so it may not turn over the whole host tier.
+    if (!to_device) run = shorten(run, std::min(host.room(), host.capacity() / 2 - prefetching_blocks_));
+    in_pieces(run, [&](const Range& piece) {
+      const int64_t count = blocks_of(piece);
+      Order order{.kind = Order::kRead, .hashes = tree_.hashes(piece.last, piece.first)};
+      if (to_device) {
+        tree_.pool(kDevice).take(count, order.device);
+      } else {
+        prefetching_blocks_ += count;
+      }
+      if (host.room() >= count) {
+        make_room(kHost, count);
+        host.take(count, order.host);
+      }
+      Transfer transfer{.kind = Order::kRead, .range = piece, .targets = {order.device, order.host}};
+      const OrderId id = start(std::move(order), std::move(transfer));
+      tree_.each(piece, kDevice, [&](Entry& entry) { state_of(entry).reading = id; });
+    });
+  }
+}
+
+OrderId Mover::lookup(Node* last, int first) {
+  Order order{.kind = Order::kLookup, .hashes = tree_.hashes(last, first)};
+  for (int c = 0; c < tree_.count(); c++) {
+    std::string& resident = order.resident.emplace_back(last->end - first, 0);
+    for (Node* node = last; node->end > first; node = node->parent) {
+      const int from = tree_.components[c].paged() ? std::max(first, node->start) : node->end - 1;
+      std::fill_n(&resident[from - first], node->end - from, node->states[c].resident());
+    }
+  }
+  return start(std::move(order), {.kind = Order::kLookup, .range = {last, first, 0}});
+}
+
+void Mover::clear_store() {
+  start({.kind = Order::kClear}, {.kind = Order::kClear, .range = {tree_.root(), 0, 0}});
+}
+
+void Mover::cancel(OrderId id) {
+  auto found = transfers_.find(id);
+  if (found == transfers_.end() || found->second.cancelled) return;
+  found->second.cancelled = true;
+  device_writes_.erase(id);
+  for (Tier tier : kMemories) tree_.pool(tier).abandoned += found->second.targets[tier].size();
+  issued.push_back({.kind = Order::kCancel, .id = id});
+}
+
+void Mover::cancel_store_orders() {
+  for (const auto& [id, transfer] : transfers_) {
+    const Order::Kind kind = transfer.kind;
+    if (kind != Order::kLoad && kind != Order::kBackup && kind != Order::kClear) cancel(id);
+  }
+}
+
+void Mover::cancel_device_writes() {
+  while (!device_writes_.empty()) cancel(*device_writes_.begin());
+}
+
+}  // namespace hicache

@@ -1,0 +1,126 @@
+// Decides what moves between tiers (mover.cpp), makes room (room.cpp), and applies what the tiers report
+// (completions.cpp).
+//
+// An order is issued, then with the worker, then ended. Until it has ended, it retains its node and occupies
+// its entries, whatever was cancelled meanwhile. Any order can fail:
+//
+// - A read keeps its blocks to itself until they are known to be good.
+// - A load or backup fills its target entries at once, so that later work can queue behind it. Whatever reads
+//   them before the completion has to fail with it. A write does, by rule 4 of hicache/orders.py, and a lease
+//   does, by the loads that it lists. If the copy fails, its targets are emptied.
+#pragma once
+
+#include <deque>
+#include <set>
+#include <utility>
+
+#include "tree/orders/order.hpp"
+#include "tree/tree.hpp"
+
+namespace hicache {
+
+enum class WritePolicy { kThrough, kSelective, kBack };
+
+// Whether there is room: now, once the transfers in flight have ended, or not until a lease gives some up.
+enum class Room { kNow, kLater, kNone };
+
+// Which pages of a range to save, and how.
+struct Saving {
+  int64_t least_uses = 0;
+  bool overwrite = false;  // Replace what the store has.
+  bool asked_for = false;  // The caller wants them stored, so they count as reused.
+};
+
+class Mover {
+ public:
+  Mover(Tree& tree, WritePolicy policy, bool has_store, int order_blocks, const std::string& identity);
+
+  const WritePolicy policy;
+  const bool has_store;
+  std::shared_ptr<const std::string> identity;
+  std::deque<Order> issued;  // These have not been handed over yet.
+  int64_t writing_blocks = 0, skipped_write_blocks = 0;
+
+  // Evicts until `count` blocks are free, if that can be done.
+  Room make_room(Tier tier, int64_t count);
+  void evict_all(Tier tier);
+
+  // Copies what only the device has to the host, and what is not known to be stored to the store.
+  void save(const Range& range, Saving saving);
+  // Renews a range in the store, and rewrites what the store turns out to have lost.
+  void touch(const Range& range);
+  // Does both, for all that the boundary at a node needs.
+  void persist(Node* node);
+  // For these two, the caller has made room on the device, and holds the entries on the host.
+  void load(const Range& range);
+  void read(const Range& range, bool to_device);
+  // The device blocks that load() and read() would take.
+  int64_t lacking(const Range& range) const;
+  OrderId lookup(Node* last, int first);
+  void clear_store();
+
+  void cancel(OrderId id);
+  void cancel_store_orders();
+  void cancel_device_writes();
+  // The order must be in flight.
+  Outcome complete(const Completion& done);
+
+  OrderId last_id() const { return last_id_; }
+  bool in_flight(OrderId id) const { return transfers_.contains(id); }
+  size_t orders_in_flight() const { return transfers_.size(); }
+  int64_t count(Order::Kind kind) const { return counts_[kind]; }
+  // Whether every write and touch up to this order has ended.
+  bool stored_through(OrderId id) const { return storing_.empty() || *storing_.begin() > id; }
+
+ private:
+  friend class Audit;
+
+  struct Transfer {
+    Order::Kind kind;
+    Range range;
+    std::array<bool, 2> occupies{};   // By tier.
+    std::array<Blocks, 2> targets{};  // Of a read, by tier.
+    bool cancelled = false;
+  };
+
+  // Host blocks that a failed copy has made useless, and that the writes up to `last_reader` may still read.
+  struct Discarded {
+    OrderId last_reader;
+    Blocks blocks;
+  };
+
+  State& state_of(const Entry& entry) const { return entry.node->states[entry.component]; }
+  int64_t blocks_of(const Range& range) const;
+  Range shorten(const Range& range, int64_t blocks);
+  template <class Wanted>
+  std::vector<Range> runs(const Range& range, Wanted wanted) const;
+  template <class Visit>
+  void in_pieces(Range range, Visit visit);
+  Blocks gather(const Range& range, Tier tier) const;
+  void scatter(const Range& range, Tier tier, std::span<const Block> blocks);
+  OrderId start(Order order, Transfer transfer);
+
+  OrderId copy(const Range& range, Tier to);
+  void back_up(const Range& range);
+  void write(const Range& range, Tier from, Saving saving);
+  void write_piece(const Range& piece, Tier from, bool overwrite, bool reused);
+
+  void evict(Tier tier, int64_t count);
+
+  void finish_read(Transfer& transfer, int good_end);
+  void finish_storing(const Transfer& transfer, int good_end, bool faulted);
+  void undo_copy(const Transfer& transfer);
+  void free_discarded();
+
+  Tree& tree_;
+  const int order_blocks_;  // Store orders are cut to this, so that a timeout keeps what has arrived.
+  OrderId last_id_ = 0;
+  std::map<OrderId, Transfer> transfers_;
+  std::array<int64_t, Order::kCancel> counts_{};  // Of those, by kind.
+  std::set<OrderId> storing_;                     // The writes and touches among them.
+  std::set<OrderId> device_writes_;               // The writes that read the device, and are not cancelled.
+  std::deque<Discarded> discarded_;
+  int64_t prefetching_blocks_ = 0;
+};
+
+}  // namespace hicache

@@ -1,0 +1,56 @@
+// This folder holds the orders in flight: what is asked of the tiers, and what their answers change.
+// It builds on the tree, and knows nothing of leases.
+//
+// This file has the plain data. hicache/orders.py has its Python form, and the rules that a worker owes.
+#pragma once
+
+#include "tree/node.hpp"
+
+namespace hicache {
+
+// The fields of every kind of order.
+struct Order {
+  enum Kind {
+    kLoad,
+    kBackup,
+    kLookup,
+    kRead,
+    kWrite,
+    kTouch,
+    kClear,
+    kCancel,
+    kSnapshot,
+    kRestore,
+    kClone
+  } kind;
+  OrderId id = 0;
+  int component = 0;
+  Blocks device{}, host{};  // For a clone, these are its source and its target.
+  std::string hashes{};
+  std::vector<std::string> resident{};
+  int row = 0;
+  int start = 0;
+  bool overwrite = false;
+  bool reused = true;
+  std::shared_ptr<const std::string> identity{};  // As it was when the order was issued.
+};
+
+enum class Fault { kNone, kMissing, kCorrupt, kDown, kDropped, kCancelled };
+
+struct Completion {
+  OrderId order = 0;
+  int pages = 0;
+  Fault fault = Fault::kNone;
+  int seen = 0;
+  double busy_s = 0;
+};
+
+// What an order that has ended was about.
+struct Outcome {
+  Order::Kind kind;
+  int component;
+  int first;     // Its first page.
+  int good_end;  // The page at which its success ends.
+};
+
+}  // namespace hicache

@@ -1,0 +1,38 @@
+// Tells the store which chains are in use, at a cost that follows what is new, not their length.
+//
+// A store evicts what it has heard of least recently, and a page is useless without those before it. So a
+// chain that was used has to be renewed, from its tail to its head. Doing that after each request would make
+// every turn of a long chat pay for the whole chat.
+//
+// Instead, chains wait for the next round, which renews each page once, however many requests used it. A
+// round is due once enough new pages have been committed to pay for it, or after some seconds. By then the
+// new pages have pushed out of the store at most an eighth as many as are waiting.
+#pragma once
+
+#include "tree/orders/mover.hpp"
+
+namespace hicache {
+
+class Renewals {
+ public:
+  Renewals(Tree& tree, Mover& mover) : tree_(tree), mover_(mover) {}
+
+  // A request that used the path to `last` has ended.
+  void add(Node* last);
+  // This many new pages are about to be written. They should not push out what has just been used.
+  void before_writing(int pages);
+  void run_if_due();
+  void run();
+
+ private:
+  friend class Audit;
+
+  Tree& tree_;
+  Mover& mover_;
+  std::vector<Node*> tips_;  // They are retained, and in the order of their use.
+  int64_t waiting_pages_ = 0;
+  int64_t new_pages_ = 0;  // Since the last round.
+  double last_round_s_ = -std::numeric_limits<double>::infinity();
+};
+
+}  // namespace hicache
