@@ -7,11 +7,12 @@ whole step raises, each of its jobs is tried again by itself.
 import itertools
 import logging
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal, Self
 
 import torch
 
-from hicache import CacheFullError, ClosedError, HiCache, InputError, Step
+from hicache import CacheFullError, ClosedError, HiCache, InputError, LoadError, Step
 from hicache.engine.decoding.draft import Drafter
 from hicache.engine.decoding.replies import advance
 from hicache.engine.decoding.speculation import MOST_GUESSES, Speculator
@@ -130,6 +131,10 @@ class Engine:
             reached = self._compute(step, chunks)
         except torch.AcceleratorError:
             raise  # The device is lost to this process, whichever request runs next.
+        except LoadError:
+            reached = []
+            for chunk in chunks:
+                chunk.kept = 0
         except Exception as error:
             reached = _isolate(chunks, error)
         self._scheduler.commit(step, chunks)
@@ -181,7 +186,8 @@ class Engine:
         self.cache.poll(_IDLE_WAIT_S)
         leases = self._scheduler.running.values()
         if self.cache.flush(0) and not any(lease.ready for lease in leases):
-            next(iter(leases)).wait()
+            with suppress(LoadError):  # The next schedule starts it over.
+                next(iter(leases)).wait()
 
     @torch.inference_mode()
     def _compute(self, step: Step, chunks: list[Chunk]) -> list[Job]:
@@ -194,6 +200,7 @@ class Engine:
             [chunk.end + chunk.guesses for chunk in chunks],
             [chunk.rows for chunk in chunks],
         )
+        step.check_loads()  # No token may be sampled from pages that did not arrive.
         reached = advance(chunks, logits, self.model.tokenizer)
         if self._drafter:
             self._drafter.catch_up(step, chunks)

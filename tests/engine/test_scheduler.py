@@ -8,7 +8,8 @@ from hicache.engine import Request
 from hicache.engine.scheduling.shares import ROUND_STEPS
 from hicache.engine.scheduling.waiting import LEAD_TOKENS, PATIENCE
 from tests.engine.models import random_tokens
-from tests.engine.rig import drain, exact, only, pair, running
+from tests.engine.rig import QUICK_KINDS, drain, exact, only, pair, running
+from tests.rig.executor import SimExecutor
 from tests.stores.memory import MemoryStore
 
 PREFIX = random_tokens(96)
@@ -169,3 +170,39 @@ def test_prompts_that_together_overflow_the_device_all_finish(family):
         exact(engine, stock, prompts)
         engine.cache.evict(["device"])
         assert all(output.hit.by_tier["host"] >= 128 for output in exact(engine, stock, prompts))
+
+
+def test_a_prefix_that_a_running_request_holds_is_not_charged_again():
+    prefix = random_tokens(576)
+    with running(pair()[0], device_size="1024tok") as engine:
+        engine.generate([Request(prompt=prefix, max_tokens=1)])
+        before = engine.stats()["steps"]
+        outputs = engine.generate(
+            Request(prompt=prefix + random_tokens(8, seed), max_tokens=8, ignore_eos=True)
+            for seed in (1, 2, 3, 4)
+        )
+        assert [output.hit.by_tier for output in outputs] == [only("device", 576)] * 4
+        assert engine.stats()["steps"] - before == 8
+
+
+def test_a_window_is_charged_for_its_length_and_not_for_the_whole_prompt():
+    with running(pair("gemma2")[0], device_size="1024tok", engine={"step_tokens": 32}) as engine:
+        for seed in (1, 2):
+            add(engine, random_tokens(600, seed), max_tokens=60, ignore_eos=True)
+        most = 0
+        while engine.busy:
+            engine.step()
+            most = max(most, engine.stats()["running"])
+        assert (most, engine.stats()["preemptions"]) == (2, 0)
+
+
+@pytest.mark.parametrize("family", QUICK_KINDS)
+def test_a_load_that_fails_under_a_step_changes_no_logit(family):
+    model, stock = pair(family)
+    sim = SimExecutor()
+    with running(model, _executor=sim, clock=sim.now) as engine:
+        engine.generate([Request(prompt=PREFIX, max_tokens=1)])
+        engine.cache.evict(["device"])
+        sim.copy_fault_rate = 1
+        victim, other = exact(engine, stock, [[*PREFIX, 5], random_tokens(20, 1)], max_tokens=4)
+        assert (victim.hit.tokens, victim.hit.miss_reason, other.hit.tokens) == (0, "corrupt", 0)

@@ -9,8 +9,9 @@ order where one client would keep the others out.
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
-from hicache import CacheFullError, HiCache, Lease, Step
+from hicache import CacheFullError, HiCache, Lease, LoadError, Step
 from hicache.engine.scheduling.job import Job
+from hicache.engine.scheduling.room import Room
 from hicache.engine.scheduling.shares import Shares, first_to_yield, yields_to
 from hicache.engine.scheduling.waiting import WaitingLine
 
@@ -58,6 +59,7 @@ class Scheduler:
         self._recurrent = bool(cache.spec.state_bytes)
         self._step_tokens = min(step_tokens, cache.max_step_tokens)
         self._max_batch = min(max_batch, cache.max_running, self._step_tokens)
+        self._room = Room(cache, self._step_tokens)
         self.waiting = WaitingLine(fair=fair)
         self.running: dict[Job, Lease] = {}
         self.preempted: dict[Job, None] = {}
@@ -118,6 +120,8 @@ class Scheduler:
             try:
                 leases = [chunk.lease for chunk in chunks]
                 step = self._cache.prepare(leases, counts, pad_to=pad_to(counts), tentative=tentative)
+            except LoadError as error:
+                self._start_over(error.leases)
             except CacheFullError:
                 if tentative:
                     propose = None
@@ -138,7 +142,11 @@ class Scheduler:
 
     def commit(self, step: Step, chunks: list[Chunk]) -> None:
         """Commit what stands of each chunk, and bring each lease back in line with its job."""
-        step.commit([c.tokens if c.kept == len(c.tokens) else c.tokens[: c.kept] for c in chunks])
+        try:
+            step.commit([c.tokens if c.kept == len(c.tokens) else c.tokens[: c.kept] for c in chunks])
+        except LoadError as error:
+            self._start_over(error.leases)
+            chunks = [chunk for chunk in chunks if chunk.job in self.running]
         for chunk in chunks:
             job = chunk.job
             if job.stale:
@@ -163,6 +171,13 @@ class Scheduler:
         self._loading.pop(job, None)
         self.preempted[job] = None
 
+    def _start_over(self, failed: Sequence[Lease]) -> None:
+        """These leases lost pages that they had hit, so their jobs come back as preempted ones do."""
+        for job in [job for job, lease in self.running.items() if lease in failed]:
+            self._suspend(job)
+            if job.hit and job.given == len(job.prompt):
+                job.charged, job.hit = len(job.prompt) - job.hit.tokens, None
+
     def _may_hit(self, job: Job) -> bool:
         return self._reuse and not job.targets
 
@@ -176,6 +191,7 @@ class Scheduler:
     def _settle(self) -> None:
         """Take note of the leases that have become ready."""
         for job, lease in list(self._loading.items()):
+            lease.resume()  # It may have become ready and then lost a load, all since it was last seen.
             if lease.ready:
                 del self._loading[job]
                 job.computed = lease.length
@@ -214,7 +230,7 @@ class Scheduler:
             return next(iter(overdue), None)
         owed = sum([len(job.tokens) - job.computed for job in running])
         budget = self._step_tokens - owed + sum(len(job.tokens) - job.computed for job in loading)
-        promised = owed + sum([job.reserve for job in running])
+        promised = sum([self._room.to_grow(job) for job in running])
         while (self.preempted or self.waiting) and budget > 0:
             if len(loading) >= self._max_batch:
                 return None
@@ -226,13 +242,13 @@ class Scheduler:
                 job = min(self.preempted, key=lambda j: j.id)
             else:
                 job = self.waiting.first(self._cached)
-            if running and promised + len(job.tokens) + job.reserve > self._cache.free_tokens:
+            if running and promised + self._room.to_start(job, self._may_hit(job)) > self._cache.free_tokens:
                 return next(iter(overdue), None)
             self._shares.forget(job)
             job.lease = lease = self._resume(job) if job in self.preempted else self._start(job)
             running[job] = loading[job] = lease
             job.computed = lease.length
-            promised += len(job.tokens) - job.computed + job.reserve
+            promised += self._room.to_grow(job)
             if lease.ready:
                 self._settle()
                 budget -= len(job.tokens) - job.computed
