@@ -1,5 +1,7 @@
 """A copy between memories can fail. That is a miss, and nothing that depended on it is cached."""
 
+from functools import partial
+
 import pytest
 
 from hicache import Index, InputError, LoadError, Mailbox
@@ -88,12 +90,8 @@ def test_a_lease_whose_load_failed_says_so_wherever_it_is_used_and_so_does_its_f
     child = lease.fork()
     model.cache.flush()
     for each in (lease, child):
-        for call in (
-            each.wait,
-            each.fork,
-            lambda: each.blocks("kv"),
-            lambda: model.cache.prepare([each], [1]),
-        ):  # noqa: B023
+        prepare = partial(model.cache.prepare, [each], [1])
+        for call in (each.wait, each.fork, partial(each.blocks, "kv"), prepare):
             with pytest.raises(LoadError) as caught:
                 call()
             assert caught.value.leases == [each]

@@ -1,22 +1,23 @@
 """The seeded simulation passes, and it notices planted bugs."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from hicache import RankError, Worker
-from hicache.orders import Completion, Restore
-from hicache.tree import hashes
-from hicache.tree._native import Tree
+from hicache import Lease, RankError, Worker
+from hicache.orders import Backup, Completion, Load, Restore
+from hicache.tree import index
+from hicache.tree._native import Core
+from hicache.tree.dispatcher import Dispatcher
 from hicache.tree.ranks import Ranks
-from hicache.tree.traffic import Traffic
 from tests.rig.simulation import simulate
 
 
 def test_a_brief_run_meets_every_tier_and_every_kind_of_miss():
     seen = sum((simulate(seed) for seed in range(12)), Counter())
     tiers, misses = {"device", "host", "store"}, {"diverged", "evicted", "state_missing", "corrupt"}
-    assert set(seen) >= tiers | misses | {"store_slow", "store_down", "full"}
+    assert set(seen) >= tiers | misses | {"store_slow", "store_down", "full", "load_error", "interrupt"}
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -50,23 +51,50 @@ def a_failed_read_counts_as_good(patch):
     patch.setattr(Worker, "completions", all_good)
 
 
-def the_salt_is_left_out_of_stored_keys(patch):
-    chain = hashes.chain
-    patch.setattr(hashes, "chain", lambda size, previous, mark, tokens: chain(size, previous, b"", tokens))
+def a_failed_copy_counts_as_good(patch):
+    submit, completions, copies = Worker.submit, Worker.completions, set()
+
+    def note_copies(self, orders):
+        copies.update((self, order.id) for order in orders if isinstance(order, Load | Backup))
+        submit(self, orders)
+
+    def all_good(self, timeout_s=0.0):
+        return [
+            replace(c, fault=None) if (self, c.order) in copies else c for c in completions(self, timeout_s)
+        ]
+
+    patch.setattr(Worker, "submit", note_copies)
+    patch.setattr(Worker, "completions", all_good)
+
+
+def orders_are_forgotten_before_the_link_has_them(patch):
+    def send(self):
+        if (batch := self.core.next_batch()) is not None and not self.closed:
+            self.core.batch_sent()
+            self.link.submit(batch)
+
+    patch.setattr(Dispatcher, "send", send)
+
+
+def the_salt_is_ignored(patch):
+    patch.setattr(index, "page_marks", lambda *_: {})
 
 
 def new_weights_keep_the_old_pages(patch):
-    patch.setattr(
-        Traffic, "identity", property(lambda self: "weights", lambda self, value: None), raising=False
-    )
+    patch.setattr(Core, "set_identity", lambda self, identity: None)
 
 
 def a_row_is_not_zeroed_for_a_new_request(patch):
     submit = Worker.submit
+
+    def without_zeroing(batch):
+        batch[:] = [order for order in batch if not isinstance(order, Restore) or order.device]
+        return batch
+
     patch.setattr(
         Worker,
         "submit",
-        lambda self, orders: submit(self, [o for o in orders if not isinstance(o, Restore) or o.device]),
+        lambda self, orders: submit(self, without_zeroing(orders)),
     )
 
 
@@ -74,25 +102,26 @@ def a_lease_is_ready_before_its_load_has_ended(patch):
     patch.setattr(Worker, "wait_layer", lambda self, layer: None)
 
 
-def a_lease_closed_in_a_step_is_never_released(patch):
-    close = Tree.close
-    patch.setattr(Tree, "close", lambda self, lease, now_s: self.in_step(lease) or close(self, lease, now_s))
+def a_lease_is_left_open_by_an_exception(patch):
+    patch.setattr(Lease, "__exit__", lambda self, *_: self.close())
 
 
 @pytest.mark.parametrize(
     "plant",
     [
         a_failed_read_counts_as_good,
-        the_salt_is_left_out_of_stored_keys,
+        a_failed_copy_counts_as_good,
+        orders_are_forgotten_before_the_link_has_them,
+        the_salt_is_ignored,
         new_weights_keep_the_old_pages,
         a_row_is_not_zeroed_for_a_new_request,
         a_lease_is_ready_before_its_load_has_ended,
-        a_lease_closed_in_a_step_is_never_released,
+        a_lease_is_left_open_by_an_exception,
     ],
 )
 @pytest.mark.slow
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=r"wrong bytes|wrong state|leases are open"):
+    with pytest.raises(AssertionError, match=r"wrong bytes|wrong state|leases are open|never end"):
         for seed in range(60):
             simulate(seed)

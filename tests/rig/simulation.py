@@ -4,18 +4,31 @@
     python -m tests.rig.simulation --seed 0 --runs 2000             # ten million operations
     python -m tests.rig.simulation --ranks 4                        # as four ranks, with delays of their own
 
-Each forward checks every byte that it reads, and the audit follows every operation.
+Each forward checks every byte that it reads, and the audit follows every operation. Stores and copies fail,
+and exceptions cut calls short at any line.
 """
 
 import argparse
 import logging
 import random
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 
 import torch
 
-from hicache import CacheFullError, FullAttention, HiCache, ModelSpec, RecurrentState, SlidingWindow
+from hicache import (
+    CacheFullError,
+    ClosedError,
+    FullAttention,
+    HiCache,
+    LoadError,
+    ModelSpec,
+    RecurrentState,
+    SlidingWindow,
+)
 from tests.rig.executor import SimExecutor
+from tests.rig.interrupts import Interrupt, interrupted
 from tests.rig.model import FakeModel, assert_idle
 from tests.rig.ranks import Lockstep, by_heads, by_layers
 from tests.rig.store import FaultyStore
@@ -37,6 +50,8 @@ WEIGHTS = {
     "outage": 4,
     "recover": 25,
     "hint": 5,
+    "copy_fault": 6,
+    "interrupt": 50,
     "evict": 3,
     "clear": 0.7,
     "change_weights": 0.7,
@@ -104,12 +119,16 @@ class Simulation:
         )
         # A CPU model that was not told of layers may read its pages at once.
         self.model = FakeModel(self.cache, self.spec, queue=self.sim.stream("model").call, waits=layerwise)
+        self.copies_fail = self.model.loads_may_fail = rng.random() < 0.6
         self.longest = min(256, self.cache.max_tokens)
         self.requests, self.suspended = [], []
 
     def run(self, operations=OPERATIONS):
         for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=operations):
-            getattr(self, name)()
+            try:
+                getattr(self, name)()
+            except LoadError:
+                self.seen["load_error"] += 1
             self.cache.audit()
         self.finish()
         return self.seen, self.hits
@@ -117,8 +136,10 @@ class Simulation:
     def finish(self):
         """With the store back, every request must come to its end."""
         self.recover()
+        self.sim.fail_copies = 0
         for request in self.requests:
             request.lease.suspend()
+        assert self.cache.flush(100), "an order never ended"
         for request in self.requests + self.suspended:
             request.lease.resume()
             self.model.finish(request, chunk=16)
@@ -200,10 +221,13 @@ class Simulation:
         except CacheFullError:
             self.seen["full"] += 1
             self.suspend()
-        for request in batch:
-            if request.lease in drafts and request in self.requests:
-                # What was rejected is replaced, so its bytes would now be wrong.
-                request.tokens = request.tokens[: request.lease.length] + self.tokens(min(1, request.left))
+        finally:
+            for request in batch:
+                if request.lease in drafts and request in self.requests:
+                    # What was rejected is replaced, so its bytes would now be wrong.
+                    request.tokens = request.tokens[: request.lease.length] + self.tokens(
+                        min(1, request.left)
+                    )
 
     def abort_in_step(self):
         """The lease closes after prepare, and others load before its forward runs."""
@@ -220,7 +244,8 @@ class Simulation:
         self.work()
         self.poll()
         self.model.forward(step, batch, starts, counts)
-        step.commit([[], batch[1].tokens[starts[1] : starts[1] + counts[1]]])
+        with self.model.committing(batch[1:]):
+            step.commit([[], batch[1].tokens[starts[1] : starts[1] + counts[1]]])
 
     def fork(self):
         if (ready := self.ready()) and len(self.requests) < 7:
@@ -239,7 +264,83 @@ class Simulation:
     def resume(self):
         if self.suspended:
             self.requests.append(self.suspended.pop(0))
-            self.requests[-1].lease.resume()
+        for request in self.requests:  # Among them are those whose load has failed.
+            request.lease.resume()
+
+    def copy_fault(self):
+        if self.copies_fail and self.chance.random() < 0.8:
+            self.sim.fail_copies += 1
+
+    def interrupt(self):
+        """A call is cut short at some point, and its caller goes on as a careful one would."""
+        if self.group:
+            return  # The ranks would then have made different calls, and all would raise.
+        rng = self.random
+        kinds = [self.cut_lease, self.cut_ending, self.cut_step, self.cut_step, self.cut_step, self.cut_other]
+        point, error = int(2 ** rng.uniform(0, 9)), rng.choice([Interrupt, MemoryError])
+
+        def cut(call):
+            was_cut = interrupted(call, point, error)
+            self.seen["interrupt"] += was_cut
+            return was_cut
+
+        with suppress(CacheFullError):
+            rng.choice(kinds)(cut)
+
+    def cut_lease(self, cut):
+        ready = self.ready()
+        cut(self.fork if ready and self.random.random() < 0.3 else self.open)
+
+    def cut_ending(self, cut):
+        if not self.requests:
+            return
+        request = self.random.choice(self.requests)
+        if self.random.random() < 0.5:
+            cut(lambda: (request.lease.suspend(), request.lease.resume()))
+            return
+        self.requests.remove(request)
+        self.history.append(request.tokens)
+
+        def leave():
+            with request.lease:
+                pass
+
+        cut(leave)
+
+    def cut_step(self, cut):
+        batch = [request for request in self.ready() if request.left][:2]
+        starts, counts = [r.lease.length for r in batch], [r.chunk for r in batch]
+        prepare, steps = partial(self.cache.prepare, [r.lease for r in batch], counts), []
+        where = self.random.choice(["prepare", "commit", "commit"])
+        if not batch or (where == "prepare" and cut(lambda: steps.append(prepare()))):
+            return
+        step = steps[0] if steps else prepare()
+        self.model.forward(step, batch, starts, counts)
+        tokens = [r.tokens[start : start + n] for r, start, n in zip(batch, starts, counts, strict=True)]
+
+        def commit():
+            with self.model.committing(batch):
+                step.commit(tokens)
+
+        if not cut(commit):
+            return
+        if self.random.random() < 0.5:
+            with suppress(ClosedError):
+                commit()
+        else:
+            for request in batch:
+                self.end(request)
+
+    def cut_other(self, cut):
+        rng = self.random
+        if rng.random() < 0.02:
+            self.identity = self.model.identity = rng.choice(["weights", "tuned"])
+            cut(partial(self.cache.set_identity, self.identity))
+            self.cache.set_identity(self.identity)
+            return
+        save = partial(self.cache.save, self.some_prompt())
+        calls = [self.poll] * 4 + [self.prefetch, self.hint, self.evict, self.cache.stats, save]
+        cut(self.cache.clear if rng.random() < 0.02 else rng.choice(calls))
 
     def damage(self):
         if len(keys := list(self.store.objects)[-40:]) > 1:
@@ -273,7 +374,10 @@ class Simulation:
         self.cache.set_identity(self.identity)
 
     def restart(self):
-        self.shut_down()
+        if self.random.random() < 0.3:
+            self.finish()  # This finds what has leaked.
+        else:
+            self.shut_down()
         self.boot()
 
 
