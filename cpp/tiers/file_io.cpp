@@ -21,6 +21,9 @@ namespace {
 constexpr int64_t kCachedPieceBytes = 256 << 10;  // Stays in a core's own cache.
 constexpr int64_t kBufferBytes = 2 << 20;         // One huge page, which a disk takes as one segment.
 
+constexpr int64_t kMostBytesWithoutProbe =
+    64 << 10;  // Asking whether so few are cached costs more than they do.
+
 using Objects = std::span<FileBatch::Object>;
 
 struct alignas(kBufferBytes) Buffer {
@@ -72,6 +75,12 @@ class Stream {
       }
       parts_.push_back({nullptr, padding, nullptr});
     }
+  }
+
+  int64_t file_bytes() const {
+    int64_t bytes = 0;
+    for (const Span& range : ranges_) bytes += range.bytes;
+    return bytes;
   }
 
   // Calls move(piece) for each piece of the file in turn, up to the first error.
@@ -146,7 +155,8 @@ int open_if_cold(int, int64_t) { return -1; }
 
 int read_objects(int fd, Objects objects, const Span* ranges, Buffer& buffer) {
   Stream stream(objects, ranges);
-  const int direct = open_if_cold(fd, ranges[objects[0].first_range].start);
+  const bool is_small = stream.file_bytes() <= kMostBytesWithoutProbe;
+  const int direct = is_small ? -1 : open_if_cold(fd, ranges[objects[0].first_range].start);
   const int error = stream.for_pieces(direct < 0 ? kCachedPieceBytes : kBufferBytes, [&](Span piece) {
     if (direct < 0 || transfer(pread, direct, buffer.bytes, piece)) {
       if (const int error = transfer(pread, fd, buffer.bytes, piece)) return error;

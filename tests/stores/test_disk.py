@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import compress, count
 
+import lmdb
 import numpy as np
 import pytest
 
@@ -164,6 +165,28 @@ def test_a_large_store_of_tiny_pages_evicts_when_its_catalog_is_full(folder):
         assert not any(present[:2000]) and all(present[-90_000:])
         assert pages.stats()["used_bytes"] < pages.stats()["capacity_bytes"]
         assert real_bytes(folder) <= 512 << 20
+
+
+def test_the_index_does_not_grow_with_the_pages_that_have_passed_through(folder, caplog):
+    rng, data = np.random.default_rng(0), np.ones((100, 10), np.uint8)
+    with opened(folder) as pages:
+        for _ in range(300):
+            assert pages.write(SCOPE, rng.integers(0, 256, (100, 32), np.uint8), spans_of(data)) == Result(
+                100
+            )
+        with lmdb.open(str(folder / "index"), subdir=False, max_dbs=3, readonly=True, lock=False) as index:
+            objects = index.open_db(b"objects")
+            with index.begin() as txn:
+                assert txn.stat(objects)["entries"] < 1.4 * pages.stats()["used_bytes"] / 4096
+    assert log_lines(caplog) == []
+
+
+def test_a_key_that_is_given_twice_is_stored_once(folder):
+    data = np.ones((2, 10), np.uint8)
+    with opened(folder) as pages:
+        assert pages.disk._write_absent(["a:1", "a:1"], spans_of(data)) == [True, None]
+        pages.disk.delete(["a:1"])
+        assert pages.disk.audit()["objects"] == 0
 
 
 def test_the_folder_lists_its_models_and_forgets_those_without_pages(folder):

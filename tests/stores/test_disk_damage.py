@@ -100,6 +100,23 @@ def test_a_damaged_block_of_the_catalog_costs_only_its_own_entries(folder):
         assert list(np.flatnonzero(~hits(pages, chain))) == list(range(BLOCK // 80, 2 * BLOCK // 80 + 1))
 
 
+def test_an_entry_that_a_dying_process_left_pending_misses_and_its_room_comes_back(folder, caplog):
+    """One was killed before it committed an eviction, and one before it made a removed entry void."""
+    kept, removed = Chain("kept", 2, 100), Chain("removed", 2, 100)
+    with opened(folder) as pages:
+        assert kept.round_trips(pages) and removed.round_trips(pages)
+        entries = bytearray((folder / "catalog").read_bytes()[BLOCK:][: 4 * 80])
+        pages.disk.delete(removed.keys)
+        for entry in (0, 1, 3):
+            overwrite(folder / "catalog", BLOCK + 80 * entry, entries[80 * entry :][:72] + bytes(8))
+        assert kept.stored(pages) == removed.stored(pages) == (False, False)
+        assert pages.disk.write(kept.keys[:1], spans_of(kept.data[:1])) == [True]
+        pages.disk.audit()
+        whole = Chain("whole", 1, pages.stats()["capacity_bytes"])
+        assert whole.round_trips(pages)
+    assert log_lines(caplog) == []
+
+
 def test_a_stamp_far_in_the_future_does_not_keep_its_page_for_ever(folder):
     with opened(folder) as pages:
         Chain("old", 1).write(pages)

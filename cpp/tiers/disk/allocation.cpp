@@ -130,7 +130,7 @@ std::optional<Run> Allocation::grow_catalog(uint64_t wanted) {
 
 bool Allocation::evict() {
   // A new list of candidates must not take this transaction's own removals for entries left pending.
-  if (change_.removed() >= (order_.has_candidate(change_.entries) ? files_.geometry.batch_keys : 1)) {
+  if (change_.has_removed_any() && !order_.has_candidate(change_.entries)) {
     Runs gathered = extents_.runs;
     gathered.insert(gathered.end(), ids_.runs.begin(), ids_.runs.end());
     change_.set_reservation(reservation_, std::move(gathered));
@@ -146,14 +146,14 @@ bool Allocation::evict() {
   order_.pop();
   const auto head = change_.entries.get(oldest->id);
   if (!head) throw Damaged("an entry of the catalog is damaged");
-  if (!oldest->stamp && change_.find(head->name) != oldest->id) {
+  if (!oldest->stamp && !change_.is_part_of_object(oldest->id)) {
     change_.entries.make_void(oldest->id);  // A process died before adding it, or after removing it.
     return true;
   }
 
   freed_extents_.clear();
   freed_ids_.clear();
-  change_.remove(oldest->id, head->name, freed_extents_, freed_ids_);
+  change_.evict(oldest->id, *head, freed_extents_, freed_ids_);
   for (const Run& run : freed_extents_) extents_.add(run);
   for (const Run& run : freed_ids_) ids_.add(run);
   return true;

@@ -90,7 +90,7 @@ std::optional<Entry> Catalog::View::get(EntryId id) const {
 }
 
 std::optional<Entry> Catalog::View::get_live(EntryId id, const Name& name) const {
-  if (id >= size_ || at(id)->name != name) return {};
+  if (!has_name(id, name)) return {};
   const auto entry = get(id);
   return entry && entry->stamp && entry->size_bytes && entry->name == name ? entry : std::nullopt;
 }

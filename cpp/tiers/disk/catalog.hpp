@@ -78,6 +78,11 @@ class Catalog {
     std::optional<Entry> get(EntryId id) const;
     // A copy of the head of a live object of that name.
     std::optional<Entry> get_live(EntryId id, const Name& name) const;
+    // Whether the entry has that name. It may be in any state.
+    bool has_name(EntryId id, const Name& name) const { return id < size_ && at(id)->name == name; }
+    void prefetch(EntryId id) const {
+      if (id < size_) __builtin_prefetch(at(id));
+    }
     // Appends the runs of an object's extents and those of its entries. False if they do not add up.
     bool places(EntryId id, const Entry& head, Runs& extents, Runs* entries = nullptr) const;
     // The stamp of a head, or nothing. Quicker than `get`, and does not check a live entry.

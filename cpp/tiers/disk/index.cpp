@@ -3,6 +3,11 @@
 namespace hicache::disk {
 namespace {
 
+// The sweep starts when there is one name left behind for so many entries, and then looks at so many names
+// for each that is added.
+constexpr uint64_t kSweepRatio = 8;
+constexpr std::string_view kSweepKey = "sweep";
+
 Run parse_free(const lmdb::Record& record) {
   return {big_endian(parse<uint64_t>(record.key)), parse<uint64_t>(record.value)};
 }
@@ -17,6 +22,22 @@ Runs parse_runs(std::string_view bytes) {
 
 Totals read_totals(const lmdb::Transaction& transaction) {
   return parse<Totals>(transaction.get(lmdb::kUnnamedTable, kTotalsKey).value_or(""));
+}
+
+Sweep read_sweep(const lmdb::Transaction& transaction) {
+  const auto value = transaction.get(lmdb::kUnnamedTable, kSweepKey);
+  return value ? parse<Sweep>(*value) : Sweep{};
+}
+
+bool is_free_or_reserved(const lmdb::Transaction& transaction, const Index& index, EntryId id) {
+  const uint64_t address = kCatalog + id;
+  const auto holds_it = [&](const Run& run) { return address - run.start < run.count; };
+  const auto free = lmdb::Cursor(transaction, index.free).last_before(bytes_of(big_endian(address + 1)));
+  if (free && holds_it(parse_free(*free))) return true;
+  for (lmdb::Cursor cursor(transaction, index.reserved); const auto record = cursor.next();) {
+    if (std::ranges::any_of(parse_runs(record->value), holds_it)) return true;
+  }
+  return false;
 }
 
 // The index's version, once its file is known to be safe to touch.
@@ -57,17 +78,18 @@ std::optional<Snapshot::Found> Snapshot::find(const Name& name) {
 
 Snapshot::Audit Snapshot::audit() const {
   Runs objects, free, reserved;
-  uint64_t live = 0;
-  for (lmdb::Cursor cursor(transaction_, index_.objects); const auto record = cursor.next();) {
-    const auto id = parse<EntryId>(record->value);
+  int64_t heads = 0, names = 0;
+  for (EntryId id = 0; id < entries_.size(); ++id) {
     const auto head = entries_.get(id);
-    if (!head || bytes_of(head->name) != record->key || !entries_.places(id, *head, objects, &objects)) {
-      throw Damaged("an object of the index is not in the catalog");
+    if (!head || !head->size_bytes || (!head->stamp && is_free_or_reserved(transaction_, index_, id)))
+      continue;
+    if (!entries_.places(id, *head, objects, &objects)) throw Damaged("an object's entries do not add up");
+    if (head->stamp && transaction_.get(index_.objects, bytes_of(head->name)) != bytes_of(id)) {
+      throw Damaged("a live entry is not in the index");
     }
-    live += head->stamp != 0;
+    ++heads;
   }
-  for (EntryId id = 0; id < entries_.size(); ++id) live -= entries_.stamp_of_head(id).value_or(0) != 0;
-  if (live) throw Damaged("a live entry is not in the index");
+  for (lmdb::Cursor cursor(transaction_, index_.objects); cursor.next();) ++names;
   for (lmdb::Cursor cursor(transaction_, index_.free); const auto record = cursor.next();) {
     free.push_back(parse_free(*record));
   }
@@ -88,7 +110,10 @@ Snapshot::Audit Snapshot::audit() const {
   merge(all);
   merge(whole);
   if (all != whole) throw Damaged("an extent or entry has no state, or two");
-  if (audit.object_bytes != totals.used_extents * kExtentBytes) throw Damaged("the totals are wrong");
+  if (audit.object_bytes != totals.used_extents * kExtentBytes ||
+      names != heads + read_sweep(transaction_).left_behind) {
+    throw Damaged("the totals are wrong");
+  }
   return audit;
 }
 
@@ -96,6 +121,7 @@ Change::Change(const Index& index, const Catalog& catalog, const Locks& locks, d
     : entries(catalog.view()), index_(index), locks_(locks), timeout_s_(timeout_s) {
   begin();
   totals = read_totals(*transaction_);
+  sweep_ = read_sweep(*transaction_);
   if (totals.entries > entries.size()) throw Damaged("the catalog was cut short");
 }
 
@@ -103,11 +129,6 @@ void Change::begin() {
   // A transaction leaves the last version whole, and writes over those before it.
   locks_.wait_for_readers_before(checked_version(index_), timeout_s_);
   transaction_.emplace(index_.environment, true);
-}
-
-std::optional<EntryId> Change::find(const Name& name) const {
-  const auto value = transaction_->get(index_.objects, bytes_of(name));
-  return value ? std::optional(parse<EntryId>(*value)) : std::nullopt;
 }
 
 std::vector<Name> Change::names_with_prefix(const Name& name, size_t most) const {
@@ -124,15 +145,14 @@ std::vector<Name> Change::names_with_prefix(const Name& name, size_t most) const
 
 bool Change::add(const Entry& head, std::span<const Run> extents, std::span<const EntryId> ids,
                  uint64_t stamp) {
-  const Name& name = head.name;
   const EntryId id = ids[0];
-  if (!transaction_->insert(index_.objects, bytes_of(name), bytes_of(id))) {
-    const EntryId other = *find(name);
-    if (entries.get_live(other, name)) return false;
-    Runs freed;
-    remove(other, name, freed, freed);
-    release(std::move(freed));
-    transaction_->put(index_.objects, bytes_of(name), bytes_of(id));
+  if (const auto there = transaction_->insert(index_.objects, bytes_of(head.name), bytes_of(id))) {
+    const auto other = parse<EntryId>(*there);
+    const auto is_other = [&](const auto& added) { return added.first == other; };
+    if (entries.get_live(other, head.name)) return false;
+    if (entries.has_name(other, head.name) && std::ranges::any_of(added_, is_other)) return false;
+    transaction_->put(index_.objects, bytes_of(head.name), bytes_of(id));
+    --sweep_.left_behind;
   }
   entries.put(head, extents, ids);
   totals.used_extents += extents_for(head.size_bytes);
@@ -140,16 +160,41 @@ bool Change::add(const Entry& head, std::span<const Run> extents, std::span<cons
   return true;
 }
 
-void Change::remove(EntryId id, const Name& name, Runs& extents, Runs& ids) {
-  const auto head = entries.get(id);
-  if (!head || head->name != name || !entries.places(id, *head, extents, &ids)) {
-    throw Damaged("an object of the index is not in the catalog");
+void Change::sweep() {
+  if (sweep_.left_behind <= static_cast<int64_t>(totals.entries / kSweepRatio)) return;
+  // The entries lie all over the catalog, so they are fetched side by side before any is looked at.
+  std::vector<std::pair<Name, EntryId>> seen;
+  {
+    lmdb::Cursor cursor(*transaction_, index_.objects);
+    auto record = cursor.first_from(bytes_of(sweep_.next));
+    for (; record && seen.size() < kSweepRatio * added_.size(); record = cursor.next()) {
+      entries.prefetch(seen.emplace_back(parse<Name>(record->key), parse<EntryId>(record->value)).second);
+    }
+    sweep_.next = record ? parse<Name>(record->key) : Name{};
   }
-  if (!transaction_->erase(index_.objects, bytes_of(name))) throw Damaged("a live entry is not in the index");
+  for (const auto& [name, id] : seen) {
+    if (!entries.has_name(id, name))
+      sweep_.left_behind -= transaction_->erase(index_.objects, bytes_of(name));
+  }
+}
+
+void Change::evict(EntryId id, const Entry& head, Runs& extents, Runs& ids) {
+  if (!entries.places(id, head, extents, &ids)) throw Damaged("an object's entries do not add up");
   entries.set_stamp(id, 0);
-  totals.used_extents -= extents_for(head->size_bytes);
+  ++sweep_.left_behind;
+  totals.used_extents -= extents_for(head.size_bytes);
   removed_.push_back(id);
 }
+
+void Change::remove(const Name& name, Runs& freed) {
+  const auto value = transaction_->get(index_.objects, bytes_of(name));
+  if (!value) return;
+  const auto id = parse<EntryId>(*value);
+  if (const auto head = entries.get_live(id, name)) evict(id, *head, freed, freed);
+  sweep_.left_behind -= transaction_->erase(index_.objects, bytes_of(name));
+}
+
+bool Change::is_part_of_object(EntryId id) const { return !is_free_or_reserved(*transaction_, index_, id); }
 
 bool Change::is_within_files(const Run& run) const {
   const uint64_t space = run.start < kCatalog ? kPageFile : kCatalog;
@@ -217,6 +262,8 @@ void Change::reclaim() {
 
 void Change::commit() {
   transaction_->put(lmdb::kUnnamedTable, kTotalsKey, bytes_of(totals));
+  if (sweep_ != read_sweep(*transaction_))
+    transaction_->put(lmdb::kUnnamedTable, kSweepKey, bytes_of(sweep_));
   transaction_->commit();
   for (const EntryId id : removed_) entries.make_void(id);
   for (const auto& [id, stamp] : added_) entries.set_stamp(id, stamp);

@@ -3,6 +3,10 @@
 // Each extent and each entry is in exactly one of three states: *free*, *reserved* by a writer, or part of an
 // *object*. A transaction moves them between states all at once, so a process may die at any point. The index
 // is never synced: whoever opens the folder alone builds it from the catalog.
+//
+// Names are random, so each one that a transaction adds or erases copies a page of LMDB. An eviction
+// therefore leaves its name behind, where it leads to no live entry of that name. A sweep erases those in
+// their order, many to a page.
 #pragma once
 
 #include <cstring>
@@ -18,6 +22,12 @@ struct Totals {
   uint64_t extents;  // How long the page file is.
   uint64_t entries;  // How long the catalog is.
   uint64_t used_extents;
+};
+
+struct Sweep {
+  int64_t left_behind;  // How many more names there are than objects.
+  Name next;
+  bool operator==(const Sweep&) const = default;
 };
 
 // The index's file and tables.
@@ -64,14 +74,17 @@ class Change {
   Catalog::View entries;
   Totals totals;
 
-  // The entry that the index has for a name, live or pending.
-  std::optional<EntryId> find(const Name& name) const;
   std::vector<Name> names_with_prefix(const Name& name, size_t most) const;
   // Enters an object, which turns live at the commit. False if a live one has its name.
   bool add(const Entry& head, std::span<const Run> extents, std::span<const EntryId> ids, uint64_t stamp);
-  // Takes an object out, and appends its extents and entries. The caller reserves or releases them.
-  void remove(EntryId id, const Name& name, Runs& extents, Runs& ids);
-  size_t removed() const { return removed_.size(); }
+  // Erases some of the names that were left behind, in step with those that were added.
+  void sweep();
+  // Both take an object out, and append its extents and entries. The caller reserves or releases them.
+  void evict(EntryId id, const Entry& head, Runs& extents, Runs& ids);
+  void remove(const Name& name, Runs& freed);
+  bool has_removed_any() const { return !removed_.empty(); }
+  // Whether an entry is neither free nor reserved.
+  bool is_part_of_object(EntryId id) const;
 
   // Takes up to `most` units of the lowest free run of a space.
   std::optional<Run> take_free(uint64_t space, uint64_t most);
@@ -97,6 +110,7 @@ class Change {
   std::optional<lmdb::Transaction> transaction_;
   std::vector<std::pair<EntryId, uint64_t>> added_;
   std::vector<EntryId> removed_;
+  Sweep sweep_;
 };
 
 // How keys and values are spelled.

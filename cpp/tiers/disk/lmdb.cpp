@@ -143,9 +143,11 @@ void Transaction::put(Table table, std::string_view key, std::string_view value)
   check(mdb.put(handle_, table, &k, &v, 0));
 }
 
-bool Transaction::insert(Table table, std::string_view key, std::string_view value) {
+std::optional<std::string_view> Transaction::insert(Table table, std::string_view key,
+                                                    std::string_view value) {
   Value k = key, v = value;
-  return check_unless(kKeyExists, mdb.put(handle_, table, &k, &v, kNoOverwrite));
+  if (check_unless(kKeyExists, mdb.put(handle_, table, &k, &v, kNoOverwrite))) return {};
+  return v.view();
 }
 
 void Transaction::append(Table table, std::string_view key, std::string_view value) {

@@ -50,8 +50,8 @@ class Transaction {
 
   std::optional<std::string_view> get(Table table, std::string_view key) const;
   void put(Table table, std::string_view key, std::string_view value);
-  // False, and nothing changes, if the key is there.
-  bool insert(Table table, std::string_view key, std::string_view value);
+  // If the key is there, returns its value and changes nothing.
+  std::optional<std::string_view> insert(Table table, std::string_view key, std::string_view value);
   // The key must follow all that are there. Fills pages to the brim.
   void append(Table table, std::string_view key, std::string_view value);
   bool erase(Table table, std::string_view key);

@@ -287,6 +287,7 @@ void Store::write_part(Batch& batch, std::span<const size_t> rows) {
     places.append_runs(i, unused);
   }
   change.release(std::move(unused));
+  change.sweep();
   change.commit();
   if (failure) fail(failure, pages_.path());
 }
@@ -313,10 +314,7 @@ bool Store::remove_some(std::string_view prefix) {
 
 void Store::remove_names(Change& change, std::span<const Name> names) {
   Runs freed;
-  for (const Name& name : names) {
-    if (const auto id = change.find(name)) change.remove(*id, name, freed, freed);
-  }
-  if (freed.empty()) return;
+  for (const Name& name : names) change.remove(name, freed);
   change.release(std::move(freed));
   change.commit();
 }
