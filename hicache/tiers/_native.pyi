@@ -34,6 +34,7 @@ class DiskWriteResult:
 
 class DiskUsage:
     capacity_bytes: int
+    capacity_objects: int
     used_bytes: int
     budget_left_bytes: float
 

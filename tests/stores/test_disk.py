@@ -164,6 +164,11 @@ def test_a_large_store_of_tiny_pages_evicts_when_its_catalog_is_full(folder):
         present = pages.contains(SCOPE, hashes).present
         assert not any(present[:2000]) and all(present[-90_000:])
         assert pages.stats()["used_bytes"] < pages.stats()["capacity_bytes"]
+        assert (
+            0.999 * sum(present)
+            < pages.stats()["capacity_bytes"] / pages.disk._stored_bytes(8)
+            <= sum(present)
+        )
         assert real_bytes(folder) <= 512 << 20
 
 
@@ -248,6 +253,19 @@ def test_the_write_budget_drops_tails_counts_them_outlives_a_restart_and_refills
         later = time.time() + 43_200
         monkeypatch.setattr(time, "time", lambda: later)
         assert chain.write(pages) == Result(7, "dropped")
+
+
+@pytest.mark.parametrize("event", ["the budget is lowered", "the clock is set back"])
+def test_a_spent_budget_refills_within_a_day_whatever_happens(folder, monkeypatch, event):
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now)
+    with opened(folder, "size=4MiB&write_budget=2MiB") as pages:
+        assert Chain("spends", 32, PAGE_BYTES).write(pages) == Result(32)
+    now -= 1e8 * (event == "the clock is set back")
+    with opened(folder, f"write_budget={'64KiB' if event == 'the budget is lowered' else '2MiB'}") as pages:
+        assert Chain("new").write(pages) == Result(0, "dropped")
+        now += 86_400
+        assert Chain("new").round_trips(pages)
 
 
 def test_a_new_size_keeps_the_pages_that_fit(folder):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -78,17 +79,27 @@ def test_any_file_but_the_pages_and_the_catalog_can_be_lost_at_no_cost(folder, n
 @DAMAGE
 @pytest.mark.parametrize("name", ["pages", "catalog"])
 @pytest.mark.parametrize("in_use", [False, True])
-def test_damaged_pages_or_entries_miss_and_are_written_anew(folder, name, damage, in_use):
+def test_damaged_pages_or_entries_miss_and_all_their_room_comes_back(folder, name, damage, in_use):
     chain = Chain("damage", 100, 10_000)
+    with ExitStack() as stack:
+        pages = stack.enter_context(opened(folder))
+        chain.write(pages)
+        if not in_use:
+            stack.close()
+        spoil(folder / name, damage)
+        if not in_use:
+            pages = stack.enter_context(opened(folder))
+        assert chain.read(pages).pages < 100 and chain.round_trips(pages)
+        assert Chain("whole", 1, pages.stats()["capacity_bytes"]).round_trips(pages)
+
+
+@pytest.mark.parametrize("damage", ["deleted", "emptied", "cut", "zeroed"])
+def test_an_index_that_is_lost_while_it_is_in_use_is_built_anew(folder, damage):
+    chain = Chain("damage", 300, 100)
     with opened(folder) as pages:
         chain.write(pages)
-        if in_use:
-            spoil(folder / name, damage)
-            assert chain.read(pages).pages < 100 and chain.round_trips(pages)
-    if not in_use:
-        spoil(folder / name, damage)
-        with opened(folder) as pages:
-            assert chain.read(pages).pages < 100 and chain.round_trips(pages)
+        spoil(folder / "index", damage)
+        assert Chain("new").round_trips(pages) and chain.read(pages) == chain.whole
 
 
 def test_a_damaged_block_of_the_catalog_costs_only_its_own_entries(folder):

@@ -137,12 +137,8 @@ bool Allocation::evict() {
     change_.checkpoint();
   }
 
-  const auto oldest = order_.oldest(change_.entries);
-  if (!oldest) {
-    if (change_.totals.used_extents) throw Damaged("objects of the index are not in the catalog");
-    return false;
-  }
-  if (oldest->stamp - own_stamps_.start < own_stamps_.count) return false;
+  const auto oldest = order_.oldest(change_.entries, change_.totals.used_extents);
+  if (!oldest || oldest->stamp - own_stamps_.start < own_stamps_.count) return false;
   order_.pop();
   const auto head = change_.entries.get(oldest->id);
   if (!head) throw Damaged("an entry of the catalog is damaged");

@@ -132,6 +132,7 @@ void bind(py::module_& module) {
       .def_readonly("over_budget", &WriteResult::over_budget);
   py::class_<Store::Usage>(module, "DiskUsage")
       .def_readonly("capacity_bytes", &Store::Usage::capacity_bytes)
+      .def_readonly("capacity_objects", &Store::Usage::capacity_objects)
       .def_readonly("used_bytes", &Store::Usage::used_bytes)
       .def_readonly("budget_left_bytes", &Store::Usage::budget_left_bytes);
 

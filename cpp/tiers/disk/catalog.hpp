@@ -85,6 +85,8 @@ class Catalog {
     }
     // Appends the runs of an object's extents and those of its entries. False if they do not add up.
     bool places(EntryId id, const Entry& head, Runs& extents, Runs* entries = nullptr) const;
+    // An entry's size as it stands, unchecked.
+    uint64_t size_bytes(EntryId id) const { return at(id)->size_bytes; }
     // The stamp of a head, or nothing. Quicker than `get`, and does not check a live entry.
     std::optional<uint64_t> stamp_of_head(EntryId id) const;
 

@@ -22,13 +22,14 @@ class EvictionOrder {
 
   // Whether the next object is known without a pass over the catalog.
   bool has_candidate(const Catalog::View& entries);
-  // The caller has the folder's lock.
-  std::optional<Candidate> oldest(const Catalog::View& entries);
+  // The caller has the folder's lock. A pass that finds less than the index has in use throws Damaged, so
+  // that the room of entries that were lost comes back once it is needed.
+  std::optional<Candidate> oldest(const Catalog::View& entries, uint64_t used_extents);
   // Drops the oldest from the list.
   void pop() { oldest_last_.pop_back(); }
 
  private:
-  void refill(const Catalog::View& entries);
+  void refill(const Catalog::View& entries, uint64_t used_extents);
 
   std::vector<Candidate> oldest_last_;
 };

@@ -42,7 +42,9 @@ bool is_free_or_reserved(const lmdb::Transaction& transaction, const Index& inde
 
 // The index's version, once its file is known to be safe to touch.
 uint64_t checked_version(const Index& index) {
-  if (index.file.size_bytes() < 2 * 4096) throw Damaged("the index was cut short");
+  const uint64_t earlier_bytes = index.longest_bytes, bytes = index.file.size_bytes();
+  if (bytes < earlier_bytes) throw Damaged("the index was cut short");
+  index.longest_bytes = bytes;
   return index.environment.version();
 }
 
@@ -55,6 +57,7 @@ Index::Index(const std::string& path, const Geometry& geometry, bool create)
   free = transaction.open("free", create);
   reserved = transaction.open("reserved", create);
   transaction.commit();
+  longest_bytes = file.size_bytes();
 }
 
 // The version that is held may be older than the one that is read, which only keeps writers further off.

@@ -9,6 +9,7 @@
 // their order, many to a page.
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <optional>
 
@@ -37,6 +38,7 @@ struct Index {
   File file;
   lmdb::Environment environment;
   lmdb::Table objects, free, reserved;
+  mutable std::atomic<uint64_t> longest_bytes = 0;  // That the file was seen to have. LMDB never shortens it.
 };
 
 // One version of the index, which writers leave alone while this lives. It waits for nobody.

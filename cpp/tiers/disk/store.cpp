@@ -40,7 +40,8 @@ uint32_t sum_of_key(std::string_view key) { return crc32c(0, key.data(), key.siz
 
 double spent_by_now(const CatalogHead& head, Budget budget) {
   const double repaid = std::max(0.0, budget.now_s - head.spent_at_s) * budget.bytes_a_day / kDayS;
-  return std::max(0.0, head.spent_bytes - repaid);
+  // More than a day's worth is owed only if the budget was lowered, and that must not stop writes for weeks.
+  return std::max(0.0, std::min(budget.bytes_a_day, head.spent_bytes) - repaid);
 }
 
 std::unique_lock<std::timed_mutex> take_turn(std::timed_mutex& mutex, const Locks& locks, double timeout_s) {
@@ -239,7 +240,12 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   const double affordable = (batch.budget.bytes_a_day - spent_bytes) / (extents_each * kExtentBytes);
   const size_t count = std::clamp<double>(affordable, 0, rows.size());
   for (const size_t row : rows.subspan(count)) batch.results[row] = Written::kOverBudget;
-  if (!count) return {};
+  if (!count) {
+    // After the clock was set back, the budget refills from the new time on.
+    double& spent_at_s = change.entries.head_to_change().spent_at_s;
+    spent_at_s = std::min(spent_at_s, batch.budget.now_s);
+    return {};
+  }
 
   Allocation allocation({geometry_, catalog_, pages_}, change, order_, reservation, batch.stamps);
   Places places = allocation.reserve(count, extents_each);
@@ -322,7 +328,7 @@ void Store::remove_names(Change& change, std::span<const Name> names) {
 Store::Usage Store::usage(Budget budget) const {
   const CatalogHead head = catalog_.view().head();
   const double left_bytes = std::max(0.0, budget.bytes_a_day - spent_by_now(head, budget));
-  return {geometry_.extents * kExtentBytes, head.used_bytes, left_bytes};
+  return {geometry_.extents * kExtentBytes, geometry_.entries, head.used_bytes, left_bytes};
 }
 
 Snapshot::Audit Store::audit() {

@@ -54,7 +54,7 @@ class Store {
   bool remove_some(std::string_view prefix);
 
   struct Usage {
-    uint64_t capacity_bytes, used_bytes;
+    uint64_t capacity_bytes, capacity_objects, used_bytes;
     double budget_left_bytes;
   };
   // Waits for nothing.

@@ -31,6 +31,7 @@ from hicache.tiers.stores.url import parse_seconds, read_options
 T = TypeVar("T")
 
 _WRITE_THREADS = min(2, THREADS)  # The kernel lets one write to a file, while the other gathers and sums.
+_EXTENT_BYTES = 4096
 _NO_BUDGET_BYTES = 1 << 62
 _WRONG_PATH = (
     errno.EACCES,
@@ -105,6 +106,15 @@ class DiskStore(CheckingStore):
         while self._call(lambda folder: folder.remove_some(prefix)):
             time.sleep(0.001)  # Lets others take the lock.
         sync_file(self._path / "catalog")  # No loss of power brings them back.
+
+    def _stored_bytes(self, object_bytes: int) -> int:
+        """How much of the capacity an object takes: whole extents, and at least an entry's share."""
+        least_bytes = 0
+        if folder := self._folder:
+            with suppress(OSError):
+                usage = folder.usage(self._budget_bytes, time.time())
+                least_bytes = -(-usage.capacity_bytes // usage.capacity_objects)
+        return max(least_bytes, -(-object_bytes // _EXTENT_BYTES) * _EXTENT_BYTES)
 
     def takes_any_spans(self) -> bool:
         return True
