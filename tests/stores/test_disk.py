@@ -147,7 +147,7 @@ def test_the_python_that_runs_does_not_grow_with_the_pages(folder):
 def test_one_large_page_takes_the_place_of_thousands_of_scattered_small_ones(folder):
     with opened(folder, "size=32MiB") as pages:
         small = Chain("small", pages.stats()["capacity_bytes"] // 4096, 10)
-        assert small.write(pages) == small.whole
+        assert all(pages.disk.write(small.keys, spans_of(small.data)))
         pages.disk.touch(small.keys[::2])
         large = Chain("large", 1, 10 << 20)
         assert large.round_trips(pages) and all(small.stored(pages)[::2])
