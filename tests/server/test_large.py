@@ -61,6 +61,28 @@ def test_a_huge_schema_is_refused_before_a_template_writes_it(shared_server):
     assert error["message"].endswith("give at most 1,048,576")
 
 
+def chat_with_calls(*arguments):
+    calls = [{"id": "a", "function": {"name": "f", "arguments": text}} for text in arguments]
+    return {"messages": [{"role": "assistant", "tool_calls": [call]} for call in calls]}
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/cache/prefetch"])
+def test_the_arguments_of_calls_are_bounded_before_they_are_parsed(shared_server, path):
+    def error(*arguments):
+        refused = shared_server.http.post(path, json=chat_with_calls(*arguments))
+        return {"status": refused.status_code, **refused.json()["error"]}
+
+    longest = " " * protocol.MAX_ARGUMENTS_CHARS
+    half = json.dumps([[]] * (protocol.MAX_NODES // 2 - 1))
+    # At the limits, only the tiny model's context is in the way.
+    assert error(longest)["code"] == error(half, half)["code"] == "context_length_exceeded"
+    too_long, too_many = error(longest + " "), error(half, half, "{}")
+    assert (too_long["status"], too_long["param"]) == (400, "messages[0].tool_calls[0].function.arguments")
+    assert "2097152" in too_long["message"]
+    assert (too_many["status"], too_many["param"]) == (413, "messages")
+    assert too_many["message"].startswith("the calls' arguments have 524,289 or more")
+
+
 def test_others_are_served_while_large_bodies_are_parsed(server, monkeypatch):
     gate, parse, parsing = threading.Event(), transport.parse, []
 

@@ -4,6 +4,7 @@ import random
 import jsonschema
 import pytest
 
+from hicache import InputError
 from hicache.engine.decoding.text import Codec
 from hicache.engine.server.apis.protocol import Message, Tool
 from hicache.engine.server.chat.tools import CallStream, Template, extend
@@ -115,6 +116,21 @@ def test_a_template_that_knows_tools_is_left_to_write_them():
     tokenizer.chat_template = NATIVE_TEMPLATE
     native = Template(Codec(tokenizer)).render(*arguments)
     assert native == f"TOOL {json.dumps(TOOLS[1])}\nuser: Well?;assistant: {CALL};tool: 4;"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ['{"sides": ', r'{"note": "\ud800"}', "[" * 900 + "]" * 900],
+    ids=["cut short", "half a character", "too deep"],
+)
+def test_arguments_that_a_template_or_tokenizer_cannot_take_are_named(arguments):
+    call = {"id": "1", "function": {"name": "dice", "arguments": arguments}}
+    message = Message.model_validate({"role": "assistant", "tool_calls": [call]})
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = NATIVE_TEMPLATE
+    codec = Codec(tokenizer)
+    with pytest.raises(InputError, match=r"^messages\[0\].tool_calls\[0\].function.arguments is not"):
+        codec.encode(Template(codec).render([message], []))
 
 
 @pytest.mark.parametrize(

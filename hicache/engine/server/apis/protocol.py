@@ -27,6 +27,7 @@ from hicache.engine.server.apis.errors import ApiError
 MAX_BODY_BYTES = 8 << 20
 MAX_NODES = 1 << 19
 MAX_SCHEMA_BYTES = 1 << 20
+MAX_ARGUMENTS_CHARS = 1 << 21
 MAX_CHOICES = 128
 MAX_LABEL_CHARS = 256
 MAX_STOPS = 16
@@ -163,7 +164,7 @@ class NamedTool(Body):
 
 
 class Invocation(FunctionName):
-    arguments: str
+    arguments: Annotated[str, Field(max_length=MAX_ARGUMENTS_CHARS)]
 
 
 class ToolCall(Body):
@@ -201,7 +202,18 @@ class Message(Body):
         return self.model_dump(exclude_none=True) | {"role": role}
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+def _check_arguments(messages: list[Message]) -> list[Message]:
+    """A call's arguments are JSON inside one string of the body, and some templates have them parsed."""
+    texts = (call.function.arguments for message in messages for call in message.tool_calls or ())
+    count_nodes("".join(texts).encode(), "the calls' arguments have", "messages")
+    return messages
+
+
+Messages = Annotated[
+    list[Message],
+    Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+    AfterValidator(_check_arguments),
+]
 Tools = Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
@@ -376,7 +388,7 @@ class Evict(Command):
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def count_nodes(data: bytes) -> int:
+def count_nodes(data: bytes, subject: str = "the body has", field: str | None = None) -> int:
     """The strings, lists and objects of a JSON text. Too many are refused, before any of them is built."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     nodes = unescaped.count(b'"') // 2
@@ -385,7 +397,7 @@ def count_nodes(data: bytes) -> int:
         nodes += between_strings.count(b"[") + between_strings.count(b"{")
     if nodes > MAX_NODES:
         what = f"{nodes:,} or more keys, strings, lists and objects"
-        raise ApiError(413, f"the body has {what}, which is over the limit of {MAX_NODES:,}; send fewer")
+        raise ApiError(413, f"{subject} {what}, which is over the limit of {MAX_NODES:,}; send fewer", field)
     return nodes
 
 

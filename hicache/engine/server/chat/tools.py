@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from pydantic_core import from_json
+
 from hicache import InputError
 from hicache.engine.decoding.grammar.calls import ARGUMENTS, CLOSE, NAME, OPEN
 from hicache.engine.decoding.text import Codec
@@ -62,14 +64,18 @@ def _call_text(name: str, arguments: str) -> str:
 
 
 def _with_calls(index: int, message: Message) -> dict[str, Any]:
-    """Templates want a call's arguments as an object."""
+    """Templates want a call's arguments as an object.
+
+    They go through the body's parser. `json.loads` would pass half a character, on which tokenizers fail, and
+    nesting that is too deep for a template to write out again.
+    """
     turn = message.for_template()
     for i, call in enumerate(turn.get("tool_calls", ())):
         try:
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
-        except (ValueError, RecursionError):
+            call["function"]["arguments"] = from_json(call["function"]["arguments"] or "{}")
+        except ValueError as error:
             field = f"messages[{index}].tool_calls[{i}].function.arguments"
-            raise InputError(f"{field} is not JSON; leave out a call that was cut short") from None
+            raise InputError(f"{field} is not JSON ({error}); leave out a call that was cut short") from None
     return turn
 
 
