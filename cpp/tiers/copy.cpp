@@ -11,6 +11,8 @@
 #include <thread>
 #include <vector>
 
+#include "gil.hpp"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -28,6 +30,9 @@ struct Segment {
 
 // Starting a thread costs about as much as copying a tenth of this.
 constexpr int64_t kLeastBytesPerThread = 4 << 20;
+
+// The scheduler's own thread makes copies up to this size, and may not lose the GIL over them.
+constexpr int64_t kMostBytesWithGil = 1 << 20;
 
 // A plan this large would only flush the cache. memcpy cannot know that, as it sees one segment at a time.
 constexpr int64_t kLeastStreamedBytes = 16 << 20;
@@ -136,7 +141,7 @@ void copy_plan(const Table& segments, const Table& index, int64_t most_threads) 
   const int64_t threads =
       std::max<int64_t>(1, std::min({bytes / kLeastBytesPerThread, most_threads, pieces}));
 
-  py::gil_scoped_release unlocked;
+  const hicache::WithoutGil released(bytes > kMostBytesWithGil);
   std::vector<std::thread> helpers;
   helpers.reserve(threads - 1);
   int64_t next = 0;

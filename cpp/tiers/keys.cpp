@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <optional>
 #include <string>
 
+#include "gil.hpp"
 #include "hashing/sha256.hpp"
 
 namespace py = pybind11;
@@ -16,7 +16,6 @@ using namespace py::literals;
 namespace hicache {
 namespace {
 
-// Taking the GIL back can cost a switch interval, which is far more than hashing a few keys does.
 constexpr size_t kLeastKeysWithoutGil = 256;
 
 // The prefix hashes in a table with a row for each, or in a sequence of bytes. `owner` keeps them alive.
@@ -46,16 +45,9 @@ std::vector<std::string_view> view_hashes(const py::object& source, py::object& 
 }
 
 // Each key is the prefix, then SHA-256(seed + prefix hash) in hexadecimal.
-py::array derive_keys(std::string_view prefix, std::string_view seed, const py::object& source,
-                      bool portable) {
-  py::object owner;
-  const auto hashes = view_hashes(source, owner);
-  const size_t width = prefix.size() + 2 * Sha256::kBytes;
-  py::array text(py::dtype("S" + std::to_string(width)), py::array::ShapeContainer{hashes.size()});
-  char* next = static_cast<char*>(text.mutable_data());
-
-  std::optional<py::gil_scoped_release> released;
-  if (hashes.size() >= kLeastKeysWithoutGil) released.emplace();
+void write_keys(std::string_view prefix, std::string_view seed, const std::vector<std::string_view>& hashes,
+                bool portable, char* next) {
+  const WithoutGil released(hashes.size() >= kLeastKeysWithoutGil);
   for (std::string_view hash : hashes) {
     uint8_t digest[Sha256::kBytes];
     Sha256(portable).add(seed).add(hash).finish(digest);
@@ -65,7 +57,15 @@ py::array derive_keys(std::string_view prefix, std::string_view seed, const py::
       *next++ = "0123456789abcdef"[byte & 15];
     }
   }
-  released.reset();
+}
+
+py::array derive_keys(std::string_view prefix, std::string_view seed, const py::object& source,
+                      bool portable) {
+  py::object owner;
+  const auto hashes = view_hashes(source, owner);
+  const size_t width = prefix.size() + 2 * Sha256::kBytes;
+  py::array text(py::dtype("S" + std::to_string(width)), py::array::ShapeContainer{hashes.size()});
+  write_keys(prefix, seed, hashes, portable, static_cast<char*>(text.mutable_data()));
   return text;
 }
 

@@ -11,6 +11,7 @@
 #include "crc32c.hpp"
 #include "disk/bindings.hpp"
 #include "file_io.hpp"
+#include "gil.hpp"
 #include "keys.hpp"
 
 namespace py = pybind11;
@@ -41,7 +42,7 @@ py::array_t<uint32_t> sum_objects(const Keys& keys, const Spans& spans, const Ro
   py::array_t<uint32_t> result(keys.size());
   uint32_t* sums = result.mutable_data();
   {
-    py::gil_scoped_release released;
+    const WithoutGil released;
     for (size_t i = 0; i < keys.size(); ++i) {
       sums[i] = crc32c(0, keys[i].data(), keys[i].size());
       int64_t place = rows ? rows->data()[i] : 0;

@@ -19,7 +19,7 @@ Kind: TypeAlias = Literal["load", "backup", "lookup", "read", "write"]
 _CANCEL = "cancel"
 
 
-class Claim(list[object]):
+class FirstComer(list[object]):
     """Goes to whoever asks first, and is still theirs when they ask again."""
 
     __slots__ = ()
@@ -43,11 +43,11 @@ class Progress:
     raised: bool = False
     cancelled: bool = False
     taken: bool = False
-    claim: Claim = field(default_factory=Claim)
+    owner: FirstComer = field(default_factory=FirstComer)
 
     def begin(self) -> bool:
         """Whether the order is this thread's to run. If not, it was cancelled or handed over twice."""
-        return self.claim.goes_to(object())
+        return self.owner.goes_to(object())
 
     def goes_on(self) -> bool:
         if self.cancelled and not self.fault:
@@ -75,7 +75,7 @@ class Ledger:
         self._last_taken: tuple[list[Progress], bool] = [], True
         """What `take` last took, and whether it reached the caller."""
         self._when_idle: Callable[[], None] | None = None
-        self._calling_back = Claim()
+        self._calling_back = FirstComer()
 
     def __contains__(self, order: object) -> bool:
         """Whether an open order has this id."""
@@ -160,7 +160,7 @@ class Ledger:
 
     def _cancel(self, progress: Progress) -> None:
         progress.cancelled = True
-        if progress.claim.goes_to(_CANCEL):
+        if progress.owner.goes_to(_CANCEL):
             progress.fault = "cancelled"
             self.finish(progress)
 

@@ -33,7 +33,7 @@ _Hashes: TypeAlias = NDArray[np.uint8]
 
 _log = logging.getLogger("hicache")
 
-_SLOTS = LANE_WIDTHS["read"] + LANE_WIDTHS["write"]
+_AREAS = LANE_WIDTHS["read"] + LANE_WIDTHS["write"]
 
 BATCH_BYTES = 8 << 20
 """Pages that are copied to or from the device go in batches that stay in the CPU's cache."""
@@ -41,7 +41,7 @@ BATCH_BYTES = 8 << 20
 
 def staging_blocks(layout: Layout) -> int:
     """Host blocks for the jobs that were given none: to each, two batches or else one whole snapshot."""
-    return _SLOTS * max(
+    return _AREAS * max(
         2 * BATCH_BYTES // layout.block_bytes, *(p.blocks for p in layout.components.values())
     )
 
@@ -67,7 +67,7 @@ class StoreJobs:
         self._filled_by = filled_by
         self._executor = executor
         self._ledger = ledger
-        self._slots = list(len(filled_by) + np.arange(staging_blocks(layout)).reshape(_SLOTS, -1))
+        self._areas = list(len(filled_by) + np.arange(staging_blocks(layout)).reshape(_AREAS, -1))
         self._batch_pages = {
             name: max(1, BATCH_BYTES // (part.blocks * layout.block_bytes))
             for name, part in layout.components.items()
@@ -82,6 +82,7 @@ class StoreJobs:
             for part in layout.components.values()
             if needs_head and isinstance(part.component, Paged)
         ]
+        self._snapshots_bytes = 2 * layout.spec.state_bytes  # At the ends of the prompt and of the reply.
         self._store = PageStore(store, clock=executor.now)
         self._store.register(memory.host.data_ptr(), memory.host.numel())
         self._unstaged = set(
@@ -179,8 +180,8 @@ class StoreJobs:
         if not task.order.host and task.order.component in self._unstaged:
             yield from self._read_unstaged(task)
         else:
-            with self._slot() as slot:
-                yield from self._read_through_host(task, slot)
+            with self._staging_area() as area:
+                yield from self._read_through_host(task, area)
 
     def _read_unstaged(self, task: Task[Read]) -> Job:
         order, progress, name = task.order, task.progress, task.order.component
@@ -202,7 +203,7 @@ class StoreJobs:
                 stream.copy(Plan(self._memory.segments(name, "device", None), failed))
                 yield stream.record()
 
-    def _read_through_host(self, task: Task[Read], slot: Table) -> Job:
+    def _read_through_host(self, task: Task[Read], area: Table) -> Job:
         order, progress, name = task.order, task.progress, task.order.component
         hashes = _table(order.hashes)
         device, own_host = self._by_page(name, order.device), self._by_page(name, order.host)
@@ -212,7 +213,7 @@ class StoreJobs:
         emptied: dict[int, Event] = {}
         with _failing([progress]):  # And go on, since earlier batches may still be on their way.
             for turn, batch in enumerate(self._batches(name, len(hashes), staged=bool(order.device))):
-                host = own_host[batch] if order.host else self._staging(name, slot, turn, batch)
+                host = own_host[batch] if order.host else self._staging(name, area, turn, batch)
                 if host[0, 0] in emptied:
                     yield emptied[host[0, 0]]
                 if not progress.goes_on():
@@ -240,10 +241,10 @@ class StoreJobs:
             task.progress.busy_s -= (self._executor.now() - began_s) / len(tasks)
         tasks = [task for task in tasks if not task.progress.fault]
         chains = [(task.order.start, page_count(task.order), task.order.reused) for task in tasks]
-        counts = self._store._admit(chains, self._bytes_of_a_page)
+        counts = self._store._admit(chains, self._bytes_of_a_page, self._snapshots_bytes)
         if admitted := [(task, count) for task, count in zip(tasks, counts, strict=True) if count]:
-            with self._slot() as slot:
-                yield from self._write_pages(admitted, slot)
+            with self._staging_area() as area:
+                yield from self._write_pages(admitted, area)
         for task in tasks:
             if task.progress.pages < page_count(task.order):
                 task.progress.fault = task.progress.fault or "dropped"
@@ -257,7 +258,7 @@ class StoreJobs:
             if backup.failed():
                 task.progress.fault = "down"
 
-    def _write_pages(self, admitted: list[tuple[Task[Write], int]], slot: Table) -> Job:
+    def _write_pages(self, admitted: list[tuple[Task[Write], int]], area: Table) -> Job:
         """Write as many of each order's first pages as are given with it."""
         last = admitted[-1][0]
         name, from_host = last.order.component, bool(last.order.host)
@@ -274,7 +275,7 @@ class StoreJobs:
         for turn, batch in enumerate(self._batches(name, len(hashes), staged)):
             if len(admitted) == 1 and not last.progress.goes_on():
                 return
-            source = self._staging(name, slot, turn, batch) if staged else blocks[batch]
+            source = self._staging(name, area, turn, batch) if staged else blocks[batch]
             if staged:
                 stream.copy(self._memory.plan(name, "host", source, "device", blocks[batch]))
                 yield stream.record()
@@ -304,19 +305,19 @@ class StoreJobs:
         return [slice(first, min(first + size, pages)) for first in range(0, pages, size)]
 
     @contextmanager
-    def _slot(self) -> Iterator[Table]:
-        slot = self._slots.pop()
+    def _staging_area(self) -> Iterator[Table]:
+        area = self._areas.pop()
         try:
-            yield slot
+            yield area
         finally:
-            self._slots.append(slot)
+            self._areas.append(area)
 
-    def _staging(self, name: str, slot: Table, turn: int, batch: slice) -> Table:
-        """Host blocks for a batch that was given none. Batches take turns in the slot."""
+    def _staging(self, name: str, area: Table, turn: int, batch: slice) -> Table:
+        """Host blocks for a batch that was given none. Batches take turns in the area."""
         each = self._layout.components[name].blocks
         width = self._batch_pages[name] * each
-        first = turn % (len(slot) // width) * width
-        return slot[first : first + (batch.stop - batch.start) * each].reshape(-1, each)
+        first = turn % (len(area) // width) * width
+        return area[first : first + (batch.stop - batch.start) * each].reshape(-1, each)
 
     def _advance(self, progress: Progress, name: str, result: Result) -> None:
         progress.pages += result.pages

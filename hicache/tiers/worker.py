@@ -73,7 +73,7 @@ class Worker:
         self.has_store = store is not None and store != "none"
         self._layout = Layout(spec, page_size, block_bytes)
         self._sizes = Sizes(device_blocks, host_blocks, max_running)
-        # Staging is the end of the host arena, so that it is pinned and registered along with it.
+        # Staging is the end of the host arena, so that it is page-locked and registered along with it.
         staging = staging_blocks(self._layout) if self.has_store else 0
         sizes = Sizes(device_blocks, host_blocks + staging, max_running)
         self._memory = Memory(self._layout, sizes, self.device, buffers)

@@ -157,6 +157,23 @@ class Cases(unittest.TestCase):
         driver.write(chain("other", 120))
         self.assertIn(driver.read(keys), range(30, 120))
 
+    def test_a_long_conversation_is_renewed_once_and_not_with_every_call(self):
+        driver, keys = self.driver(host_pool(pages=120)), chain("long", 120)
+        store = driver.storage_backend._store
+        with mock.patch.object(store, "touch", wraps=store.touch) as touch:
+            for end in range(2, 61, 2):
+                driver.write(keys[:end], end - 2)
+            driver.storage_backend.close()
+        renewed = [call.args[1] for call in touch.call_args_list]
+        self.assertEqual(renewed[-1], [key.encode() for key in keys[:60]])
+        self.assertLessEqual(len(renewed), 2)  # The timer may have come once.
+
+    def test_a_conversation_longer_than_the_store_keeps_its_head(self):
+        driver, keys = self.driver(host_pool(head_dim=256, pages=500)), chain("long", 500)
+        for end in range(20, 501, 20):
+            driver.write(keys[:end], end - 20)
+        self.assertIn(driver.read(keys), range(150, 256))
+
     def test_clear_deletes_only_this_models_pages(self):
         ours, theirs = self.driver(), self.driver(options={"identity": "other"})
         self.assertTrue(ours.write(KEYS) and theirs.write(KEYS))

@@ -69,11 +69,11 @@ class FakeGpu:
     """Logs `launches` as (stream, grid), and `rectangles` as (stream, width, height)."""
 
     def __init__(self, monkeypatch):
-        self.launches, self.rectangles, self.pinned = [], [], {}
-        self.pin_status = 0
+        self.launches, self.rectangles, self.page_locked = [], [], {}
+        self.lock_status = 0
         self.model_stream = _Stream()
         self._current = threading.local()
-        cudart = SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self.pinned.pop)
+        cudart = SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self.page_locked.pop)
         for name, fake in {
             "Stream": _Stream,
             "Event": _Event,
@@ -89,7 +89,9 @@ class FakeGpu:
         runtime = SimpleNamespace(
             memcpyDefault=4,
             memcpy2DAsync=self._copy_rectangle,
-            pointerGetAttributes=lambda at: SimpleNamespace(devicePointer=at if at in self.pinned else 0),
+            pointerGetAttributes=lambda at: SimpleNamespace(
+                devicePointer=at if at in self.page_locked else 0
+            ),
         )
         stream = SimpleNamespace(from_external=functools.partial(self._use, "cupy"))
         self.cupy = SimpleNamespace(
@@ -113,9 +115,9 @@ class FakeGpu:
         setattr(self._current, library, before)
 
     def _register(self, address, size, flags):
-        if not self.pin_status:
-            self.pinned[address] = size
-        return self.pin_status
+        if not self.lock_status:
+            self.page_locked[address] = size
+        return self.lock_status
 
     def _copy_rectangle(self, dst, dpitch, src, spitch, width, height, kind, stream):
         assert width <= min(dpitch, spitch) and max(dpitch, spitch) < 2**31

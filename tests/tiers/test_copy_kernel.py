@@ -112,7 +112,7 @@ def test_rectangles_cover_what_the_plan_does(seed):
 def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
     h = Harness(spec=WIDE, page_size=16, blocks=96, _executor=gpu.executor())
     assert h.worker.stats()["copy_path"] == "kernel" and h.worker.stats()["pinned"]
-    assert list(gpu.pinned.values()) == [97 * h.layout.block_bytes]
+    assert list(gpu.page_locked.values()) == [97 * h.layout.block_bytes]
     source, host, scattered = h.blocks("kv", 32), h.blocks("kv", 32), h.blocks("kv", 32)
     random.Random(0).shuffle(scattered)
     h.fill("kv", source, 0)
@@ -131,12 +131,12 @@ def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
     h.run(Clone("kv", source[:8], host[:8]))
     assert gpu.launches[2] == (gpu.model_stream, 16) and h.holds("kv", host[:8], 0)
     h.worker.close()
-    assert not gpu.pinned
+    assert not gpu.page_locked
 
 
 def is_far(gpu, address):
     """Whether it lies in the second half of the registered host tier."""
-    return any(start + size // 2 <= address < start + size for start, size in gpu.pinned.items())
+    return any(start + size // 2 <= address < start + size for start, size in gpu.page_locked.items())
 
 
 def first_target(segments, _count, index, *_):
@@ -160,8 +160,8 @@ def _fail_to_compile(*_):
     ("fault", "cause"),
     [
         ("no cupy", "hicache[cuda]"),
-        ("no pinning", "cannot be pinned: CUDA error 2"),
-        ("not mapped", "cannot reach pinned memory"),
+        ("no locking", "cannot be page-locked: CUDA error 2"),
+        ("not mapped", "cannot reach page-locked memory"),
         ("compile error", "nvrtc says no"),
         ("wrong kernel", "other bytes"),
         ("wrong rectangles", "other bytes"),
@@ -174,8 +174,8 @@ def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, faul
     match fault:
         case "no cupy":
             monkeypatch.setitem(sys.modules, "cupy", None)
-        case "no pinning":
-            gpu.pin_status = 2
+        case "no locking":
+            gpu.lock_status = 2
         case "not mapped":
             runtime.pointerGetAttributes = lambda at, ask=runtime.pointerGetAttributes: ask(0)
         case "compile error":
@@ -190,7 +190,7 @@ def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, faul
             gpu.cupy.RawKernel = lambda *_: lambda *a: is_far(gpu, first_target(*a[2])) or gpu.launch(*a)
     h = Harness(spec=WIDE, page_size=16, blocks=9, _executor=gpu.executor())
     stats = h.worker.stats()
-    assert (stats["copy_path"], stats["pinned"]) == ("torch", fault != "no pinning")
+    assert (stats["copy_path"], stats["pinned"]) == ("torch", fault != "no locking")
     assert cause in caplog.text and stats["fallback_cause"] in caplog.text
     source, host, target = (h.blocks("kv", 3) for _ in range(3))
     h.fill("kv", source, 0)
@@ -198,4 +198,4 @@ def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, faul
     h.run(h.load("kv", target, host))
     assert h.holds("kv", target, 0)
     h.worker.close()
-    assert not gpu.pinned
+    assert not gpu.page_locked

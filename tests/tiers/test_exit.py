@@ -10,8 +10,8 @@ import pytest
 from tests.tiers.harness import Harness, outcome
 
 PRELUDE = """
-import multiprocessing, os, sys, time
-from hicache import ClosedError
+import multiprocessing, numpy, os, sys, threading, time
+from hicache import ClosedError, Scope
 from hicache.tiers.stores.page_store import PageStore
 from tests.tiers.harness import Harness
 
@@ -26,6 +26,14 @@ def order_writes(delay_s):
 """
 ENDINGS = {
     "exit": "order_writes(0.3)",
+    "busy": """
+        order_writes(0)
+        def ask():
+            while True:
+                Scope("m", b"")._keys(numpy.zeros((100_000, 32), "uint8"))
+        threading.Thread(target=ask, daemon=True).start()
+        time.sleep(0.2)
+    """,
     "child": """
         child = multiprocessing.get_context("fork").Process(target=order_writes, args=(0.3,))
         child.start()

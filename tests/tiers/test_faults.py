@@ -204,7 +204,8 @@ def test_a_call_that_is_cut_short_anywhere_loses_no_completion(copies, call):
         if interrupts.run(calls[call]):
             h.worker._redeliver()
         while len(done) < 7:
-            assert (more := h.worker.completions(20))
+            more = h.worker.completions(20)
+            assert more
             done += more
         h.run(turn.batch[1])
         assert not turn.check(done)

@@ -206,7 +206,7 @@ def waits_in_the_source():
             match node:
                 case ast.Yield(value=ast.Constant(value=None)):
                     pass
-                case ast.Yield(value=None | ast.Name(id="slot")):
+                case ast.Yield(value=None | ast.Name(id="area")):
                     pass
                 case ast.Yield() | ast.Call(func=ast.Attribute(attr="wait")):
                     yield module.__file__, node.lineno

@@ -143,7 +143,7 @@ def test_a_call_that_raises_once_kills_no_thread(threaded, monkeypatch, call):
     }[call]
     with monkeypatch.context() as patch:
         patch.setattr(PageStore, call.replace("write", "_write_chains"), lambda *_, **__: 1 / 0)
-        for _ in range(6):  # More than there are threads or staging slots.
+        for _ in range(6):  # More than there are threads or staging areas.
             assert outcome(*h.run(make())) == (0, "down")
     assert h.worker.stats()["errors"] == 6
     assert outcome(*h.run(make())) == (0 if call == "clear" else 6, None)

@@ -7,6 +7,7 @@
 #include "lmdb_check.hpp"
 #include "migration.hpp"
 #include "store.hpp"
+#include "tiers/gil.hpp"
 #include "tiers/keys.hpp"
 
 namespace py = pybind11;
@@ -32,7 +33,7 @@ class Closable {
   template <class Method, class... Arguments>
   auto call(Method method, const Arguments&... arguments) const {
     const std::shared_ptr<T> object = get();
-    const py::gil_scoped_release released;
+    const WithoutGil released;
     return ((*object).*method)(arguments...);
   }
 
@@ -110,7 +111,7 @@ void translate_system_error(std::exception_ptr thrown) {
 }  // namespace
 
 void bind(py::module_& module) {
-  const py::call_guard<py::gil_scoped_release> without_gil;
+  const py::call_guard<WithoutGil> without_gil;
   py::register_local_exception<Damaged>(module, "DiskDamagedError", PyExc_OSError);
   py::register_local_exception<Stale>(module, "DiskStaleError", PyExc_OSError);
   py::register_local_exception_translator(translate_system_error);
@@ -140,7 +141,7 @@ void bind(py::module_& module) {
       .def(py::init(
           [](const std::string& folder, uint64_t size_bytes, const OpenLocks& locks, double timeout_s) {
             const std::shared_ptr<Locks> held = locks.get();
-            const py::gil_scoped_release released;
+            const WithoutGil released;
             return OpenStore(std::make_shared<Store>(folder, size_bytes, held, timeout_s));
           }))
       .def("contains",

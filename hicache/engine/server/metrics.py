@@ -84,6 +84,8 @@ def _cache_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
         yield _metric("remote_prefills_total", "Prompts sent to --prefill-url.", stats["prefill"], "outcome")
     if store:
         yield _metric("store_up", "Whether the store answers.", store["up"])
+        yield _metric("store_taking_writes", "Whether the store takes new pages.", store["taking_writes"])
+        yield _metric("store_dropped_pages_total", "Pages that it did not take.", store["dropped_pages"])
         yield _metric("store_errors_total", "Calls to the store that failed.", store["errors"])
         yield _metric("store_corrupt_pages_total", "Pages with a wrong checksum.", store["corrupt_pages"])
 

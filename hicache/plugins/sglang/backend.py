@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from numpy.typing import ArrayLike
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage, PoolHitPolicy, PoolName, PoolTransferResult
 from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
 
-from hicache import InputError, PageStore
+from hicache import InputError, PageStore, Scope
 from hicache.plugins import require_known
 from hicache.plugins.sglang.identity import WEIGHTS, WHERE
 from hicache.plugins.sglang.pools import Pool
+from hicache.plugins.sglang.renewals import Renewals
 from hicache.plugins.sglang.report import Report
 
 _OPTIONS = ("store", "identity", "backend_name", "module_path", "class_name", "interface_v1")
@@ -44,6 +46,7 @@ class Backend(HiCacheStorage):
         self._warned = False
         self._store = PageStore(url)
         self._report = Report(self._store)
+        self._renewals = Renewals(self._store)
         logger.info("hicache keeps SGLang's pages under the identity %s", self._identity[:24])
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -85,21 +88,22 @@ class Backend(HiCacheStorage):
         return PoolTransferResult(max(boundaries, default=0), deepest, sorted(boundaries))
 
     def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
-        return self._move(self._store.read, PoolName.KV, keys, host_indices, _before(extra_info))
+        return self._move(self._read, PoolName.KV, keys, host_indices, _before(extra_info))
 
     def batch_set_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None) -> list[bool]:
-        return self._move(self._store.write, PoolName.KV, keys, host_indices, _before(extra_info))
+        return self._move(self._write, PoolName.KV, keys, host_indices, _before(extra_info))
 
     def batch_get_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return self._move_all(self._store.read, transfers, extra_info)
+        return self._move_all(self._read, transfers, extra_info)
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        return self._move_all(self._store.write, transfers, extra_info)
+        return self._move_all(self._write, transfers, extra_info)
 
     def clear(self) -> None:
         self._store.clear(self._identity)
 
     def close(self) -> None:
+        self._renewals.close()
         self._report.close()
         self._store.close()
 
@@ -119,13 +123,17 @@ class Backend(HiCacheStorage):
     def _move(self, move: Any, name: str, keys: list[str], slots: Any, before: list[str]) -> list[bool]:
         if not keys or self._stale():
             return [False] * len(keys)
-        pool, hashes = self._pools[name], _hashes(keys)
+        pool = self._pools[name]
         spans, _held = pool.spans(slots, len(keys))
-        pages = move(pool.scope, hashes, spans).pages
-        if pages:
-            # Else the first pages of a conversation, which all the others need, would be evicted first.
-            self._store.touch(pool.scope, _hashes(before) + hashes[:pages])
+        if pages := move(pool.scope, _hashes(keys), spans, len(before)):
+            self._renewals.note(pool.scope, before, keys[:pages])
         return [True] * pages + [False] * (len(keys) - pages)
+
+    def _read(self, scope: Scope, hashes: list[bytes], spans: ArrayLike, _start: int) -> int:
+        return self._store.read(scope, hashes, spans).pages
+
+    def _write(self, scope: Scope, hashes: list[bytes], spans: ArrayLike, start: int) -> int:
+        return self._store.write(scope, hashes, spans, start=start).pages
 
     def _stale(self) -> bool:
         stale = WEIGHTS.updates != self._updates
@@ -139,7 +147,7 @@ class Backend(HiCacheStorage):
 
 
 def _hashes(keys: Sequence[str]) -> list[bytes]:
-    return [key.encode() for key in keys]
+    return list(map(str.encode, keys))
 
 
 def _before(extra_info: Any) -> list[str]:

@@ -14,6 +14,9 @@ _COUNTERS = {
     name: prometheus_client.Counter(f"hicache_store_{name}", f"hicache: {name}", registry=None)
     for name in _COUNTS
 }
+_TAKING_WRITES = prometheus_client.Gauge(
+    "hicache_store_taking_writes", "hicache: taking_writes", registry=None, multiprocess_mode="livemin"
+)
 
 logger = logging.getLogger("hicache")
 
@@ -23,6 +26,7 @@ class Report(threading.Thread):
         super().__init__(name="hicache-report", daemon=True)
         self._store = store
         self._ended = threading.Event()
+        _TAKING_WRITES.set(1)
         self.start()
 
     def run(self) -> None:
@@ -31,6 +35,7 @@ class Report(threading.Thread):
         while not ended:
             ended = self._ended.wait(_INTERVAL_S)
             stats = self._store.stats()
+            _TAKING_WRITES.set(stats["taking_writes"])
             counts = {name: stats[name] for name in _COUNTS}
             if counts != shown:
                 for name, count in counts.items():

@@ -49,7 +49,7 @@ def kernel_source() -> str:
 
 
 class KernelCopier:
-    """One launch per plan, and no wait on the host. Host memory must be pinned."""
+    """One launch per plan, and no wait on the host. Host memory must be page-locked."""
 
     def __init__(self, device: torch.device, host: torch.Tensor) -> None:
         self._cupy = import_module("cupy")
@@ -63,7 +63,7 @@ class KernelCopier:
         # A stray address would end the CUDA context, which no self-check could undo.
         with self._cupy.cuda.Device(device.index):
             if self._cupy.cuda.runtime.pointerGetAttributes(host.data_ptr()).devicePointer != host.data_ptr():
-                raise RuntimeError("this GPU cannot reach pinned memory at its host address")
+                raise RuntimeError("this GPU cannot reach page-locked memory at its host address")
 
     def copy(self, plan: Plan, over_pcie: bool) -> None:
         stream = torch.cuda.current_stream(self._device)
@@ -94,7 +94,7 @@ class KernelCopier:
         self._kernel((grid,), (_THREADS,), tuple(map(np.int64, arguments)))
 
     def _upload(self, table: Table) -> torch.Tensor:
-        """torch reuses neither the pinned copy nor the result until this stream is done with them."""
+        """torch reuses neither the page-locked copy nor the result until this stream is done with them."""
         return torch.from_numpy(table).pin_memory().to(self._device, non_blocking=True)
 
 

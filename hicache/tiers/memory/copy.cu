@@ -1,4 +1,4 @@
-// Executes a copy plan (plans.py) on the GPU. Either side may be device memory or pinned host memory.
+// Executes a copy plan (plans.py) on the GPU. Either side may be device memory or page-locked host memory.
 //
 // A warp copies one segment of one page at a time, and warps share nothing. The tests also build this file
 // for the host, so it includes no header.

@@ -1,6 +1,6 @@
-"""The executor of a CUDA device: a pinned host tier, a stream for each direction, and a self-check.
+"""The executor of a CUDA device: a page-locked host tier, a stream for each direction, and a self-check.
 
-Threads only wait for events and call the store. If pinning or the kernel fails, a warning gives the cause and
+Threads only wait for events and call the store. If locking or the kernel fails, a warning gives the cause and
 copies go through plain torch.
 """
 
@@ -29,13 +29,13 @@ class CudaExecutor(ThreadExecutor):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._pinned: torch.Tensor | None = None
+        self._page_locked: torch.Tensor | None = None
         self._fallback: str | None = None
 
     def attach(self, host: torch.Tensor, device: Sequence[torch.Tensor]) -> None:
         copier: Copier
         try:
-            self._pin(host)
+            self._lock_pages(host)
             copier = KernelCopier(self._device, host)
             self_check(copier, self._device, host)
         except Exception as error:
@@ -52,33 +52,33 @@ class CudaExecutor(ThreadExecutor):
     def stats(self) -> dict[str, Any]:
         return {
             "copy_path": "torch" if self._fallback else "kernel",
-            "pinned": self._pinned is not None,
+            "pinned": self._page_locked is not None,
             "fallback_cause": self._fallback,
         }
 
     def close(self) -> None:
         super().close()
-        if self._pinned is not None:
+        if self._page_locked is not None:
             with torch.cuda.device(self._device):
-                torch.cuda.cudart().cudaHostUnregister(self._pinned.data_ptr())
-        self._pinned = None
+                torch.cuda.cudart().cudaHostUnregister(self._page_locked.data_ptr())
+        self._page_locked = None
         self._streams = {}
 
-    def _pin(self, host: torch.Tensor) -> None:
-        """In place, since torch's pinned allocator would round the size up to a power of two."""
+    def _lock_pages(self, host: torch.Tensor) -> None:
+        """In place, since torch's own allocator would round the size up to a power of two."""
 
         def register() -> None:
             torch.cuda.set_device(self._device)
             status = torch.cuda.cudart().cudaHostRegister(host.data_ptr(), host.numel(), _PORTABLE_AND_MAPPED)
             if int(status):
                 raise RuntimeError(
-                    f"the host tier cannot be pinned: CUDA error {int(status)}; lower host_size"
+                    f"the host tier cannot be page-locked: CUDA error {int(status)}; lower host_size"
                 )
 
         # CUDA keeps a failure as its thread's last error, and torch would raise it at the next launch.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(register).result()
-        self._pinned = host
+        self._page_locked = host
 
     def _serve(self, lane: Lane) -> None:
         torch.cuda.set_device(self._device)  # Or this thread would make a context on the first GPU.

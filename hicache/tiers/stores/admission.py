@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 
 _LOW_BUDGET = 0.25
 """Below this share of the write budget, the rest is kept for pages that a second request has used."""
-_CHAIN_SHARE = 0.875
-"""How much of the store one prefix may fill. The rest is for snapshots, and for space that is cut up."""
+_CHAIN_SHARE = 31 / 32
+"""How much of the store one prefix may fill. The rest is for the writes of others meanwhile."""
 _BUDGET_CALM_S = 60.0  # A spent budget trickles back, so one write that lands does not end the shortage.
 _REPEAT_S = 3600.0  # A store that stops and starts all day is logged once in this time.
 
@@ -24,12 +24,12 @@ _NO_ROOM = "it has no room, and evicts nothing to make some"
 _log = logging.getLogger("hicache")
 
 
-def longest_chain(stats: Mapping[str, int], page_bytes: int) -> float:
+def longest_chain(stats: Mapping[str, int], page_bytes: int, spare_bytes: int) -> float:
     """How many pages of one prefix fit. Any more would evict its head, without which the rest is useless."""
     capacity_bytes = stats.get("capacity_bytes")
     if not (capacity_bytes and page_bytes):
         return math.inf
-    return max(1, int(_CHAIN_SHARE * capacity_bytes) // page_bytes)
+    return max(1, int(_CHAIN_SHARE * capacity_bytes - spare_bytes) // page_bytes)
 
 
 def budget_is_low(stats: Mapping[str, int]) -> bool:

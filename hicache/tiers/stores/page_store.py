@@ -172,10 +172,15 @@ class PageStore:
     def _batches(self, keys: Keys, spans: Spans) -> Iterator[slice]:
         return keys.batches(max(1, min(self._checked._batch_keys, _BATCH_BYTES // object_bytes(spans))))
 
-    def _admit(self, chains: Sequence[tuple[int, int, bool]], sizes: Sequence[int]) -> list[int]:
-        """How many pages to write of each (start, pages, reused). A prefix has objects of `sizes` a page."""
+    def _admit(
+        self, chains: Sequence[tuple[int, int, bool]], sizes: Sequence[int], spare_bytes: int = 0
+    ) -> list[int]:
+        """How many pages to write of each (start, pages, reused).
+
+        A prefix has an object of each of `sizes` for every page, and needs `spare_bytes` besides.
+        """
         stats = self._stats_of_store()
-        longest = longest_chain(stats, sum(map(self._checked._stored_bytes, sizes)))
+        longest = longest_chain(stats, sum(map(self._checked._stored_bytes, sizes)), spare_bytes)
         counts = [int(max(0, min(pages, longest - start))) for start, pages, _ in chains]
         if budget_is_low(stats):
             fitting = sum(counts)

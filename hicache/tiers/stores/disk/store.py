@@ -95,6 +95,9 @@ class DiskStore(CheckingStore):
     def _write_absent(self, keys: Sequence[str], spans: Spans) -> list[bool | None]:
         return self._write(keys, spans, if_stored=None)
 
+    def _stored_bytes(self, size_bytes: int) -> int:
+        return size_bytes + -size_bytes % _EXTENT_BYTES
+
     def touch(self, keys: Sequence[str]) -> list[bool]:
         return self._call(lambda folder: folder.touch(keys))
 
