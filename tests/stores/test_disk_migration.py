@@ -176,6 +176,21 @@ def test_a_kill_while_native_code_writes_a_file_loses_nothing(folder, tmp_path, 
 
 
 @forks
+def test_a_migration_that_finds_no_room_changes_nothing_and_is_tried_again(folder):
+    def work():
+        before, limits = files_of(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
+        with PageStore(f"disk://{folder}", clock=count().__next__) as pages:
+            fault = CHAINS[0].read(pages).fault
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            assert fault == "down" and files_of(folder) == before and not (folder / "catalog").exists()
+            assert all(chain.read(pages) == chain.whole for chain in CHAINS)
+
+    with child(work) as pid:
+        assert os.waitpid(pid, 0)[1] == 0
+
+
+@forks
 def test_a_damaged_block_of_the_old_index_never_kills_the_process(folder, tmp_path):
     def work():
         index, kept = (folder / "index").read_bytes(), set()

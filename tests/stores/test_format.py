@@ -19,7 +19,7 @@ from hicache.tiers import _native
 from hicache.tiers.stores import open_store
 from hicache.tiers.stores.page_store import PageStore, Result, Scope
 from tests.stores.memory import MemoryStore
-from tests.stores.rig import require, spans_of
+from tests.stores.rig import Chain, require, spans_of
 
 GOLDEN = Path(__file__).parent / "golden"
 PAGE = json.loads((GOLDEN / "page.json").read_text())
@@ -82,7 +82,7 @@ def golden_folder_1(tmp_path):
 
 @pytest.fixture
 def golden_folder_2(tmp_path):
-    return unpacked("disk-2.tar.gz", tmp_path / "golden")
+    return unpacked("disk-2-key-sum.tar.gz", tmp_path / "golden")
 
 
 def assert_reads_the_golden_page(url):
@@ -144,18 +144,22 @@ def contents_2(folder):
     found |= {"head": (magic, size_bytes, used_bytes), "spent_bytes": spent_bytes, "entries": {}}
     for number, at in enumerate(range(4096, len(catalog), 80)):
         if any(entry := catalog[at : at + 80]):
-            *fields, written_at_s, check, eviction_class, stamp = struct.unpack("<24sQQIIQIIIIQ", entry)
+            *fields, written_at_s, check, eviction_class, stamp = struct.unpack("<24sQQIIIIIIIIQ", entry)
             assert check == crc32c(entry[:64], number)
             assert (written_at_s - 60) * 10**9 < stamp <= last_stamp
             found["entries"][number] = (*fields, eviction_class)
     return found
 
 
-def test_the_golden_folder_of_format_2_follows_the_manual(golden_folder_2):
+@pytest.mark.parametrize(
+    ("archive", "key_sum"), [("disk-2.tar.gz", 0), ("disk-2-key-sum.tar.gz", crc32c(PAGE["key"].encode()))]
+)
+def test_the_golden_folders_of_format_2_follow_the_manual_and_are_read(tmp_path, archive, key_sum):
+    folder = unpacked(archive, tmp_path / "golden")
     prefix, _, rest = PAGE["key"].encode().rpartition(b":")
     name = hashlib.sha256(prefix).digest()[:8] + hashlib.sha256(rest).digest()[:16]
     checksum = crc32c(PAGE["key"].encode() + BYTES.tobytes())
-    assert contents_2(golden_folder_2) == {
+    assert contents_2(folder) == {
         "hicache.json": b'{"format": 2, "size_bytes": 1048576, "features": []}',
         "pages": BYTES.tobytes().ljust(140 * 4096, b"\0"),
         "lock": b"",
@@ -163,19 +167,39 @@ def test_the_golden_folder_of_format_2_follows_the_manual(golden_folder_2):
         "models": f"{prefix.decode()}:\n",
         "head": (b"hicache 2".ljust(16, b"\0"), 1 << 20, 4096),
         "spent_bytes": 4096,
-        "entries": {0: (name, 0, 0, 1, 0xFFFFFFFF, 64, checksum, 0)},
+        "entries": {0: (name, 0, 0, 1, 0xFFFFFFFF, 64, key_sum, checksum, 0)},
         "objects": {name: struct.pack("<I", 0)},
         "free": {struct.pack(">Q", (space << 40) + 1): struct.pack("<Q", 139) for space in (0, 0xFFFF)},
         "reserved": {},
         "totals": (140, 140, 1),
     }
+    assert_reads_the_golden_page(f"disk://{folder}")
 
 
-def test_we_write_and_read_the_golden_folder_of_format_2(golden_folder_2, tmp_path):
+def test_we_write_the_golden_folder_of_format_2(golden_folder_2, tmp_path):
     with PageStore(f"disk://{tmp_path}/new?size=1MiB") as pages:
         pages.write(SCOPE, HASHES, spans_of(BYTES))
     assert contents_2(tmp_path / "new") == contents_2(golden_folder_2)
+
+
+def test_every_page_can_be_checked_from_the_folder_alone(tmp_path):
+    with PageStore(f"disk://{tmp_path}?size=1MiB") as pages:
+        for size_bytes in (1, 4096, 5000):
+            Chain(size_bytes, 3, size_bytes).write(pages)
+    found = contents_2(tmp_path)
+    assert len(found["entries"]) == 9
+    for _, _, extent, _, _, size_bytes, key_sum, checksum, _ in found["entries"].values():
+        assert crc32c(found["pages"][extent * 4096 :][:size_bytes], key_sum) == checksum
+
+
+def test_a_tenant_and_an_eviction_class_are_kept_through_use_and_a_new_index(golden_folder_2):
+    catalog = bytearray((golden_folder_2 / "catalog").read_bytes())
+    struct.pack_into("<Q", catalog, 4096 + 24, tenant := 0x1122334455667788)
+    struct.pack_into("<II", catalog, 4096 + 64, crc32c(catalog[4096:][:64]), eviction_class := 7)
+    (golden_folder_2 / "catalog").write_bytes(catalog)
     assert_reads_the_golden_page(f"disk://{golden_folder_2}")
+    [entry] = contents_2(golden_folder_2)["entries"].values()
+    assert (entry[1], entry[-1]) == (tenant, eviction_class)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ namespace {
 
 constexpr uint64_t kGrowthExtents = (64 << 20) / kExtentBytes;
 constexpr uint64_t kGrowthEntries = 4096;
-constexpr uint64_t kLongestRun = ~uint32_t{0};
 
 // Takes units from the front of sorted runs.
 class Cutter {
@@ -58,7 +57,7 @@ Places Allocation::reserve(size_t count, uint64_t extents_each) {
   Cutter extents(extents_.runs);
   for (size_t object = 0; object < count; ++object) {
     for (uint64_t missing = extents_each; missing; missing -= places.extents.back().count) {
-      places.extents.push_back(extents.take(std::min(missing, kLongestRun)));
+      places.extents.push_back(extents.take(missing));
     }
     places.starts.push_back(places.extents.size());
   }

@@ -38,7 +38,8 @@ struct Entry {
   uint64_t first_extent;
   uint32_t extents;
   EntryId next;
-  uint64_t size_bytes;  // 0 in all but the head.
+  uint32_t size_bytes;  // 0 in all but the head.
+  uint32_t key_sum;     // Lets a tool that has no keys check the object. 0 if it came from format 1.
   uint32_t checksum;    // Of the key and the object.
   uint32_t written_at_s;
   uint32_t check;  // Of all above, and the entry's number. What follows changes while the object is stored.
@@ -46,6 +47,8 @@ struct Entry {
   uint64_t stamp;  // When it was last used, in nanoseconds. No two are equal.
 };
 static_assert(sizeof(Entry) == 80);
+
+constexpr uint64_t kLargestObjectBytes = ~uint32_t{0};
 
 struct CatalogHead {
   std::array<char, 16> magic;

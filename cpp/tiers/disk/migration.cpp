@@ -65,7 +65,9 @@ uint64_t convert(const std::string& folder) {
     Fields fields(record->value);
     const uint64_t stamp = fields.number();
     head.name = parse<Name>(record->key);
-    head.size_bytes = fields.number();
+    const uint64_t object_bytes = fields.number();
+    if (object_bytes > kLargestObjectBytes) continue;
+    head.size_bytes = object_bytes;
     head.checksum = fields.number(4);
     const Runs runs = read_runs(fields, head.size_bytes);
     if (runs.empty() || used + runs.size() > geometry.entries) continue;

@@ -186,6 +186,7 @@ std::vector<int64_t> Store::read(KeyList keys, const Memory& memory, size_t thre
 
 std::vector<Written> Store::write(KeyList keys, const Memory& memory, Budget budget, size_t threads) {
   Batch batch{keys, memory, budget, threads, names_of(keys), std::vector(keys.size(), Written::kNoRoom)};
+  if (memory.object_bytes > kLargestObjectBytes) return std::move(batch.results);
   const size_t fitting = std::min(geometry_.extents / extents_for(memory.object_bytes), geometry_.entries);
   std::vector<size_t> absent;
   {
@@ -281,6 +282,7 @@ void Store::write_part(Batch& batch, std::span<const size_t> rows) {
   for (size_t i = 0; i < places.size(); ++i) {
     const size_t row = rows[i];
     head.name = batch.names[row];
+    head.key_sum = sum_of_key(batch.keys[row]);
     head.checksum = objects[i].sum;
     if (objects[i].error) {
       if (!means_no_room(objects[i].error)) failure = objects[i].error;
