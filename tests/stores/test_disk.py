@@ -2,6 +2,7 @@ import cProfile
 import fcntl
 import os
 import random
+import struct
 import subprocess
 import sys
 import time
@@ -221,6 +222,13 @@ def test_what_is_larger_than_the_store_is_dropped_and_evicts_nothing(folder):
         assert Chain("small").read(pages) == Result(4)
 
 
+def test_an_object_whose_size_no_entry_can_hold_is_dropped(folder):
+    four_gib = np.tile(spans_of(data := np.ones((1, 1 << 20), np.uint8)), (1, 4096, 1))
+    with opened(folder, "size=8GiB") as pages:
+        assert pages.disk.write(["a:1"], four_gib) == [False] and not (folder / "pages").stat().st_size
+        assert pages.disk.write(["a:1"], spans_of(data)) == [True]
+
+
 @pytest.mark.parametrize("size_bytes", [1 << 20, 3 << 20, 48 << 20])
 def test_mixed_sizes_keep_every_extent_accounted_for_and_the_cap(folder, size_bytes):
     rng, chains = random.Random(size_bytes), []
@@ -358,6 +366,49 @@ def test_a_start_does_not_wait_for_a_frozen_process_and_joins_later(folder, capl
         assert Chain("old").read(pages) == DOWN
     with pages:
         assert Chain("old").read(pages) == Result(4)
+
+
+@forks
+def test_a_process_frozen_in_a_lookup_delays_no_start_and_stops_only_writes(folder):
+    """It holds the byte that docs/format.md gives for the oldest version of the index."""
+
+    def work():
+        with (folder / "holds").open() as holds:
+            for byte in (0, 1 << 60):
+                fcntl.fcntl(holds, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, byte, 1, 0))
+            stop()
+
+    with opened(folder) as pages:
+        Chain("old").write(pages)
+    with child(work) as pid:
+        wait_for_stop(pid)
+        pages = PageStore(f"disk://{folder}?timeout_s=0.05", clock=count().__next__)
+        assert Chain("old").read(pages) == Result(4) and Chain("new").write(pages) == DOWN
+    with pages:
+        assert Chain("new").round_trips(pages)
+
+
+def test_an_interrupt_while_the_folder_is_opened_again_leaves_no_lock_taken(folder):
+    """A signal's handler runs when a native call returns, so each of those is interrupted in turn."""
+
+    def interrupt(frame, event, _):
+        if event == "c_return" and "/stores/disk/" in frame.f_code.co_filename and next(calls) == call:
+            raise KeyboardInterrupt
+
+    with opened(folder) as pages, ThreadPoolExecutor(1) as other_thread:
+        for call in count():
+            (folder / "index").unlink()
+            calls = count()
+            sys.setprofile(interrupt)
+            try:
+                pages.disk.contains(["a:1"])
+            except KeyboardInterrupt:  # Its traceback lives on meanwhile, as in a notebook.
+                assert other_thread.submit(Chain(call).round_trips, pages).result()
+            else:
+                break
+            finally:
+                sys.setprofile(None)
+    assert call > 10
 
 
 def test_containers_whose_process_ids_are_equal_share_a_folder(folder):

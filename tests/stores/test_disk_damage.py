@@ -1,5 +1,6 @@
 """A disk store whose files are damaged, whose disk is full, or whose machine lost power."""
 
+import fcntl
 import os
 import random
 import shutil
@@ -100,6 +101,15 @@ def test_an_index_that_is_lost_while_it_is_in_use_is_built_anew(folder, damage):
         chain.write(pages)
         spoil(folder / "index", damage)
         assert Chain("new").round_trips(pages) and chain.read(pages) == chain.whole
+
+
+def test_a_lock_file_that_is_deleted_in_use_does_not_let_two_processes_write_at_once(folder):
+    with opened(folder, "size=4MiB&timeout_s=0.05") as pages:
+        (folder / "lock").unlink()
+        with (folder / "lock").open("w") as lock_of_a_newcomer:
+            fcntl.flock(lock_of_a_newcomer, fcntl.LOCK_EX)
+            assert Chain("a").write(PageStore(pages.disk)) == Result(0, "down")
+        assert Chain("a").round_trips(pages)
 
 
 def test_a_damaged_block_of_the_catalog_costs_only_its_own_entries(folder):

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/file.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -109,6 +110,12 @@ void Locks::lock(double timeout_s) {
     return false;
   };
   if (!try_lock()) wait_until(try_lock, timeout_s, "another process has held " + folder_ + "/lock");
+  // A cleaner of old files may have deleted it, and a process that started since then locks another.
+  struct stat status;
+  if (!fstat(lock_.fd(), &status) && !status.st_nlink) {
+    unlock();
+    throw Stale(folder_ + "/lock was deleted");
+  }
 }
 
 void Locks::unlock() { flock(lock_.fd(), LOCK_UN); }

@@ -48,7 +48,7 @@ class Locks {
   // Throws Stale in a forked child.
   void check_process() const { lock_.fd(); }
 
-  // The caller keeps this process's other threads out.
+  // The caller keeps this process's other threads out. Throws Stale if the file has been deleted.
   void lock(double timeout_s);
   void unlock();
 

@@ -175,9 +175,9 @@ class DiskStore(CheckingStore):
     def _opened(self) -> DiskFolder:
         if folder := self._folder:
             return folder
-        if not self._opening.acquire(timeout=2 * self._timeout_s):
-            raise TimeoutError(f"another thread has been opening {self._path} for {2 * self._timeout_s:g} s")
         try:
+            if not self._opening.acquire(timeout=(wait_s := 2 * self._timeout_s)):
+                raise TimeoutError(f"another thread has been opening {self._path} for {wait_s:g} s")
             if not (folder := self._folder) and not self._closed:
                 folder = self._folder = open_folder(self._path, self._size_bytes, self._timeout_s)
             if self._closed or not folder:
@@ -185,7 +185,8 @@ class DiskStore(CheckingStore):
                 raise ClosedError("this store is closed; open a new one")
             return folder
         finally:
-            self._opening.release()
+            with suppress(RuntimeError):  # This thread did not get it.
+                self._opening.release()
 
     def _drop(self, folder: DiskFolder | None) -> None:
         """Calls that other threads are in go on, and the files close after the last."""
@@ -195,7 +196,7 @@ class DiskStore(CheckingStore):
             folder.close()
 
     def _start_in_this_process(self) -> None:
-        self._opening = threading.Lock()
+        self._opening = threading.RLock()  # It knows its owner, even if Ctrl-C cuts `acquire` short.
         self._syncer = Syncer(self._path)
 
 
