@@ -95,9 +95,6 @@ class DiskStore(CheckingStore):
     def _write_absent(self, keys: Sequence[str], spans: Spans) -> list[bool | None]:
         return self._write(keys, spans, if_stored=None)
 
-    def _stored_bytes(self, size_bytes: int) -> int:
-        return size_bytes + -size_bytes % _EXTENT_BYTES
-
     def touch(self, keys: Sequence[str]) -> list[bool]:
         return self._call(lambda folder: folder.touch(keys))
 
@@ -110,14 +107,14 @@ class DiskStore(CheckingStore):
             time.sleep(0.001)  # Lets others take the lock.
         sync_file(self._path / "catalog")  # No loss of power brings them back.
 
-    def _stored_bytes(self, object_bytes: int) -> int:
+    def _stored_bytes(self, size_bytes: int) -> int:
         """How much of the capacity an object takes: whole extents, and at least an entry's share."""
         least_bytes = 0
         if folder := self._folder:
             with suppress(OSError):
                 usage = folder.usage(self._budget_bytes, time.time())
                 least_bytes = -(-usage.capacity_bytes // usage.capacity_objects)
-        return max(least_bytes, -(-object_bytes // _EXTENT_BYTES) * _EXTENT_BYTES)
+        return max(least_bytes, -(-size_bytes // _EXTENT_BYTES) * _EXTENT_BYTES)
 
     def takes_any_spans(self) -> bool:
         return True
