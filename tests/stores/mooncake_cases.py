@@ -28,14 +28,22 @@ def servers():
 
 
 class TestConformance(StoreConformance):
+    @pytest.fixture(scope="class")
+    @classmethod
+    def kept(cls, shared):
+        """Closing a client takes a second, so only the test of closing has one of its own."""
+        with closing(open_store(shared.url)) as store:
+            yield store
+
     @pytest.fixture(params=["staged", "direct"])
-    def store(self, shared, request):
-        store = open_store(shared.url)
+    def store(self, shared, kept, request, monkeypatch):
+        store = open_store(shared.url) if "closing" in request.node.name else kept
         if request.param == "direct":
             # The suite's memory is in no pool, but TCP needs none.
-            store._direct_spans = lambda spans: min(spans.shape[1], 2)
+            monkeypatch.setattr(store, "_direct_spans", lambda spans: min(spans.shape[1], 2))
         yield store
-        store.close()
+        if store is not kept:
+            store.close()
 
 
 class Spy:

@@ -15,7 +15,7 @@ from tests.stores.rig import require
 SPEC = spec_of(kv=full(width=64), local=window(32), state=recurrent())
 
 
-@pytest.mark.parametrize("policy", ["auto", "wait_complete"])
+@pytest.mark.parametrize("policy", ["auto", pytest.param("wait_complete", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("fault", ["absent", "frozen", "killed", "full"])
 def test_answers_stay_right_few_calls_wait_and_hits_resume(fault, policy, monkeypatch):
     require(missing_for_redis())

@@ -1,8 +1,13 @@
 import os
+import re
+import shlex
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +18,14 @@ from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
 from hicache.tiers.stores.page_store import PageStore, Result
 from hicache.tiers.stores.redis.link import Link
-from tests.stores.redis_rig import DOWN, add_user, sentinel_group, tls_server
+from tests.stores.redis_rig import (
+    DOWN,
+    RELEASED_ACL,
+    RELEASED_CLUSTER_ACL,
+    add_user,
+    sentinel_group,
+    tls_server,
+)
 from tests.stores.rig import SCOPE, Chain, log_lines, require
 from tests.stores.test_format import crc32c
 
@@ -47,6 +59,27 @@ class TestConformance(StoreConformance):
     def store(self, url):
         with closing(open_store(f"{url}{'&' if '?' in url else '?'}timeout_s=20")) as store:
             yield store
+
+
+def test_the_manuals_server_takes_no_snapshots_and_its_acl_is_the_released_one():
+    manual = (Path(__file__).parents[2] / "docs" / "stores.md").read_text()
+    options = shlex.split(re.search(r"^redis-server (.*)", manual, re.MULTILINE)[1])
+    with Redis("--save", 3600, 1, *options) as server:
+        assert server.ask("CONFIG", "GET", "save") == ["save", ""]
+    rules = re.search(r"An ACL user needs `~hicache:\* (.*?)`, and in a cluster\s`(.*?)`", manual)
+    assert [some.split() for some in rules.groups()] == [RELEASED_ACL, RELEASED_CLUSTER_ACL]
+
+
+@pytest.mark.slow
+def test_no_client_library_is_needed(server):
+    program = f"""
+import sys
+sys.modules["redis"] = None
+from hicache.tiers.stores import open_store
+assert open_store("{server.url}?timeout_s=20").contains(["hicache:a", "hicache:b"]) == [True, False]
+"""
+    server.ask("SET", "hicache:a", 1)
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_wrong_login_is_named_at_start_without_the_password(server):

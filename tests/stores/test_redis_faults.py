@@ -53,19 +53,23 @@ def connections(server):
         ),
     ],
 )
-def test_a_server_that_refuses_writes_gives_its_reason_and_still_serves(server, begin, end, reason):
+def test_a_server_that_refuses_writes_has_its_reason_logged_once_and_still_serves(
+    server, caplog, begin, end, reason
+):
     old, new = Chain("old"), Chain("new", 2, 2 << 20)
     with closing(open_store(server.url + "?ttl_s=600&timeout_s=20")) as store:
         pages = PageStore(store)
-        assert old.round_trips(pages) and store._refusal is None
+        assert old.round_trips(pages) and pages.stats()["taking_writes"]
         server.ask(*begin.format(nobody=free_port()).split())
         for overwrite in (False, True) * 3:
             assert new.write(pages, overwrite=overwrite) == DROPPED
         assert old.read(pages) == old.whole and pages.touch(SCOPE, old.hashes).pages == 4
-        assert reason in store._refusal and pages.stats()["errors"] == 0
+        (line,) = log_lines(caplog)
+        assert reason in line
+        assert [pages.stats()[name] for name in ("up", "taking_writes", "errors")] == [True, False, 0]
         server.ask(*end.split())
         wait_until(lambda: new.round_trips(pages), "writes")
-        assert store._refusal is None
+        assert pages.stats()["taking_writes"]
 
 
 def test_a_failed_snapshot_is_named(server):
