@@ -52,6 +52,8 @@ void Tree::update(Entry& entry, Change change) {
     entry.score = score_of(entry);
     entry.listed = true;
     queue_of(entry).add(entry);
+  } else if (entry.set_aside && entry.evictable()) {
+    queue_of(entry).put_back(entry);
   }
   account(+1);
   if (stayed != entry.stays()) {

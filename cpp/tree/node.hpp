@@ -70,6 +70,7 @@ struct Entry {
   Tier tier = kDevice;
   Score score = kPlain;  // of that queue
   bool listed = false;
+  bool set_aside = false;  // Its queue passed over it, since it was under transfer.
   bool leaving = false;
   bool spare = false;  // no kept boundary needs it, so it goes first and is not written back
 

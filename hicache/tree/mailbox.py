@@ -1,6 +1,6 @@
 """A link to workers in other processes, for an engine that carries orders and completions itself.
 
-Each call changes its state in one statement, so an exception cannot leave it half changed.
+Each change is one statement or is safe to repeat, so an exception cannot leave one half made.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,6 +22,7 @@ class Mailbox:
         self._last_taken: Batch | None = None
         self._reports: list[Completion] = []
         self._partial: dict[int, tuple[int, Completion]] = {}  # By order: how many ranks, and what they did.
+        self._changes: dict[int, tuple[int, Completion]] = {}  # To those, not yet made.
         self._delivered: list[Completion] = []
         self._deliver_again = False
 
@@ -47,16 +48,21 @@ class Mailbox:
             self._batches.append(orders if isinstance(orders, Batch) else Batch(orders))
 
     def completions(self, timeout_s: float = 0.0) -> list[Completion]:
+        for order, (count, so_far) in self._changes.items():
+            if count == self._ranks:
+                self._partial.pop(order, None)
+            else:
+                self._partial[order] = count, so_far
         complete = list(self._delivered) if self._deliver_again else []
-        partial = dict(self._partial) if self._reports else self._partial
+        changes: dict[int, tuple[int, Completion]] = {}
         for report in self._reports:
-            count, so_far = partial.pop(report.order, (0, report))
+            count, so_far = changes.get(report.order) or self._partial.get(report.order, (0, report))
+            count %= self._ranks  # An order that is reported once too often is the index's to refuse.
             merged = so_far.merge(report) if count else report
+            changes[report.order] = count + 1, merged
             if count + 1 == self._ranks:
                 complete.append(merged)
-            else:
-                partial[report.order] = count + 1, merged
-        self._reports, self._partial, self._delivered, self._deliver_again = [], partial, complete, False
+        self._reports, self._changes, self._delivered, self._deliver_again = [], changes, complete, False
         return complete
 
     def wait_layer(self, layer: int) -> None:

@@ -122,6 +122,6 @@ def a_lease_is_left_open_by_an_exception(patch):
 @pytest.mark.slow
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=r"wrong bytes|wrong state|leases are open|never end"):
+    with pytest.raises(AssertionError, match=r"wrong bytes|wrong state|leases are open|never ended"):
         for seed in range(60):
             simulate(seed)

@@ -6,7 +6,7 @@ import pytest
 
 from hicache.engine import Request
 from hicache.engine.scheduling.shares import ROUND_STEPS
-from hicache.engine.scheduling.waiting import LEAD_TOKENS, PATIENCE
+from hicache.engine.scheduling.waiting import LEAD_TOKENS, MOST_PASSES
 from tests.engine.models import random_tokens
 from tests.engine.rig import QUICK_KINDS, drain, exact, only, pair, running
 from tests.rig.executor import SimExecutor
@@ -35,9 +35,9 @@ def test_a_cold_request_is_not_starved_by_its_own_clients_warm_ones():
     with running(pair()[0], engine={"max_batch": 1}) as engine:
         engine.generate([Request(prompt=PREFIX, max_tokens=1)])
         cold = add(engine, random_tokens(9, 1))
-        for _ in range(2 * PATIENCE):
+        for _ in range(2 * MOST_PASSES):
             add(engine, [*PREFIX, 5])
-        assert order_served(engine).index(cold) == PATIENCE
+        assert order_served(engine).index(cold) == MOST_PASSES
 
 
 def test_a_light_client_waits_a_bounded_time_beside_a_flood():

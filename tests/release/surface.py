@@ -97,7 +97,7 @@ def members(kind):
             continue
         if not name.startswith(("_", "test_")) or name in ("__enter__", "__call__"):
             member = getattr(kind, name, None)
-            yield name + (signature(member) if inspect.isfunction(member) else "")
+            yield name + (signature(member) if inspect.isfunction(member) else "()" * (name == "__enter__"))
 
 
 def python_names():

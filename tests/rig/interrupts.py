@@ -1,5 +1,6 @@
 """Raises an exception at a chosen point inside hicache, as a signal or a failed allocation would."""
 
+import inspect
 import sys
 from pathlib import Path
 
@@ -25,7 +26,9 @@ def interrupted(call, point, error=Interrupt):
         nonlocal left, raised
         if event == "call" and not (frame.f_code.co_filename.startswith(PACKAGE) and _is_callers(frame)):
             return None
-        if event in ("call", "line") and (left := left - 1) == 0:
+        # A generator is also entered to be finalized, and Python ignores an exception there.
+        enters = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if (enters or event == "line") and (left := left - 1) == 0:
             raised = error()
             raise raised
         return trace

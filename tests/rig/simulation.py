@@ -253,8 +253,8 @@ class Simulation:
                 child = self.random.choice(ready).fork()
             except CacheFullError:
                 return
-            child.tokens = (child.tokens[: child.lease.length] + self.tokens(20))[: self.longest]
             self.requests.append(child)
+            child.tokens = (child.tokens[: child.lease.length] + self.tokens(20))[: self.longest]
 
     def suspend(self):
         if self.requests:
@@ -277,7 +277,9 @@ class Simulation:
             return  # The ranks would then have made different calls, and all would raise.
         rng = self.random
         kinds = [self.cut_lease, self.cut_ending, self.cut_step, self.cut_step, self.cut_step, self.cut_other]
-        point, error = int(2 ** rng.uniform(0, 9)), rng.choice([Interrupt, MemoryError])
+        point = int(2 ** rng.uniform(0, 9))
+        # A MemoryError in the launch of a copy makes that copy fail.
+        error = rng.choice([Interrupt, MemoryError]) if self.copies_fail else Interrupt
 
         def cut(call):
             was_cut = interrupted(call, point, error)

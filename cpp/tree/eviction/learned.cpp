@@ -45,6 +45,8 @@ class Tails final : public Queue {
     if (shortlist_.size() < 2 * kRunnersUp) shortlist_.push_back(&entry);
   }
 
+  void put_back(Entry& entry) override { all_.put_back(entry); }
+
   Entry* victim() override {
     scored_.clear();
     if (tails_.size() <= kDraws) shortlist_ = tails_;

@@ -21,6 +21,8 @@ class Queue {
   virtual void add_head(Entry& head, Entry& tail) = 0;
   // A listed entry has lost one that followed it, so it may be a tail now.
   virtual void expose(Entry&) {}
+  // An entry that victim() has set aside is evictable again.
+  virtual void put_back(Entry& entry) = 0;
   // A listed entry that is evictable(), or null only if there is none. It stays listed.
   virtual Entry* victim() = 0;
 };

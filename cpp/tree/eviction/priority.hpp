@@ -24,6 +24,8 @@ class ByPriority final : public Queue {
     if (level->second.empty()) levels_.erase(level);
   }
 
+  void put_back(Entry& entry) override { levels_[entry.stamp].put_back(entry); }
+
   Entry* victim() override {
     for (auto& [priority, level] : levels_) {
       if (Entry* entry = level.victim()) return entry;

@@ -2,7 +2,7 @@
 
 Each client has a virtual token counter (VTC) of the work done for it. Only clients within `LEAD_TOKENS` of
 the least served waiting one may go. A client that starts to wait is lifted to that level, so idling earns
-nothing. Among those who may go, the oldest request is passed over at most `PATIENCE` times in a row.
+nothing. Among those who may go, the oldest request is passed over at most `MOST_PASSES` times in a row.
 """
 
 import heapq
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from hicache.engine.scheduling.job import Job
 
 LEAD_TOKENS = 2048
-PATIENCE = 32
+MOST_PASSES = 32
 # The oldest requests that may go are compared, and no more, which bounds the cost of a step.
 _CANDIDATES = 128
 
@@ -60,7 +60,7 @@ class WaitingLine:
         lines = [client.waiting for client in self._waiting.values() if client.served <= limit]
         ids = self._jobs if len(lines) == len(self._waiting) else heapq.merge(*lines)
         jobs = [
-            self._jobs[id] for id in itertools.islice(ids, 1 if self._passed >= PATIENCE else _CANDIDATES)
+            self._jobs[id] for id in itertools.islice(ids, 1 if self._passed >= MOST_PASSES else _CANDIDATES)
         ]
         self._oldest = jobs[0]
         return max(jobs, key=cached)
