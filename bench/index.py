@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from peers import SGLANG
@@ -20,6 +21,7 @@ from rich.console import Console
 from rich.table import Table
 
 PAGES = (16, 64)
+POLICIES = ("learned", "lru")
 CONTENDER = Path(__file__).with_name("index_contender.py")
 
 
@@ -40,24 +42,33 @@ def contender(name: str) -> Iterator[Callable[..., dict[str, float]]]:
 def compare(conversations: int, rounds: int) -> list[dict]:
     rows = []
     with contender("hicache") as ours, contender("sglang") as theirs:
-        for window in (False, True):
-            for page in PAGES:
-                settings = {"page": page, "count": conversations, "window": window}
-                pairs = [(ours(**settings), theirs(**settings)) for _ in range(rounds)]
-                row = {"components": "full + window" if window else "full", "page_size": page}
-                for name, runs in zip(("hicache", "sglang"), zip(*pairs, strict=True), strict=True):
+        for window, page in product((False, True), PAGES):
+            settings = {"page": page, "count": conversations, "window": window}
+            runs = [
+                {"sglang": theirs(**settings)}
+                | {policy: ours(**settings, policy=policy) for policy in POLICIES}
+                for _ in range(rounds)
+            ]
+            for policy in POLICIES:
+                row = {
+                    "components": "full + window" if window else "full",
+                    "page_size": page,
+                    "policy": policy,
+                }
+                for name, side in (("hicache", policy), ("sglang", "sglang")):
                     row[name] = {
-                        key: statistics.median(r[key] for r in runs) for key in ("request_us", "hit_rate")
+                        key: statistics.median(run[side][key] for run in runs)
+                        for key in ("request_us", "hit_rate")
                     }
-                row["speedup"] = statistics.median(b["request_us"] / a["request_us"] for a, b in pairs)
-                rows.append(row)
+                speedups = [run["sglang"]["request_us"] / run[policy]["request_us"] for run in runs]
+                rows.append(row | {"speedup": statistics.median(speedups), "speedups": speedups})
     return rows
 
 
 def alone(conversations: int, page: int) -> dict:
     """In a new process, so that its growth in memory is the tree's."""
     with contender("hicache") as ours:
-        return {"page_size": page, **ours(page=page, count=conversations, window=False)}
+        return {"page_size": page, **ours(page=page, count=conversations, window=False, policy="learned")}
 
 
 def main() -> None:
@@ -69,19 +80,22 @@ def main() -> None:
     rows = compare(arguments.conversations, arguments.rounds)
     large = [alone(10 * arguments.conversations, page) for page in PAGES]
 
-    table = Table("Components", "Page", "hicache µs", "SGLang µs", "Speedup", "hicache hits", "SGLang hits")
+    table = Table("Components", "Page", "Policy", "µs", "SGLang µs", "Speedup", "Hits", "SGLang hits")
     for row in rows:
         sides = row["hicache"], row["sglang"]
         times, hits = [f"{s['request_us']:.1f}" for s in sides], [f"{s['hit_rate']:.2%}" for s in sides]
-        table.add_row(row["components"], str(row["page_size"]), *times, f"{row['speedup']:.1f}", *hits)
-    Console().print(table)
+        speedup = f"{row['speedup']:.1f} ({min(row['speedups']):.1f} to {max(row['speedups']):.1f})"
+        table.add_row(row["components"], str(row["page_size"]), row["policy"], *times, speedup, *hits)
+    Console(width=120).print(table)
     for row in large:
         print(
             f"At ten times the size and page {row['page_size']}: {row['request_us']:.1f} µs a request, "
             f"{row['bytes_per_token']:.1f} bytes per cached token"
         )
     if arguments.json:
-        full, hybrid = ([r["speedup"] for r in half] for half in (rows[: len(PAGES)], rows[len(PAGES) :]))
+        full, hybrid = (
+            [r["speedup"] for r in half] for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :])
+        )
         result = {"speedup": min(full), "window_speedup": min(hybrid), "runs": rows, "ten_times": large}
         arguments.json.write_text(json.dumps(result, indent=2) + "\n")
 

@@ -36,7 +36,7 @@ def turns(texts):
 class Ours:
     """Unlike the other side, this also allocates blocks and fills the step's tables."""
 
-    def __init__(self, page, capacity, window_capacity):
+    def __init__(self, page, capacity, window_capacity, policy):
         import torch
 
         from hicache import FullAttention, Index, Mailbox, ModelSpec, SlidingWindow
@@ -47,7 +47,13 @@ class Ours:
             components["local"] = SlidingWindow(window=WINDOW, **shape)
         self.names = list(components)
         blocks = (capacity + window_capacity) // page
-        self.index = Index(ModelSpec("bench", components), Mailbox(), device_blocks=blocks, page_size=page)
+        self.index = Index(
+            ModelSpec("bench", components),
+            Mailbox(),
+            device_blocks=blocks,
+            page_size=page,
+            eviction_policy=policy,
+        )
 
     def serve(self, prompt, whole):
         began = thread_time_ns()
@@ -61,7 +67,7 @@ class Ours:
 
 
 class SGLang:
-    """Its Rust core, over an allocator that does nothing."""
+    """Its Rust core, which evicts by LRU, over an allocator that does nothing."""
 
     def __init__(self, page, capacity, window_capacity):
         warnings.simplefilter("ignore")
@@ -135,10 +141,10 @@ class SGLang:
         return hit, spent + thread_time_ns() - began
 
 
-def measure(contender, page, count, window):
+def measure(contender, page, count, window, **options):
     texts = conversations(count)
     capacity = int(count * CONTEXT * CACHED_SHARE)
-    tree = contender(page, capacity, 2 * count * WINDOW if window else 0)
+    tree = contender(page, capacity, 2 * count * WINDOW if window else 0, **options)
     gc.collect()
     clock_ns = min(-thread_time_ns() + thread_time_ns() for _ in range(1000))
     clock_ns *= 1 if contender is Ours else 2

@@ -32,7 +32,10 @@ Audit::Audit(Tree& tree, const Mover& mover, const Renewals& renewals, const Hin
   check_waits(leases, admission, mover);
 
   int64_t awaiting_renewal = 0;
-  for (const auto& [key, node] : tree.nodes_) {
+  size_t keyed = 0;
+  for (const auto& node : tree.nodes_) {
+    if (!node) continue;
+    keyed += node->key != 0;
     check_node(*node);
     if (node->awaits_renewal) awaiting_renewal += node->pages();
     for (const State& state : node->states) {
@@ -41,6 +44,7 @@ Audit::Audit(Tree& tree, const Mover& mover, const Renewals& renewals, const Hin
       }
     }
   }
+  require(keyed == tree.siblings_.size(), "a key has outlived its node");
   require(awaiting_renewal == renewals.waiting_pages_, "the pages to renew are miscounted");
   for (Tier tier : kMemories) {
     const Pool& pool = tree.pool(tier);
@@ -171,6 +175,7 @@ void Audit::check_node(const Node& node) {
 void Audit::check_entry(const Entry& entry) {
   require(entry.holds == holds_[&entry] && entry.transfers == transfers_[&entry], "an entry's holds are off");
   require(entry.listed == (!entry.empty() && !entry.holds && !entry.leaving), "an entry is wrongly listed");
+  require(!entry.set_aside || (entry.listed && entry.transfers), "an idle entry is still set aside");
   require(!entry.leaving || entry.transfers, "an entry is leaving with no transfer");
   require(!entry.evictable() || !tree_.is_void(entry.node), "a cleared page was kept");
   require(entry.empty() || std::ssize(entry.blocks) == tree_.blocks_of(entry.node, entry.component),

@@ -126,7 +126,9 @@ struct Node : Traits {
   std::vector<Hint*> hints;
   std::string mark;    // of its first page; no other page has one
   std::string hashes;  // a prefix hash per page, or empty until a store order needs them
-  uint64_t id = 0, key = 0;
+  uint64_t id = 0;
+  uint64_t key = 0;      // By which its parent finds it among siblings, or 0 if it has had none.
+  size_t place = 0;      // In the tree's list.
   LeaseId computer = 0;  // A lease that set out to compute it. That lease may have ended since.
   int32_t start = 0, end = 0;
   int32_t children = 0, refs = 0;

@@ -1,11 +1,14 @@
 #include "tree/tree.hpp"
 
+#include <utility>
+
 #include "tree/sequences.hpp"
 
 namespace hicache {
 namespace {
 
 constexpr size_t kGhosts = 1 << 16;
+constexpr size_t kUsualDepth = 64;
 // Longer nodes would not fit the holes that evicted ones leave in the heap.
 constexpr int kNodeTokens = 2048;
 
@@ -73,7 +76,7 @@ Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks
       policy_(make_policy(policy, *this, std::max(device_blocks, host_blocks))),
       tiers_{{{Pool(device_blocks)}, {Pool(host_blocks)}}},
       ghosts_(kGhosts),
-      root_(retain(adopt(make_node({}, 0, 0), nullptr))) {
+      root_(retain(make_node({}, 0, 0))) {
   for (Memory& tier : tiers_) {
     tier.queues = {std::make_unique<Lru>(), policy_->make_queue(), policy_->make_queue(),
                    policy_->make_queue()};
@@ -84,8 +87,14 @@ bool Tree::has(Component::Kind kind) const {
   return std::ranges::any_of(components, [&](const Component& c) { return c.kind == kind; });
 }
 
-std::unique_ptr<Node> Tree::make_node(const Traits& traits, int start, int end) {
-  auto node = std::make_unique<Node>();
+Node* Tree::make_node(const Traits& traits, int start, int end) {
+  if (free_places_.empty()) {
+    free_places_.push_back(nodes_.size());
+    nodes_.emplace_back();
+  }
+  Node* node = (nodes_[free_places_.back()] = std::make_unique<Node>()).get();
+  node->place = free_places_.back();
+  free_places_.pop_back();
   static_cast<Traits&>(*node) = traits;
   node->id = ++last_id_;
   node->start = start;
@@ -94,7 +103,7 @@ std::unique_ptr<Node> Tree::make_node(const Traits& traits, int start, int end) 
   for (int c = 0; c < count(); c++) {
     for (Tier tier : kMemories) {
       Entry& entry = node->states[c].in[tier];
-      entry.node = node.get();
+      entry.node = node;
       entry.component = c;
       entry.tier = tier;
     }
@@ -111,31 +120,41 @@ uint64_t Tree::ghost(const Node* node) const {
   return digest(mix(mix(node->scope, node->epoch + 1), node->start), Tokens(node->tokens), 0);
 }
 
-Node* Tree::adopt(std::unique_ptr<Node> owned, Node* parent) {
-  Node* node = owned.get();
-  node->parent = parent;
-  if (parent) {
-    node->key = digest(mix(mix(0, parent->id), node->mark), Tokens(node->tokens), 0);
-    node->previous_sibling = nullptr;
-    node->next_sibling = parent->first_child;
-    if (parent->first_child) parent->first_child->previous_sibling = node;
-    parent->first_child = node;
-    parent->children++;
-  }
-  nodes_.emplace(node->key, std::move(owned));
-  return node;
+void Tree::delete_node(Node* node) {
+  free_places_.push_back(node->place);
+  nodes_[free_places_.back()].reset();
 }
 
-std::unique_ptr<Node> Tree::disown(Node* node) {
-  if (Node* parent = node->parent) {
-    (node->previous_sibling ? node->previous_sibling->next_sibling : parent->first_child) =
-        node->next_sibling;
-    if (node->next_sibling) node->next_sibling->previous_sibling = node->previous_sibling;
-    parent->children--;
-  }
-  auto found = nodes_.equal_range(node->key).first;
-  while (found->second.get() != node) ++found;
-  return std::move(nodes_.extract(found).mapped());
+uint64_t Tree::key(const Node* parent, const Tokens& tokens, size_t at, std::string_view mark) const {
+  return digest(mix(mix(0, parent->id), mark), tokens, at) | 1;
+}
+
+void Tree::file_by_key(Node* node) {
+  if (node->key) return;
+  node->key = key(node->parent, Tokens(node->tokens), 0, node->mark);
+  siblings_.emplace(node->key, node);
+}
+
+void Tree::link(Node* node, Node* parent) {
+  node->parent = parent;
+  node->previous_sibling = nullptr;
+  node->next_sibling = std::exchange(parent->first_child, node);
+  parent->children++;
+  if (!node->next_sibling) return;
+  node->next_sibling->previous_sibling = node;
+  file_by_key(node);
+  file_by_key(node->next_sibling);
+}
+
+void Tree::unlink(Node* node) {
+  Node* parent = node->parent;
+  (node->previous_sibling ? node->previous_sibling->next_sibling : parent->first_child) = node->next_sibling;
+  if (node->next_sibling) node->next_sibling->previous_sibling = node->previous_sibling;
+  parent->children--;
+  if (!node->key) return;
+  auto found = siblings_.equal_range(std::exchange(node->key, 0)).first;
+  while (found->second != node) ++found;
+  siblings_.erase(found);
 }
 
 Node* Tree::child(const Node* parent, const Tokens& tokens, size_t at, std::string_view mark) const {
@@ -145,9 +164,9 @@ Node* Tree::child(const Node* parent, const Tokens& tokens, size_t at, std::stri
   };
   if (parent->children <= 1)
     return parent->children && fits(parent->first_child) ? parent->first_child : nullptr;
-  auto [found, end] = nodes_.equal_range(digest(mix(mix(0, parent->id), mark), tokens, at));
-  while (found != end && !fits(found->second.get())) ++found;
-  return found == end ? nullptr : found->second.get();
+  auto [found, end] = siblings_.equal_range(key(parent, tokens, at, mark));
+  while (found != end && !fits(found->second)) ++found;
+  return found == end ? nullptr : found->second;
 }
 
 std::pair<Node*, int> Tree::descend(Node* from, const Tokens& tokens, const Marks& marks) const {
@@ -173,13 +192,14 @@ Node* Tree::insert(Node* from, const Tokens& tokens, const Marks& marks) {
   node = at(node, page);
   while (node->end < limit) {
     std::string_view mark = mark_at(marks, node->end);
-    auto next = make_node(
+    Node* next = make_node(
         {.scope = mix(node->scope, mark), .epoch = node->epoch}, node->end,
         next_mark(marks, node->end, std::min(limit, node->end + std::max(1, kNodeTokens / page_tokens))));
     next->mark = mark;
     tokens.append_to(next->tokens, size_t(next->start - base) * page_tokens,
                      size_t(next->end - base) * page_tokens);
-    node = adopt(std::move(next), node);
+    link(next, node);
+    node = next;
   }
   return node;
 }
@@ -191,27 +211,27 @@ Node* Tree::at(Node* node, int page) {
 
 Node* Tree::split(Node* tail, int page) {
   Node* parent = tail->parent;
-  auto head = make_node(*tail, tail->start, page);
-  auto owned = disown(tail);
+  Node* head = make_node(*tail, tail->start, page);
+  unlink(tail);
   head->computer = tail->computer;
   head->mark.swap(tail->mark);
   move_front(tail->tokens, head->tokens, size_t(head->pages()) * page_tokens);
   if (!tail->hashes.empty()) move_front(tail->hashes, head->hashes, head->pages() * kHashBytes);
   tail->start = page;
-  Node* front = adopt(std::move(head), parent);
-  adopt(std::move(owned), front);
+  link(head, parent);
+  link(tail, head);
   for (int c = 0; c < count(); c++) {
     if (!components[c].paged()) continue;
-    static_cast<Status&>(front->states[c]) = tail->states[c];
-    for (Tier tier : kMemories) split_entry(front->states[c].in[tier], tail->states[c].in[tier]);
+    static_cast<Status&>(head->states[c]) = tail->states[c];
+    for (Tier tier : kMemories) split_entry(head->states[c].in[tier], tail->states[c].in[tier]);
   }
-  return front;
+  return head;
 }
 
 void Tree::merge(Node* head, Node* tail) {
   Node* parent = head->parent;
-  auto owned = disown(tail);
-  auto gone = disown(head);
+  unlink(tail);
+  unlink(head);
   tail->start = head->start;
   tail->mark.swap(head->mark);
   prepend(head->tokens, tail->tokens);
@@ -219,7 +239,8 @@ void Tree::merge(Node* head, Node* tail) {
   for (int c = 0; c < count(); c++) {
     for (Tier tier : kMemories) merge_entry(head->states[c].in[tier], tail->states[c].in[tier]);
   }
-  adopt(std::move(owned), parent);
+  link(tail, parent);
+  delete_node(head);
 }
 
 void Tree::compact(Node* last, int first) {
@@ -241,7 +262,8 @@ void Tree::release(Node* node) {
       hint->node = nullptr;
       if (node->parent) node->parent->attach(*hint);
     }
-    node = disown(node)->parent;
+    if (node->parent) unlink(node);
+    delete_node(std::exchange(node, node->parent));
   }
 }
 
@@ -259,7 +281,7 @@ void Tree::clear() {
   std::vector<Node*> old = subtree(root_);
   for (Node* node : old) retain(node);
   release(root_);
-  root_ = retain(adopt(make_node({.epoch = root_->epoch + 1}, 0, 0), nullptr));
+  root_ = retain(make_node({.epoch = root_->epoch + 1}, 0, 0));
   for (Node* node : old) {
     for (State& state : node->states) {
       for (Entry& entry : state.in) {
@@ -272,6 +294,7 @@ void Tree::clear() {
 
 std::vector<Node*> Tree::path(Node* last, int first) {
   std::vector<Node*> nodes;
+  nodes.reserve(kUsualDepth);
   for (; last->end > first; last = last->parent) nodes.push_back(last);
   std::ranges::reverse(nodes);
   return nodes;

@@ -44,7 +44,7 @@ class Tree {
   int count() const { return components.size(); }
   bool has(Component::Kind kind) const;
   bool hybrid() const { return hybrid_; }
-  size_t nodes() const { return nodes_.size(); }
+  size_t nodes() const { return nodes_.size() - free_places_.size(); }
   Node* root() const { return root_; }
   bool is_void(const Node* node) const { return node->epoch != root_->epoch; }
 
@@ -114,9 +114,12 @@ class Tree {
     std::array<std::unique_ptr<Queue>, kScores> queues{};
   };
 
-  std::unique_ptr<Node> make_node(const Traits& traits, int start, int end);
-  Node* adopt(std::unique_ptr<Node> node, Node* parent);
-  std::unique_ptr<Node> disown(Node* node);
+  Node* make_node(const Traits& traits, int start, int end);
+  void delete_node(Node* node);
+  void link(Node* node, Node* parent);
+  void unlink(Node* node);
+  void file_by_key(Node* node);
+  uint64_t key(const Node* parent, const Tokens& tokens, size_t at, std::string_view mark) const;
   Node* child(const Node* parent, const Tokens& tokens, size_t at, std::string_view mark) const;
   uint64_t digest(uint64_t seed, const Tokens& tokens, size_t at) const;
   uint64_t ghost(const Node* node) const;
@@ -135,7 +138,9 @@ class Tree {
   const bool hybrid_;
   std::unique_ptr<Policy> policy_;
   std::array<Memory, 2> tiers_;
-  std::unordered_multimap<uint64_t, std::unique_ptr<Node>> nodes_;  // by key: parent, mark and first page
+  std::vector<std::unique_ptr<Node>> nodes_;
+  std::vector<size_t> free_places_;
+  std::unordered_multimap<uint64_t, Node*> siblings_;  // Most nodes are only children, and need no key.
   std::vector<uint64_t> ghosts_;
   uint64_t last_id_ = 0;
   Node* root_;

@@ -12,6 +12,7 @@ enum Role : uint8_t { kMatched = 1, kShared, kNew, kOrphan };
 
 constexpr int kWaysOfSharedPrefix = 4;
 constexpr size_t kVisits = 32;  // waiting runs brought up to date for each request
+constexpr size_t kPrintsFetched = 128;
 constexpr size_t kMostStretches = 1 << 18;
 
 }  // namespace
@@ -33,6 +34,16 @@ History::Stretch* History::split(Stretch* tail, size_t pages) {
   return head;
 }
 
+// A match spends most of its time waiting for memory, and most go the way of the last request.
+void History::fetch_ahead(const Stretch& stretch) {
+  __builtin_prefetch(stretch.run.get());
+  const Stretch* next = stretch.next;
+  if (!next) return;
+  __builtin_prefetch(next->next);
+  for (size_t i = 0; i < std::min(next->prints.size(), kPrintsFetched); i += 16)
+    __builtin_prefetch(&next->prints[i]);
+}
+
 size_t History::match(std::span<const uint32_t> prints) {
   path_.clear();
   size_t matched = 0;
@@ -44,11 +55,14 @@ size_t History::match(std::span<const uint32_t> prints) {
       if (found == by_key_.end() || found->second->parent != parent) break;
       stretch = found->second;
     }
+    fetch_ahead(*stretch);
+    const auto rest = prints.subspan(matched);
+    // Most stretches match whole, and comparing bytes finds that out much faster.
+    const bool whole =
+        std::ranges::equal(stretch->prints, rest.first(std::min(rest.size(), stretch->prints.size())));
     const size_t common =
-        std::ranges::mismatch(stretch->prints, prints.subspan(matched)).in1 - stretch->prints.begin();
+        whole ? stretch->prints.size() : std::ranges::mismatch(stretch->prints, rest).in2 - rest.begin();
     matched += common;
-    const bool whole = common == stretch->prints.size();
-    __builtin_prefetch(stretch->run.get());
     path_.push_back(whole ? stretch : split(stretch, common));
     if (!whole) break;
   }

@@ -50,6 +50,7 @@ class History {
   }
   Stretch* add(Stretch* parent, std::vector<uint32_t> prints);
   Stretch* split(Stretch* tail, size_t pages);
+  static void fetch_ahead(const Stretch& stretch);
   size_t match(std::span<const uint32_t> prints);
   void orphan(Stretch* stretch, double now_s);
   void count_wait(Run& run, double now_s);
