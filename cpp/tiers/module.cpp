@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "blocks.hpp"
 #include "copy.hpp"
 #include "crc32c.hpp"
 #include "disk/bindings.hpp"
@@ -79,6 +80,7 @@ auto scatter(const Keys& keys, const Spans& spans, const Rows& rows) {
 PYBIND11_MODULE(_native, m) {
   using namespace hicache;
   m.doc() = "The native half of hicache.tiers.";
+  bind_blocks(m);
   bind_copy(m);
   bind_keys(m);
   disk::bind(m);

@@ -5,7 +5,7 @@ from collections.abc import Container, Sequence
 import torch
 
 from hicache.errors import InputError
-from hicache.layout import Layout
+from hicache.layout import ComponentLayout, Layout
 from hicache.orders import (
     HASH_BYTES,
     Backup,
@@ -23,6 +23,7 @@ from hicache.orders import (
 )
 from hicache.sizes import Sizes
 from hicache.spec import Paged
+from hicache.tiers import _native
 
 
 def parse_device(value: str | torch.device) -> torch.device:
@@ -48,57 +49,76 @@ def check_orders(
     ids = set()
     for order in orders:
         try:
-            _require(isinstance(order, Order), "it must be one of hicache.orders")
-            if not isinstance(order, Cancel | Snapshot | Restore | Clone):
-                _require(order.id not in open_ids and order.id not in ids, "an open order has this id")
-                _require(has_store or isinstance(order, Load | Backup), "this worker has no store")
-                ids.add(order.id)
-            if not isinstance(order, Cancel | Clear):
-                _check(order, layout, sizes)
+            match order:
+                case Backup() | Load():
+                    _check_copy(order, layout, sizes)
+                case Write() | Lookup() | Touch() | Read() | Clear():
+                    _require(has_store, "this worker has no store")
+                    _check_for_store(order, layout, sizes)
+                case Snapshot() | Restore() | Clone():
+                    _check_on_device(order, layout, sizes)
+                    continue
+                case _:
+                    _require(isinstance(order, Cancel), "it must be one of hicache.orders")
+                    continue
+            _require(order.id not in open_ids and order.id not in ids, "an open order has this id")
+            ids.add(order.id)
         except InputError as error:
             raise InputError(f"cannot execute {repr(order)[:200]}: {error}") from None
 
 
-def _check(
-    order: Load | Backup | Lookup | Read | Write | Touch | Snapshot | Restore | Clone,
-    layout: Layout,
-    sizes: Sizes,
-) -> None:
-    pages = 0
-    if isinstance(order, Lookup | Read | Write | Touch):
-        pages, rest = divmod(len(order.hashes), HASH_BYTES)
-        _require(not rest, f"a hash has {HASH_BYTES} bytes")
+def _check_copy(order: Load | Backup, layout: Layout, sizes: Sizes) -> None:
+    each = _component(order.component, layout).blocks
+    count = (len(order.device) // each or 1) * each
+    _numbers("device blocks", order.device, count, sizes.device_blocks)
+    _numbers("host blocks", order.host, count, sizes.host_blocks)
+
+
+def _check_for_store(order: Write | Lookup | Touch | Read | Clear, layout: Layout, sizes: Sizes) -> None:
+    if isinstance(order, Clear):
+        return
+    pages, rest = divmod(len(order.hashes), HASH_BYTES)
+    if rest:
+        raise InputError(f"a hash has {HASH_BYTES} bytes")
     if isinstance(order, Lookup):
         lengths = {name: len(flags) for name, flags in order.resident.items()}
         _require(lengths == dict.fromkeys(layout.components, pages), "each component needs a byte per hash")
         return
-    if order.component not in layout.components:
-        raise InputError(f"the components are {list(layout.components)}")
-    part = layout.components[order.component]
+    count = pages * _component(order.component, layout).blocks
+    if isinstance(order, Touch):
+        return
+    _require(bool(order.device or order.host) or not pages, "it names no blocks")
+    if order.device:
+        _require(isinstance(order, Read) or not order.host, "a write has one source")
+        _numbers("device blocks", order.device, count, sizes.device_blocks)
+    if order.host:
+        _numbers("host blocks", order.host, count, sizes.host_blocks)
+
+
+def _check_on_device(order: Snapshot | Restore | Clone, layout: Layout, sizes: Sizes) -> None:
+    part = _component(order.component, layout)
     paged = isinstance(part.component, Paged)
-    if isinstance(order, Load | Backup):
-        pages = max(1, len(order.device) // part.blocks)
-        _numbers("device blocks", order.device, pages * part.blocks, sizes.device_blocks)
-        _numbers("host blocks", order.host, pages * part.blocks, sizes.host_blocks)
-    elif isinstance(order, Read | Write):
-        _require(bool(order.device or order.host) or not pages, "it names no blocks")
-        _require(isinstance(order, Read) or not (order.device and order.host), "a write has one source")
-        if order.device:
-            _numbers("device blocks", order.device, pages * part.blocks, sizes.device_blocks)
-        if order.host:
-            _numbers("host blocks", order.host, pages * part.blocks, sizes.host_blocks)
-    elif isinstance(order, Clone):
+    if isinstance(order, Clone):
         each, most = (part.blocks, sizes.device_blocks) if paged else (1, sizes.max_running)
         for numbers in (order.source, order.target):
             _numbers("blocks" if paged else "rows", numbers, max(1, len(order.source) // each) * each, most)
-    elif isinstance(order, Snapshot | Restore):
-        _require(not paged, "only recurrent state has rows")
-        _numbers("rows", [order.row], 1, sizes.max_running)
-        if order.device or isinstance(order, Snapshot):
-            _numbers("device blocks", order.device, part.blocks, sizes.device_blocks)
+        return
+    _require(not paged, "only recurrent state has rows")
+    _numbers("rows", [order.row], 1, sizes.max_running)
+    if order.device or isinstance(order, Snapshot):
+        _numbers("device blocks", order.device, part.blocks, sizes.device_blocks)
+
+
+def _component(name: str, layout: Layout) -> ComponentLayout:
+    if name not in layout.components:
+        raise InputError(f"the components are {list(layout.components)}")
+    return layout.components[name]
 
 
 def _numbers(what: str, numbers: list[int], count: int, most: int) -> None:
+    if _native.are_blocks(numbers, count, most):
+        return
+    # Something is wrong, or these are integers of another type, such as numpy's.
     if len(numbers) != count:
         raise InputError(f"it names {len(numbers)} {what}, and needs {count}")
     _require(not isinstance(sum(numbers), float), f"{what} are whole numbers")

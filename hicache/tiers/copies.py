@@ -9,6 +9,8 @@ import sys
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import getitem, setitem
 from typing import Literal
 
 import numpy as np
@@ -27,20 +29,41 @@ _log = logging.getLogger("hicache")
 class Outcome:
     """The events of a copy, in the order of its stream, and whether it failed."""
 
-    __slots__ = ("error", "events")
+    __slots__ = ("_succeeded", "error", "events")
 
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.error: Exception | None = None
+        self._succeeded = False
+
+    def has_succeeded(self) -> bool:
+        """Ask only once the last event has been recorded."""
+        return self._succeeded or (has_passed(self.events[-1]) and not self.failed())
 
     def failed(self) -> bool:
         """Ask only once the last event has passed."""
+        if self._succeeded:
+            return False
         try:
             for event in self.events:
                 event.synchronize()
         except Exception as error:
             self.error = self.error or error
-        return self.error is not None
+        self._succeeded = self.error is None
+        return not self._succeeded
+
+
+class Fillers:
+    """For each host block, the backup that was to fill it, unless the block is known to be filled."""
+
+    def __init__(self, host_blocks: int) -> None:
+        self._backups: list[Outcome | None] = [None] * (1 + host_blocks)
+
+    def note(self, blocks: list[int], backup: Outcome | None) -> None:
+        deque(map(setitem, repeat(self._backups), blocks, repeat(backup)), maxlen=0)  # A loop in C.
+
+    def of(self, blocks: list[int]) -> list[Outcome]:
+        return list(dict.fromkeys(filter(None, map(getitem, repeat(self._backups), blocks))))
 
 
 class Transfer:
@@ -64,8 +87,7 @@ class Transfer:
 
 class Copies:
     def __init__(self, memory: Memory, sizes: Sizes, has_store: bool, executor: Executor, ledger: Ledger):
-        self.filled_by = np.full(sizes.host_blocks + 1 if has_store else 0, None)
-        """For each host block, the `Outcome` of the backup that was to fill it. Only writes need it."""
+        self.fillers = Fillers(sizes.host_blocks) if has_store else None
         self._memory = memory
         self._components = memory.layout.spec.components
         self._executor = executor
@@ -89,14 +111,14 @@ class Copies:
             outcome.events.append(stream.record())  # Some of it may be under way.
             if transfer.kind == "load":
                 self._stages = [(sys.maxsize, outcome.events[-1])]
-        if transfer.kind == "backup" and len(self.filled_by):
+        if transfer.kind == "backup" and self.fillers:
             for _, host in transfer.blocks.values():
-                self.filled_by[host] = outcome
+                self.fillers.note(host, None if outcome.has_succeeded() else outcome)
         transfer.outcome = outcome
 
     def follow(self, transfer: Transfer) -> None:
         """See to it that the orders of a launched transfer end."""
-        if has_passed(transfer.outcome.events[-1]) and not transfer.outcome.failed():
+        if transfer.outcome.has_succeeded():
             self._end(transfer)  # This spares a thread the wake-up.
         else:
             self._executor.start(transfer.kind, self._watch(transfer))
@@ -134,7 +156,7 @@ class Copies:
         elif blocks := order.device:
             plan = memory.plan(name, "rows", [order.row], "device", order.device)
         else:
-            plan = Plan(memory.segments(name, "rows", None), memory.index(name, ("rows", [order.row])))
+            plan = memory.plan(name, "rows", [order.row], None, [])
         stream = self._executor.stream("model")
         if self._loading:
             # Loads into other blocks make no difference to this copy, so they may not stall the model.

@@ -7,13 +7,10 @@ probed twice, and none that is resident.
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
-import numpy as np
-
 from hicache.orders import HASH_BYTES, Lookup
 from hicache.spec import FullAttention, ModelSpec, SlidingWindow
-from hicache.tiers.memory.plans import Table
 
-Probe: TypeAlias = Callable[[str, Table], Generator[None, None, Sequence[bool]]]
+Probe: TypeAlias = Callable[[str, range], Generator[None, None, Sequence[bool]]]
 """Given a component and pages, tells which of them the store has."""
 
 _FIRST_BATCH = 32  # Most lookups miss at once, and a probe can lease the keys that it finds.
@@ -27,31 +24,32 @@ class _Pages:
         self._name = name
         self._probe = probe
         self._present = bytearray(resident)
-        self._missing = bytearray(len(resident))
+        self._known = bytearray(resident)
         self._batch = _FIRST_BATCH
 
     def first_gap(self, end: int) -> Generator[None, None, int]:
         """The first page that is missing, or `end`."""
         page = 0
         while (page := self._present.find(0, page, end)) >= 0:
-            if self._missing[page]:
+            if self._known[page]:
                 return page
-            yield from self._ask(np.arange(page, min(page + self._batch, end)))
+            limit = min(page + self._batch, end)
+            known = self._known.find(1, page, limit)
+            yield from self._ask(page, limit if known < 0 else known)
         return end
 
     def last_gap(self, start: int, end: int) -> Generator[None, None, int | None]:
         """The first page of the last gap that reaches into this range, as far back as that gap is known."""
         while (page := self._present.rfind(0, start, end)) >= 0:
-            if self._missing[page]:
-                return self._missing.rfind(0, 0, page) + 1
-            yield from self._ask(np.arange(page, max(page - self._batch, -1), -1))
+            if self._known[page]:
+                return 1 + max(self._present.rfind(1, 0, page), self._known.rfind(0, 0, page))
+            limit = max(0, page + 1 - self._batch)
+            yield from self._ask(max(limit, 1 + self._known.rfind(1, limit, page)), page + 1)
         return None
 
-    def _ask(self, pages: Table) -> Generator[None, None, None]:
-        present, missing = np.frombuffer(self._present, np.uint8), np.frombuffer(self._missing, np.uint8)
-        unknown = pages[(present[pages] | missing[pages]) == 0]
-        stored = np.array((yield from self._probe(self._name, unknown)), bool)
-        present[unknown], missing[unknown] = stored, ~stored
+    def _ask(self, start: int, end: int) -> Generator[None, None, None]:
+        self._present[start:end] = bytes((yield from self._probe(self._name, range(start, end))))
+        self._known[start:end] = b"\1" * (end - start)
         self._batch = min(4 * self._batch, _LARGEST_BATCH)
 
 

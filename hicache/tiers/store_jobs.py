@@ -8,7 +8,7 @@ A GPU's pages pass through host memory. A CPU's go straight to and from a store 
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, Clear, Lookup, Read, Touch, Write
 from hicache.spec import FullAttention, Paged
-from hicache.tiers.copies import Outcome
+from hicache.tiers.copies import Fillers, Outcome
 from hicache.tiers.ledger import Ledger, Progress
 from hicache.tiers.lookup import find_boundary
-from hicache.tiers.memory.arenas import Memory
+from hicache.tiers.memory.arenas import Blocks, Memory
 from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Executor, Job, has_passed
-from hicache.tiers.memory.plans import Plan, Table
+from hicache.tiers.memory.plans import Table
+from hicache.tiers.second_uses import SecondUses
 from hicache.tiers.stores import Store
 from hicache.tiers.stores.page_store import PageStore, Result, Scope
 from hicache.tiers.write_queue import Task, WriteQueue, page_count
@@ -33,7 +34,7 @@ _Hashes: TypeAlias = NDArray[np.uint8]
 
 _log = logging.getLogger("hicache")
 
-_AREAS = LANE_WIDTHS["read"] + LANE_WIDTHS["write"]
+_AREAS = LANE_WIDTHS["read"] + 1  # The write lane has one job at a time.
 
 BATCH_BYTES = 8 << 20
 """Pages that are copied to or from the device go in batches that stay in the CPU's cache."""
@@ -57,17 +58,20 @@ class StoreJobs:
         self,
         store: str | Store,
         memory: Memory,
-        filled_by: NDArray[Any],
+        host_blocks: int,
+        fillers: Fillers,
         executor: Executor,
         ledger: Ledger,
     ) -> None:
-        """`filled_by` is that of `Copies`, with an entry for each host block. Staging follows those."""
+        """Staging follows the `host_blocks` that orders may name."""
         self._memory = memory
         self._layout = layout = memory.layout
-        self._filled_by = filled_by
+        self._fillers = fillers
+        self._second_uses = SecondUses()
         self._executor = executor
         self._ledger = ledger
-        self._areas = list(len(filled_by) + np.arange(staging_blocks(layout)).reshape(_AREAS, -1))
+        areas = 1 + host_blocks + np.arange(staging_blocks(layout)).reshape(_AREAS, -1)
+        self._write_area, *self._read_areas = areas
         self._batch_pages = {
             name: max(1, BATCH_BYTES // (part.blocks * layout.block_bytes))
             for name, part in layout.components.items()
@@ -117,7 +121,7 @@ class StoreJobs:
     def _run(self, orders: list[Progress], work: Job) -> Job:
         """Do the work of some orders, and end them whatever it raises."""
         began_s = self._executor.now()
-        with _failing(orders):
+        with _Failing(orders):
             yield from work
         busy_s = (self._executor.now() - began_s) / len(orders)
         for progress in orders:
@@ -163,13 +167,14 @@ class StoreJobs:
     def _look_up(self, task: Task[Lookup]) -> Job:
         order, progress = task.order, task.progress
         hashes = _table(order.hashes)
+        self._second_uses.note_lookup(order.hashes)
 
-        def probe(name: str, pages: Table) -> Generator[None, None, Sequence[bool]]:
+        def probe(name: str, pages: range) -> Generator[None, None, Sequence[bool]]:
             """After a fault the search goes on, with what is resident or already found."""
             if not progress.goes_on():
                 return [False] * len(pages)
             yield None
-            result = self._store.contains(self._scope(order.identity, name), hashes[pages])
+            result = self._store.contains(self._scope(order.identity, name), hashes[pages.start : pages.stop])
             progress.fault = result.fault
             return result.present
 
@@ -180,7 +185,7 @@ class StoreJobs:
         if not task.order.host and task.order.component in self._unstaged:
             yield from self._read_unstaged(task)
         else:
-            with self._staging_area() as area:
+            with self._read_area() as area:
                 yield from self._read_through_host(task, area)
 
     def _read_unstaged(self, task: Task[Read]) -> Job:
@@ -192,7 +197,7 @@ class StoreJobs:
             if not progress.goes_on():
                 return
             yield None
-            with _failing([progress]):
+            with _Failing([progress]):
                 spans = self._memory.spans(name, "device", device[batch])
                 result = self._store.read(self._scope(order.identity, name), hashes[batch], spans)
                 self._advance(progress, name, result)
@@ -200,7 +205,7 @@ class StoreJobs:
                 # Damaged bytes may be NaN, which would spoil attention even from behind a mask.
                 stream = self._executor.stream("read")
                 failed = device[progress.pages : batch.stop]
-                stream.copy(Plan(self._memory.segments(name, "device", None), failed))
+                stream.copy(self._memory.plan(name, "device", failed, None, []))
                 yield stream.record()
 
     def _read_through_host(self, task: Task[Read], area: Table) -> Job:
@@ -211,7 +216,7 @@ class StoreJobs:
         if task.computed and order.device:
             stream.wait(task.computed)
         emptied: dict[int, Event] = {}
-        with _failing([progress]):  # And go on, since earlier batches may still be on their way.
+        with _Failing([progress]):  # And go on, since earlier batches may still be on their way.
             for turn, batch in enumerate(self._batches(name, len(hashes), staged=bool(order.device))):
                 host = own_host[batch] if order.host else self._staging(name, area, turn, batch)
                 if host[0, 0] in emptied:
@@ -223,7 +228,7 @@ class StoreJobs:
                 result = self._store.read(self._scope(order.identity, name), hashes[batch], spans)
                 good = slice(result.pages)
                 if order.host:
-                    self._filled_by[host[good]] = None
+                    self._fillers.note(host[good].ravel().tolist(), None)
                 if order.device and result.pages:
                     stream.copy(self._memory.plan(name, "device", device[batch][good], "host", host[good]))
                     if not order.host:
@@ -234,38 +239,45 @@ class StoreJobs:
 
     def _write(self, tasks: list[Task[Write]]) -> Job:
         """One write, or several of one component and source that fit in one batch."""
-        began_s = self._executor.now()
         for task in tasks:
-            yield from self._await_backups(task)
-        for task in tasks:
-            task.progress.busy_s -= (self._executor.now() - began_s) / len(tasks)
+            if backups := self._fillers.of(task.order.host):
+                yield from self._await_backups(task, backups, tasks)
         tasks = [task for task in tasks if not task.progress.fault]
-        chains = [(task.order.start, page_count(task.order), task.order.reused) for task in tasks]
-        counts = self._store._admit(chains, self._bytes_of_a_page, self._snapshots_bytes)
+        orders = [task.order for task in tasks]
+        counts = self._store._admit(
+            [(order.start, page_count(order)) for order in orders],
+            self._bytes_of_a_page,
+            self._snapshots_bytes,
+            partial(self._second_uses.ration, orders),
+        )
         if admitted := [(task, count) for task, count in zip(tasks, counts, strict=True) if count]:
-            with self._staging_area() as area:
-                yield from self._write_pages(admitted, area)
+            yield from self._write_pages(admitted)
         for task in tasks:
             if task.progress.pages < page_count(task.order):
                 task.progress.fault = task.progress.fault or "dropped"
 
-    def _await_backups(self, task: Task[Write]) -> Job:
-        for backup in self._backups(task.order):
+    def _await_backups(self, task: Task[Write], backups: list[Outcome], merged: list[Task[Write]]) -> Job:
+        """The wait does not count as work of the writes that are `merged`."""
+        began_s = self._executor.now()
+        for backup in backups:
             try:
                 yield backup.events[-1]
             except Exception as error:
                 backup.error = backup.error or error
             if backup.failed():
                 task.progress.fault = "down"
+        waited_s = self._executor.now() - began_s
+        for other in merged:
+            other.progress.busy_s -= waited_s / len(merged)
 
-    def _write_pages(self, admitted: list[tuple[Task[Write], int]], area: Table) -> Job:
+    def _write_pages(self, admitted: list[tuple[Task[Write], int]]) -> Job:
         """Write as many of each order's first pages as are given with it."""
         last = admitted[-1][0]
         name, from_host = last.order.component, bool(last.order.host)
         each = self._layout.components[name].blocks
         hashes = _table(b"".join(task.order.hashes[: count * HASH_BYTES] for task, count in admitted))
         sources = ((task.order.host or task.order.device)[: count * each] for task, count in admitted)
-        blocks = self._by_page(name, list(chain.from_iterable(sources)))
+        blocks = list(chain.from_iterable(sources))
         staged, stream = not from_host and name not in self._unstaged, self._executor.stream("write")
         for task, _ in admitted:
             if task.computed and staged:
@@ -275,26 +287,24 @@ class StoreJobs:
         for turn, batch in enumerate(self._batches(name, len(hashes), staged)):
             if len(admitted) == 1 and not last.progress.goes_on():
                 return
-            source = self._staging(name, area, turn, batch) if staged else blocks[batch]
+            source: Blocks = blocks[batch.start * each : batch.stop * each]
             if staged:
-                stream.copy(self._memory.plan(name, "host", source, "device", blocks[batch]))
+                staging = self._staging(name, self._write_area, turn, batch)
+                stream.copy(self._memory.plan(name, "host", staging, "device", source))
+                source = staging
                 yield stream.record()
             yield None
             spans = self._memory.spans(name, "host" if staged or from_host else "device", source)
-            lengths = [count for _, count in admitted] if len(admitted) > 1 else [len(source)]
+            lengths = [count for _, count in admitted] if len(admitted) > 1 else [len(spans)]
             scope = self._scope(last.order.identity, name)
             results = self._store._write_chains(scope, hashes[batch], spans, lengths, last.order.overwrite)
             for (task, _), result in zip(admitted, results, strict=True):
                 self._advance(task.progress, name, result)
 
-    def _backups(self, order: Write) -> list[Outcome]:
-        """The backups that were to fill the write's blocks."""
-        return list(filter(None, dict.fromkeys(self._filled_by[order.host].tolist())))
-
     def _may_join(self, task: Task[Write]) -> bool:
         """A write that has to wait for the device may not hold up the earlier ones."""
         if task.order.host:
-            return all(has_passed(backup.events[-1]) for backup in self._backups(task.order))
+            return all(has_passed(backup.events[-1]) for backup in self._fillers.of(task.order.host))
         return task.computed is None or has_passed(task.computed)
 
     def _by_page(self, name: str, blocks: list[int]) -> Table:
@@ -305,12 +315,12 @@ class StoreJobs:
         return [slice(first, min(first + size, pages)) for first in range(0, pages, size)]
 
     @contextmanager
-    def _staging_area(self) -> Iterator[Table]:
-        area = self._areas.pop()
+    def _read_area(self) -> Iterator[Table]:
+        area = self._read_areas.pop()
         try:
             yield area
         finally:
-            self._areas.append(area)
+            self._read_areas.append(area)
 
     def _staging(self, name: str, area: Table, turn: int, batch: slice) -> Table:
         """Host blocks for a batch that was given none. Batches take turns in the area."""
@@ -325,18 +335,23 @@ class StoreJobs:
         progress.fault = result.fault
 
 
-@contextmanager
-def _failing(orders: list[Progress]) -> Iterator[None]:
+class _Failing:
     """Turns an exception into a fault. No signal reaches a lane, so even SystemExit is the store's own."""
-    try:
-        yield
-    except GeneratorExit:
-        raise
-    except BaseException:
-        for progress in orders:
+
+    def __init__(self, orders: list[Progress]) -> None:
+        self._orders = orders
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
+        if error is None or isinstance(error, GeneratorExit):
+            return False
+        for progress in self._orders:
             progress.fail()
-        _log.exception("a %s failed", orders[0].kind)
+        _log.error("a %s failed", self._orders[0].kind, exc_info=error)
+        return True
 
 
 def _table(hashes: bytes) -> _Hashes:
-    return np.frombuffer(hashes, np.uint8).reshape(-1, HASH_BYTES)
+    return np.ndarray((len(hashes) // HASH_BYTES, HASH_BYTES), np.uint8, hashes)

@@ -31,7 +31,7 @@ from hicache.tiers.memory.arenas import Buffers, Memory, Views
 from hicache.tiers.memory.cuda import CudaExecutor
 from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Executor
 from hicache.tiers.memory.threads import ThreadExecutor
-from hicache.tiers.store_jobs import StoreJobs, StoreOrder, staging_blocks, task_of
+from hicache.tiers.store_jobs import StoreJobs, staging_blocks, task_of
 from hicache.tiers.stores import Store
 from hicache.tiers.write_queue import Task
 
@@ -45,6 +45,15 @@ class _Submission(NamedTuple):
     batch: Batch | None
     """Kept so that it is known if it comes again."""
     steps: deque[_Step]
+
+
+class _Run(NamedTuple):
+    """Orders that follow the same work of the model. Like copies share their launches."""
+
+    loads: list[Load]
+    backups: list[Backup]
+    tasks: list[Task[Any]]
+    cancels: list[Cancel]
 
 
 class Worker:
@@ -86,9 +95,9 @@ class Worker:
         try:
             self._executor.attach(self._memory.host, self._memory.device_tensors)
             self._executor.open(LANE_WIDTHS if self.has_store else ("load", "backup"))
-            if store is not None and self.has_store:
+            if store is not None and (fillers := self._copies.fillers):
                 self._store_jobs = StoreJobs(
-                    store, self._memory, self._copies.filled_by, self._executor, self._ledger
+                    store, self._memory, host_blocks, fillers, self._executor, self._ledger
                 )
         except BaseException:
             self._executor.close()
@@ -186,39 +195,45 @@ class Worker:
     def _steps_to_start(self, orders: Sequence[Order]) -> deque[_Step]:
         """This only plans, and changes nothing."""
         steps: deque[_Step] = deque()
-        run: list[Order] = []
+        run = _Run([], [], [], [])
         for order in orders:
-            if isinstance(order, Snapshot | Restore | Clone):
-                steps += self._steps_of_run(run)
-                steps.append(partial(self._copies.copy_on_device, order))
-                run = []
-            else:
-                run.append(order)
+            match order:
+                case Backup():
+                    run.backups.append(order)
+                case Load():
+                    run.loads.append(order)
+                case Snapshot() | Restore() | Clone():
+                    # Only a load has to begin before this. The rest may as well wait for more of its kind.
+                    if run.loads:
+                        steps += self._steps_of_run(run)
+                        run = _Run([], [], [], [])
+                    steps.append(partial(self._copies.copy_on_device, order))
+                case Cancel():
+                    run.cancels.append(order)
+                case _:
+                    run.tasks.append(task_of(order))
         steps += self._steps_of_run(run)
         return steps
 
-    def _steps_of_run(self, orders: list[Order]) -> Iterator[_Step]:
-        """For orders that follow the same work of the model. Like copies share their launches."""
+    def _steps_of_run(self, run: _Run) -> Iterator[_Step]:
         transfers = []
-        if loads := [order for order in orders if isinstance(order, Load)]:
-            transfers.append(Transfer("load", loads, self._memory))
-        if backups := [order for order in orders if isinstance(order, Backup)]:
-            transfers.append(Transfer("backup", backups, self._memory))
-        tasks = [task_of(order) for order in orders if isinstance(order, StoreOrder)]
-        opened = [progress for transfer in transfers for progress in transfer.orders]
-        opened += [task.progress for task in tasks]
-        if opened:
-            yield partial(self._ledger.add, opened)
-        if transfers or any(getattr(task.order, "device", None) for task in tasks):
+        if run.loads:
+            transfers.append(Transfer("load", run.loads, self._memory))
+        if run.backups:
+            transfers.append(Transfer("backup", run.backups, self._memory))
+        for transfer in transfers:
+            yield partial(self._ledger.add, transfer.orders)
+        if run.tasks:
+            yield partial(self._ledger.add, [task.progress for task in run.tasks])
+        if transfers or any(getattr(task.order, "device", None) for task in run.tasks):
             yield self._mark_computed
         for transfer in transfers:
             yield partial(self._launch, transfer)
             yield partial(self._copies.follow, transfer)
-        if tasks:
-            yield partial(self._start_tasks, tasks)
-        for order in orders:
-            if isinstance(order, Cancel):
-                yield partial(self._ledger.cancel, order.order)
+        if run.tasks:
+            yield partial(self._start_tasks, run.tasks)
+        for cancel in run.cancels:
+            yield partial(self._ledger.cancel, cancel.order)
 
     def _mark_computed(self) -> None:
         self._computed = self._executor.stream("model").record()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hicache import FullAttention, ModelSpec, PageStore, SlidingWindow
-from hicache.orders import Cancel, Clear, Touch
+from hicache.orders import Cancel, Clear, Lookup, Touch
 from hicache.tiers.stores.page_store import Result
 from tests.rig.executor import SimExecutor
 from tests.rig.store import FaultyStore
@@ -168,6 +168,24 @@ def test_a_low_budget_goes_to_reused_pages_and_is_logged_once(tmp_path, caplog):
     stats, [line] = h.worker.stats()["store"], log_lines(caplog)
     assert not stats["taking_writes"] and stats["up"] and "raise write_budget" in line
     assert stats["over_budget_pages"] == stats["dropped_pages"] == 14 * 40 - 405
+    h.worker.close()
+
+
+def test_a_low_budget_takes_pages_that_were_held_back_and_then_looked_up(tmp_path):
+    h = simulated(f"disk://{tmp_path}?size=16MiB&write_budget={400 * 4096}")
+    for first in range(1000, 1320, 40):
+        h.run(h.write("kv", range(1, 41), first=first))
+
+    def request(pages):
+        h.run(Lookup(next(h.ids), h.identity, hashes(pages), {"kv": bytes(pages)}))
+        # An index offers pages once more as their lease closes, which is no second use.
+        writes = [replace(h.write("kv", range(1, 1 + pages)), reused=False) for _ in range(2)]
+        return [outcome(*h.run(write)) for write in writes]
+
+    assert request(10) == [(0, "dropped")] * 2
+    assert request(25) == [(10, "dropped")] * 2
+    assert request(25) == [(25, None)] * 2
+    assert h.worker.stats()["store"]["written_pages"] == 320 + 25
     h.worker.close()
 
 

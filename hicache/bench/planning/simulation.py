@@ -175,7 +175,7 @@ class _InstantLink:
         """Loads have always ended."""
 
     def _look_up(self, order: Lookup) -> Completion:
-        def probe(name: str, pages: list[int]) -> Generator[None, None, Sequence[bool]]:
+        def probe(name: str, pages: range) -> Generator[None, None, Sequence[bool]]:
             yield
             return [
                 (name, order.hashes[p * HASH_BYTES : (p + 1) * HASH_BYTES]) in self._stored for p in pages

@@ -16,6 +16,7 @@ from hicache.errors import InputError
 from hicache.layout import ComponentLayout, Field, Layout
 from hicache.sizes import Sizes, format_bytes
 from hicache.spec import Paged
+from hicache.tiers import _native
 from hicache.tiers.memory.plans import Place, Plan, Segments, Table, tensor_runs
 
 Views: TypeAlias = dict[int, dict[str, torch.Tensor]]
@@ -33,7 +34,7 @@ class Memory:
         self.device_tensors: list[torch.Tensor] = []
         self.views: dict[str, Views] = {}
         self._places: dict[tuple[str, Where], Place] = {}
-        self._segments: dict[tuple[str, Where, Where | None, int, int], Segments] = {}
+        self._segments: dict[tuple[str, Where, Where | None, range | None], Segments] = {}
         for name, part in layout.components.items():
             self._places[name, "host"] = Place.in_blocks(tensor_runs(self.host), part.used_bytes)
         if buffers is None:
@@ -41,36 +42,30 @@ class Memory:
         else:
             self._adopt(buffers, sizes, device)
 
-    def index(self, name: str, *sides: tuple[Where, Blocks]) -> Table:
-        """A row per page: its blocks on each side, the target first."""
-        columns = [np.array(b, np.int64).reshape(-1, self._places[name, where].columns) for where, b in sides]
-        return np.concatenate(columns, axis=1)
-
     def segments(
         self, name: str, target: Where, source: Where | None, layers: range | None = None
     ) -> Segments:
         """What to copy of each page. `layers` counts within the component, and no source means zeros."""
-        part = self.layout.components[name]
-        count = len(part.component.layer_ids)
-        first, end = (0, count) if layers is None else (layers.start, layers.stop)
-        key = (name, target, source, first, end)
+        key = (name, target, source, layers)
         if key not in self._segments:
+            part = self.layout.components[name]
+            count = len(part.component.layer_ids)
+            first, end = (0, count) if layers is None else (layers.start, layers.stop)
             origin = self._places[name, source] if source else None
             span = first * part.nbytes // count, end * part.nbytes // count
             self._segments[key] = Segments.between(self._places[name, target], origin, *span)
         return self._segments[key]
 
-    def plan(self, name: str, target: Where, to: Blocks, source: Where, of: Blocks) -> Plan:
-        return Plan(self.segments(name, target, source), self.index(name, (target, to), (source, of)))
+    def plan(self, name: str, target: Where, to: Blocks, source: Where | None, of: Blocks) -> Plan:
+        """Copy whole pages. With no source, and no blocks of one, fill them with zeros."""
+        source_columns = self._places[name, source].columns if source else 0
+        index = _native.index_of(to, self._places[name, target].columns, of, source_columns)
+        return Plan(self.segments(name, target, source), index)
 
     def spans(self, name: str, where: Literal["device", "host"], blocks: Blocks) -> Table:
         """`[pages, spans, 2]`: the address and length of each run of each page."""
-        _, lengths, addresses, strides, columns = self._places[name, where].runs.T
-        index = self.index(name, (where, blocks))
-        spans = np.empty((len(index), len(lengths), 2), np.int64)
-        spans[:, :, 0] = addresses + index[:, columns] * strides
-        spans[:, :, 1] = lengths
-        return spans
+        place = self._places[name, where]
+        return _native.spans_of(place.runs, place.columns, blocks)
 
     def suits_a_store(self, name: str) -> bool:
         """Whether a store could move a component's device pages itself: a CPU's, in long runs with no gap."""

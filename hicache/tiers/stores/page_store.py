@@ -106,7 +106,7 @@ class PageStore:
         if not len(hashes):
             return Result(0)
         table = _checked(spans, len(hashes))
-        [count] = self._admit([(start, len(hashes), True)], [object_bytes(table)])
+        [count] = self._admit([(start, len(hashes))], [object_bytes(table)])
         if not count:
             return Result(0, "dropped")
         [result] = self._write_chains(scope, hashes[:count], table[:count], [count], overwrite)
@@ -173,22 +173,25 @@ class PageStore:
         return keys.batches(max(1, min(self._checked._batch_keys, _BATCH_BYTES // object_bytes(spans))))
 
     def _admit(
-        self, chains: Sequence[tuple[int, int, bool]], sizes: Sequence[int], spare_bytes: int = 0
+        self,
+        chains: Sequence[tuple[int, int]],
+        sizes: Sequence[int],
+        spare_bytes: int = 0,
+        ration: Callable[[list[int]], list[int]] = list,
     ) -> list[int]:
-        """How many pages to write of each (start, pages, reused).
+        """How many pages to write of each (start, pages). While the budget is low, `ration` cuts that down.
 
         A prefix has an object of each of `sizes` for every page, and needs `spare_bytes` besides.
         """
         stats = self._stats_of_store()
         longest = longest_chain(stats, sum(map(self._checked._stored_bytes, sizes)), spare_bytes)
-        counts = [int(max(0, min(pages, longest - start))) for start, pages, _ in chains]
+        counts = [int(max(0, min(pages, longest - start))) for start, pages in chains]
         if budget_is_low(stats):
-            fitting = sum(counts)
-            counts = [count if reused else 0 for count, (_, _, reused) in zip(counts, chains, strict=True)]
+            fitting, counts = sum(counts), ration(counts)
             if held_back := fitting - sum(counts):
                 self._held_back += held_back
                 self._health.over_budget()
-        if dropped := sum(pages for _, pages, _ in chains) - sum(counts):
+        if dropped := sum(pages for _, pages in chains) - sum(counts):
             self._count(dropped_pages=dropped)
         return counts
 
@@ -208,6 +211,8 @@ class PageStore:
                 break
             if False in answers[max(batch.start, len(keys) - lengths[-1]) :]:
                 break
+        if len(answers) == len(keys) and False not in answers:
+            return list(map(Result, lengths))
         results = []
         for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
             pages = _leading(answers[first : first + length])

@@ -82,7 +82,8 @@ def views(spans: Spans) -> list[memoryview]:
 
 
 def object_bytes(spans: Spans) -> int:
-    return int(spans[0, :, 1].sum())
+    lengths: list[int] = spans[0, :, 1].tolist()
+    return sum(lengths)
 
 
 def has_hung_up(idle: socket.socket) -> bool:
