@@ -100,7 +100,7 @@ TINY = Scale(
     hit_tokens=512,
     new_tokens=32,
     chats=Chats(clients=8, rounds=4, input_len=32),
-    long_chats=Chats(clients=6, rounds=46, input_len=31),
+    long_chats=Chats(clients=6, rounds=52, input_len=31),
     step_tokens=256,
     batch=2,
     context=32,

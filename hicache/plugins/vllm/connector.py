@@ -1,6 +1,7 @@
 """vLLM's interface, passed on to the scheduler's side or a worker's. vLLM makes one connector for each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from hicache.plugins.vllm.config import log, read_options
+from hicache.plugins.vllm.config import log, read_identity, read_options
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
 from hicache.plugins.vllm.metrics import GAUGE, Metrics, Stats
 from hicache.plugins.vllm.scheduler import SchedulerSide
+from hicache.plugins.vllm.weights import WeightWatch
 from hicache.plugins.vllm.worker import WorkerSide
 
 
@@ -37,6 +39,9 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = read_options(vllm_config)
         self._open_orders = 0
+        self._old_pages_on_device = False
+        if role == KVConnectorRole.WORKER:
+            self._weights = WeightWatch()
         if role == KVConnectorRole.SCHEDULER and self._kv_transfer_config.kv_load_failure_policy == "fail":
             log.warning(
                 "hicache: kv_load_failure_policy is 'fail', so a failed copy to the device fails its "
@@ -62,8 +67,29 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], Pool]) -> None:
-        blocks, pools = self._kv_cache_manager.block_pool, list(metadata.values())
-        self.scheduler = SchedulerSide(self._vllm_config, self._kv_cache_config, self._options, blocks, pools)
+        """vLLM repeats this at every wake-up. Only the first time may the files name the weights."""
+        manager, pools = self._kv_cache_manager, [metadata[rank] for rank in sorted(metadata)]
+        if not hasattr(self, "scheduler"):
+            identity = read_identity(self._vllm_config, self._options)
+            # vLLM tells a connector of a reset only afterwards, when our open backups have made it fail.
+            manager.reset_prefix_cache = partial(self._reset_device_cache, manager.reset_prefix_cache)
+        elif pools == self.scheduler.pools:
+            return
+        else:
+            identity = self.scheduler.index.spec.identity
+            self.scheduler.traffic.abandon()
+        self.scheduler = SchedulerSide(
+            self._vllm_config, self._kv_cache_config, self._options, manager.block_pool, pools, identity
+        )
+
+    def _reset_device_cache(self, reset: Callable[[], bool]) -> bool:
+        with self.scheduler.traffic.blocks_lent():
+            emptied = reset()
+        if emptied and self._old_pages_on_device:
+            # What was computed on top of those pages must go with them.
+            self._old_pages_on_device = False
+            self.scheduler.forget(new_identity=True)
+        return emptied
 
     def on_new_request(self, request: Request) -> None:
         self.scheduler.arrive(request)
@@ -91,8 +117,9 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return self.scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        completions = connector_output.kv_connector_worker_meta
-        self.scheduler.report(completions.items if completions else [], connector_output.failed_recving)
+        news = connector_output.kv_connector_worker_meta or Completions([])
+        self._old_pages_on_device |= news.weights_changed
+        self.scheduler.report(news, connector_output.failed_recving)
 
     def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, None]:
         self.scheduler.finish(request)
@@ -105,7 +132,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return self.scheduler.traffic.open_orders > 0
 
     def reset_cache(self) -> bool:
-        self.scheduler.reset()
+        self.scheduler.forget(new_identity=True)
         return True
 
     def get_kv_connector_stats(self) -> Stats | None:
@@ -124,12 +151,17 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         self.shutdown()
         self.worker = WorkerSide(self._vllm_config, self._kv_cache_config, self._options, kv_caches)
 
+    def unregister_kv_caches(self) -> None:
+        """The memory is about to go. An engine in its caller's process has not waited for our copies."""
+        if hasattr(self, "worker"):
+            self.worker.drain()
+
     def get_handshake_metadata(self) -> Pool:
         return self.worker.pool
 
     def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
         """The one call that precedes every forward, so that loads and lookups can overlap it."""
-        self.worker.begin_step(kv_connector_metadata)
+        self.worker.begin_step(kv_connector_metadata, weights_changed=self._weights.take_change())
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         """Loads have begun by now, and their requests run only once they have ended."""

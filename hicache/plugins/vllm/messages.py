@@ -17,14 +17,23 @@ class Pool(KVConnectorHandshakeMetadata):
 
     blocks: int
     block_bytes: int
+    id: str
+    """Differs for each new host tier, which has none of the pages of the last."""
+
+
+@dataclass
+class Forgotten:
+    """Marks where, among the orders, the scheduler forgot all that the host tier held."""
+
+    new_identity: bool
 
 
 @dataclass
 class Orders(KVConnectorMetadata):
     """One step's orders, for every worker."""
 
-    before: list[Order]
-    after: list[Order]
+    before: list[Order | Forgotten]
+    after: list[Order | Forgotten]
     """These need what the step computes."""
     loads: dict[str, set[int]]
     """By request, the orders that it waits for."""
@@ -35,6 +44,13 @@ class Orders(KVConnectorMetadata):
 @dataclass
 class Completions(KVConnectorWorkerMetadata):
     items: list[Completion]
+    weights_changed: bool = False
+    backup_failed: bool = False
+    """After either, the worker refuses to copy or store pages until the scheduler has forgotten them."""
 
     def aggregate(self, other: "Completions") -> "Completions":
-        return Completions(self.items + other.items)
+        return Completions(
+            self.items + other.items,
+            self.weights_changed or other.weights_changed,
+            self.backup_failed or other.backup_failed,
+        )

@@ -19,9 +19,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
 from hicache import CacheFullError, FullAttention, Index, Lease, ModelSpec, RecurrentState, SlidingWindow
-from hicache.orders import Completion
-from hicache.plugins.vllm.config import Adapters, Options, Part, log, read_identity, read_parts
-from hicache.plugins.vllm.messages import Orders, Pool
+from hicache.plugins.vllm.config import Adapters, Options, Part, log, read_parts
+from hicache.plugins.vllm.messages import Completions, Orders, Pool
 from hicache.plugins.vllm.traffic import Traffic
 
 _MOST_PREFETCHES = 256
@@ -49,13 +48,14 @@ class SchedulerSide:
         options: Options,
         blocks: BlockPool,
         pools: Sequence[Pool],
+        identity: str,
     ) -> None:
+        self.pools = pools
         self.counts: Counter[str] = Counter()
         self.traffic = Traffic(blocks, len(pools), options.store != "none")
         self._blocks = blocks
         self._page_size, self._parts = read_parts(cache)
         self._recurrent = any(part.kind == "recurrent" for part in self._parts)
-        self._identity = read_identity(config, options)
         self._adapters = Adapters()
         self._tracks: dict[str, Track] = {}
         self._ending: list[Track] = []
@@ -65,7 +65,7 @@ class SchedulerSide:
             {"eviction_policy": options.eviction_policy} if options.eviction_policy else {}
         )
         self.index = Index(
-            ModelSpec(self._identity, components),
+            ModelSpec(identity, components),
             self.traffic.mailbox,
             device_blocks=pool.blocks,
             page_size=self._page_size,
@@ -176,11 +176,15 @@ class SchedulerSide:
         self.index.poll()
         return replace(self.traffic.take(), idle=not output.total_num_scheduled_tokens)
 
-    def report(self, completions: Sequence[Completion], failed: set[str]) -> None:
-        self.counts.update(f"errors.{done.fault}" for done in completions if done.fault not in _NO_ERRORS)
-        if not self.traffic.report(completions):
-            log.error("hicache: a copy from the device failed, so nothing that is cached will be used again")
-            self.reset()
+    def report(self, news: Completions, failed: set[str]) -> None:
+        self.counts.update(f"errors.{done.fault}" for done in news.items if done.fault not in _NO_ERRORS)
+        self.traffic.report(news.items)
+        if news.weights_changed:
+            log.warning("hicache: the weights changed with no reset of the connector, so it resets itself")
+            self.forget(new_identity=True)
+        elif news.backup_failed:
+            log.error("hicache: a copy from the device failed, so the host tier is emptied")
+            self.forget(new_identity=False)
         for name in failed & self._tracks.keys():
             _close(self._tracks.pop(name))
         self.index.poll()
@@ -193,19 +197,26 @@ class SchedulerSide:
             else:
                 _close(track)
 
-    def reset(self) -> None:
-        """The weights may have changed in memory, so from here on no files vouch for what is computed."""
-        self.index.set_identity(f"{self._identity} {uuid.uuid4()}")
+    def forget(self, *, new_identity: bool) -> None:
+        """Empty the host tier. With a new identity, the store's pages are given up for good too.
+
+        That is for weights that may have changed in memory: no files vouch for what they compute.
+        """
+        identity = self.index.spec.identity
+        self.index.set_identity(str(uuid.uuid4()))
+        if not new_identity:
+            self.index.set_identity(identity)
         for track in [*self._tracks.values(), *self._ending]:
             _close(track)
         self._tracks, self._ending = {}, []
+        self.traffic.mark_forgotten(new_identity=new_identity)
 
     def _floor(self, tokens: int) -> int:
         return tokens - tokens % self._page_size
 
-    def _prompt(self, track: Track) -> dict[str, Any]:
+    def _prompt(self, track: Track, tokens: int) -> dict[str, Any]:
         request = track.request
-        length = min(request.num_tokens, self.index.max_tokens)
+        length = min(tokens, self.index.max_tokens)
         media = {item.mm_position.offset: item.identifier for item in request.mm_features or ()}
         return {
             "tokens": request.all_token_ids[:length],
@@ -217,13 +228,15 @@ class SchedulerSide:
     def _open(self, track: Track, limit: int) -> Lease:
         _close(track)
         priority = max(-_TOP_PRIORITY, min(_TOP_PRIORITY, -track.request.priority))  # vLLM's lowest is first.
-        track.lease = self.index.lease(**self._prompt(track), max_hit=limit, priority=priority)
+        prompt = self._prompt(track, track.request.num_tokens)
+        track.lease = self.index.lease(**prompt, max_hit=limit, priority=priority)
         return track.lease
 
     def _catch_up(self, track: Track, limit: int) -> Lease:
         """A lease on all that the host tier has by now. It waits for no store."""
         lease = track.lease
-        resident = min(limit, self.index.peek(**self._prompt(track)))
+        # A boundary beyond the limit says nothing of those before it, which may lack their state.
+        resident = self.index.peek(**self._prompt(track, limit))
         return lease if lease and lease.ready and lease.length >= resident else self._open(track, resident)
 
     def _save(self, track: Track, end: int, tables: Sequence[list[int]] | None) -> None:

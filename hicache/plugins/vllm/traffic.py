@@ -5,7 +5,8 @@ ids, which the index never uses. vLLM's blocks stay pinned until every rank has 
 becomes of their request: that is the fence for preemptions and aborts.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -13,7 +14,7 @@ from vllm.v1.core.block_pool import BlockPool
 
 from hicache import Mailbox
 from hicache.orders import Backup, Cancel, Completion, Load, Order, Read, Restore, Snapshot, Write
-from hicache.plugins.vllm.messages import Orders
+from hicache.plugins.vllm.messages import Forgotten, Orders
 
 
 class Traffic:
@@ -54,25 +55,47 @@ class Traffic:
     def back_up(self, component: str, device: list[int], host: list[int]) -> None:
         """Queue a backup, ahead of the orders that are not gathered yet."""
         self._queue(order := Backup(next(self._ids), component, device, host))
-        self._blocks.touch([self._blocks.blocks[block] for block in device])
+        self._hold(device)
         self._backups[order.id] = device
+
+    @contextlib.contextmanager
+    def blocks_lent(self) -> Iterator[None]:
+        """vLLM resets its cache only if all blocks are free. They are held again before it can reuse one."""
+        for blocks in self._backups.values():
+            self._release(blocks)
+        try:
+            yield
+        finally:
+            for blocks in self._backups.values():
+                self._hold(blocks)
+
+    def mark_forgotten(self, *, new_identity: bool) -> None:
+        self.gather({})
+        (self._next.after or self._next.before).append(Forgotten(new_identity))
 
     def take(self) -> Orders:
         self.gather({})
         orders, self._next = self._next, Orders([], [], {})
         return orders
 
-    def report(self, completions: Sequence[Completion]) -> bool:
-        """Pass on what the workers completed, and return whether every backup holds its bytes."""
+    def report(self, completions: Sequence[Completion]) -> None:
+        """Pass on what the workers completed."""
         self._due -= len(completions)
         self.mailbox.report(done for done in completions if done.order >= 0)
         self._copies.report(done for done in completions if done.order < 0)
-        sound = True
         for done in self._copies.completions():
-            if blocks := self._backups.pop(done.order, None):
-                self._blocks.free_blocks(self._blocks.blocks[block] for block in reversed(blocks))
-                sound &= not done.fault
-        return sound
+            self._release(self._backups.pop(done.order, []))
+
+    def abandon(self) -> None:
+        """The workers that had the open orders are gone."""
+        while self._backups:
+            self._release(self._backups.popitem()[1])
+
+    def _hold(self, blocks: list[int]) -> None:
+        self._blocks.touch([self._blocks.blocks[block] for block in blocks])
+
+    def _release(self, blocks: list[int]) -> None:
+        self._blocks.free_blocks(self._blocks.blocks[block] for block in reversed(blocks))
 
     def _queue(self, order: Order) -> None:
         orders = self._next

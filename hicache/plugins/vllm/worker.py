@@ -2,8 +2,12 @@
 
 The index takes our loads and backups for the model's own work, and may hand out their host blocks again at
 once. So an order is held back, with all after it, while it clashes with a copy that is still open.
+
+For the same reason, the scheduler learns only steps later that a backup failed or the weights changed. Until
+its answer arrives among the orders, no page is loaded, backed up or stored.
 """
 
+import uuid
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 
@@ -14,12 +18,13 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 
 from hicache import FullAttention, InputError, ModelSpec, SlidingWindow, Worker
 from hicache.layout import Layout
-from hicache.orders import Backup, Completion, Load, Order, Read
+from hicache.orders import Backup, Completion, Load, Order, Read, Write
 from hicache.plugins.vllm.config import Options, Part, read_parts
-from hicache.plugins.vllm.messages import Completions, Orders, Pool
+from hicache.plugins.vllm.messages import Completions, Forgotten, Orders, Pool
 from hicache.sizes import parse_bytes, plan_sizes
 
 _IDLE_WAIT_S = 0.002
+_TRUSTS_PAGES = Load | Backup | Write
 
 
 class WorkerSide:
@@ -42,25 +47,45 @@ class WorkerSide:
             store=options.store,
             buffers=buffers,
         )
-        self._held: deque[Order] = deque()
+        self._held: deque[Order | Forgotten] = deque()
         self._copies: dict[int, Load | Backup] = {}
         self._copying: dict[type, Counter[int]] = {Load: Counter(), Backup: Counter()}  # Host blocks.
         self._loads: dict[str, set[int]] = {}
         self._failed: set[int] = set()
-        self._completions: list[Completion] = []
+        self._news = Completions([])
+        self._unused = False  # The identity is new, and no forward has run under it: it suits any weights.
+        self._stale = False  # The weights are not those that the scheduler's identity names.
+        self._spoiled = False  # The scheduler counts on host blocks that a backup did not fill.
 
-    def begin_step(self, orders: Orders) -> None:
+    def begin_step(self, orders: Orders, *, weights_changed: bool) -> None:
+        if weights_changed and not self._unused:
+            self._stale = self._news.weights_changed = True
         self._loads |= orders.loads
         self.submit(orders.before)
+        self._unused &= orders.idle
         if orders.idle:
             # A loop of empty steps would keep the GIL from the very threads that it waits for.
             self._collect(_IDLE_WAIT_S)
 
-    def submit(self, orders: Iterable[Order]) -> None:
-        self._held += orders
+    def submit(self, orders: Iterable[Order | Forgotten]) -> None:
+        for order in orders:
+            if isinstance(order, Forgotten) and order.new_identity:
+                self._stale = self._news.weights_changed = False
+                self._unused = True
+            if self._stale and isinstance(order, _TRUSTS_PAGES):
+                self._refuse(order)
+            else:
+                self._held.append(order)
         self._collect()
         batch: list[Order] = []
-        while self._held and not self._clashes(order := self._held[0]):
+        while self._held and not self._clashes(self._held[0]):
+            order = self._held.popleft()
+            if isinstance(order, Forgotten):
+                self._spoiled = False
+                continue
+            if self._spoiled and isinstance(order, _TRUSTS_PAGES):
+                self._refuse(order)
+                continue
             if isinstance(order, Load | Backup):
                 copying = self._copying[type(order)]
                 if isinstance(order, Backup) and not copying.keys().isdisjoint(order.host):
@@ -69,7 +94,7 @@ class WorkerSide:
                     batch = []
                 self._copies[order.id] = order
                 copying.update(order.host)
-            batch.append(self._held.popleft())
+            batch.append(order)
         self._worker.submit(batch)
 
     def take_loaded(self) -> KVConnectorTransferResults:
@@ -83,13 +108,24 @@ class WorkerSide:
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def take_completions(self) -> Completions | None:
-        completions, self._completions = self._completions, []
-        return Completions(completions) if completions else None
+        news, self._news = self._news, Completions([])
+        return news if news != self._news else None
+
+    def drain(self) -> None:
+        """Wait until no copy reads or writes vLLM's tensors, or is yet to."""
+        while self._held or self._copies:
+            self._collect(_IDLE_WAIT_S)
+            self.submit(())
 
     def close(self) -> None:
         self._worker.close()
 
-    def _clashes(self, order: Order) -> bool:
+    def _refuse(self, order: Load | Backup | Write) -> None:
+        self._news.items.append(Completion(order.id, fault="cancelled"))
+        if isinstance(order, Load):
+            self._failed.add(order.id)
+
+    def _clashes(self, order: Order | Forgotten) -> bool:
         """The worker itself puts a write, or a backup, after the earlier backups."""
         if not isinstance(order, Load | Backup | Read):
             return False
@@ -98,13 +134,15 @@ class WorkerSide:
 
     def _collect(self, timeout_s: float = 0.0) -> None:
         completions = self._worker.completions(timeout_s)
-        self._completions += completions
+        self._news.items += completions
         ended: dict[type, list[int]] = {Load: [], Backup: []}
         for done in completions:
             if copy := self._copies.pop(done.order, None):
                 ended[type(copy)] += copy.host
                 if done.fault and isinstance(copy, Load):
                     self._failed.add(copy.id)
+                elif done.fault:
+                    self._spoiled = self._news.backup_failed = True
         for kind, blocks in ended.items():
             if blocks:
                 self._copying[kind] -= Counter(blocks)
@@ -148,4 +186,4 @@ def _plan_pool(layout: Layout, host_size: int | str, parts: list[Part]) -> Pool:
     if size_bytes < least_bytes:
         raise InputError(f"host_size is {host_size!r}, too small for this model; give at least {least_bytes}")
     sizes = plan_sizes(layout, device=torch.device("cpu"), device_size="1tok", host_size=host_size)
-    return Pool(sizes.host_blocks, layout.block_bytes)
+    return Pool(sizes.host_blocks, layout.block_bytes, uuid.uuid4().hex)

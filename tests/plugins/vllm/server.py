@@ -46,7 +46,7 @@ class Vllm:
         command = [python, python.with_name(program), verb, model, flag, json.dumps(config), "--port", port]
         command += [*ON_A_CPU.format(blocks=blocks).split(), *flags]
         environment = VLLM.environment() | {
-            "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache.
+            "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache, /sleep and /collective_rpc.
             "VLLM_LOG_STATS_INTERVAL": "0.5",
             # Whether the worker shares the scheduler's process, which saves a third of the start.
             "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not one_process)),

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import uuid
 from contextlib import closing
 
 import pytest
@@ -141,6 +142,39 @@ def test_a_killed_redis_is_a_miss_and_is_used_again_once_it_is_back(world, netwo
         return int(network.run(["redis-cli", "-p", redis.port, "DBSIZE"])) >= 6
 
     wait_until(stored, "the pages to be written again")
+
+
+def test_weights_that_change_in_memory_never_get_the_old_identity_back(world, network, tmp_path):
+    def update(seed):
+        other = save_tiny_model(tmp_path / str(seed), "llama", seed=seed, **SHAPE)
+        rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(other)}}
+        engine.server.request("/collective_rpc", rpc)
+
+    def assert_new_pages_are_its_own():
+        # A hit of old pages would give other numbers than this salt, which has none.
+        first, cold = engine.ask(PROMPTS[0]), engine.ask(PROMPTS[0], cache_salt=uuid.uuid4().hex)
+        first.assert_equals(cold)
+        assert first.tokens != answers[-1].tokens
+        answers.append(cold)
+        engine.ask(unseen)
+        assert engine.ask(unseen).hit == {"host": 6 * PAGE}
+
+    folder, answers, unseen = world[0], [world[1][0]], random_tokens(6 * PAGE + 20, 30)
+    engine, peer = Vllm(network, tmp_path, folder / "model", disk(folder)).ready(), world[2]
+    assert engine.ask(PROMPTS[0]).hit == STORED
+    engine.server.request("/sleep?reset_connector=false", {})
+    engine.server.request("/wake_up", {})
+    assert engine.ask(PROMPTS[0]).hit == {"host": 6 * PAGE}
+
+    update(seed=1)  # With no word to the connector.
+    assert_new_pages_are_its_own()
+
+    engine.server.request("/sleep", {})
+    update(seed=2)
+    engine.server.request("/wake_up", {})
+    assert_new_pages_are_its_own()
+    engine.stop()
+    assert peer.ask(unseen).hit == {}
 
 
 def test_other_weights_under_the_same_name_miss(world, network):

@@ -1,5 +1,7 @@
 """Faults of the store and the device, preemptions and aborts. Each leaves right bytes, and leaks nothing."""
 
+import random
+
 import pytest
 from vllm.v1.request import RequestStatus
 
@@ -54,41 +56,97 @@ def test_a_frozen_store_delays_a_request_only_until_the_timeout(store):
     engine.audit()
 
 
-def break_copies(rank, lane):
-    """The device reports an error in place of the next copy on a lane."""
-
-    def start(name, job):
-        if name != lane:
-            start_really(name, job)
-            return
-        next(job)
-        with pytest.raises(StopIteration):
-            job.throw(RuntimeError("injected device error"))
-        rank.executor.stream(lane).queue.clear()
-        del rank.executor.start
-
-    start_really, rank.executor.start = rank.executor.start, start
-
-
 @pytest.mark.parametrize("model", HYBRIDS)
 def test_a_failed_load_is_recomputed_once(model):
     engine = Engine(model, ranks=2)
     engine.ask(PROMPT)
     engine.forget()
-    break_copies(engine.ranks[1], "load")
+    engine.ranks[1].executor.fail_copies = 1
     request = engine.ask(PROMPT, 3)
     assert engine.counts["errors.down"] > 0
     assert engine.computed[request.request_id] == len(PROMPT) + 2
     engine.audit()
 
 
-def test_nothing_hits_after_a_failed_backup():
-    engine = Engine()
-    break_copies(engine.ranks[0], "backup")
+@pytest.mark.parametrize("model", HYBRIDS)
+@pytest.mark.parametrize("policy", ["write_through", "write_through_selective"])
+def test_a_failed_backup_is_never_served_or_stored_and_costs_only_the_host_tier(model, policy, store):
+    Engine(model, store, ranks=2).ask(stored := tokens(10 * PAGE + 1, 1))
+    engine = Engine(model, store, ranks=2, write_policy=policy)
+    engine.ranks[1].executor.fail_copies = 1
     engine.ask(PROMPT)
+    assert engine.counts["errors.down"] > 0
+    Engine(model, store, ranks=2).ask(PROMPT)  # The model checks every byte of what it finds.
     engine.forget()
-    assert engine.ask(PROMPT).hit == {}
+    assert "host" not in engine.ask(PROMPT).hit
+    assert engine.ask(stored).hit["store"] >= 9 * PAGE
+    engine.forget()
+    assert engine.ask(PROMPT).hit["host"] >= 9 * PAGE
     engine.audit()
+
+
+def test_a_load_that_waited_for_a_backup_fails_with_it():
+    engine = Engine()
+    executor = engine.ranks[0].executor
+    executor.paused, executor.fail_copies = {"backup"}, 1
+    engine.run_until(engine.add(PROMPT).is_finished)
+    engine.forget()
+    second = engine.add(PROMPT)
+    engine.run_until(lambda: second.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    executor.paused = set()
+    executor.settle()
+    engine.audit()
+    assert engine.computed[second.request_id] == len(PROMPT)
+
+
+@pytest.mark.parametrize("model", HYBRIDS)
+@pytest.mark.parametrize("seed", range(2))
+def test_copies_that_fail_and_resets_at_random_change_no_byte(model, seed, store):
+    engine = Engine(model, store, ranks=2, overlap=True, blocks=120, host_blocks=150, seed=seed)
+    rng = random.Random(seed)
+    for rank in engine.ranks:
+        rank.executor.copy_fault_rate = 0.01
+    for _ in range(40):
+        engine.add(tokens(10 * PAGE, rng.randrange(4))[: rng.randrange(40, 160)], rng.randrange(1, 20))
+        for _ in range(rng.randrange(30)):
+            engine.step()
+        engine.scheduler.reset_prefix_cache()
+    engine.audit()
+    assert engine.counts["errors.down"] and engine.counts["hit_tokens.host"]
+
+
+@pytest.mark.parametrize("model", HYBRIDS)
+@pytest.mark.parametrize("running", [False, True])
+def test_vllms_cache_can_be_reset_while_a_backup_is_open(model, running, store):
+    engine = Engine(model, store, blocks=60)
+    executor = engine.ranks[0].executor
+    executor.paused = {"backup"}
+    request = engine.add(PROMPT, 5 if running else 1)
+    engine.run_until(lambda: request.num_output_tokens)
+    assert engine.scheduler.reset_prefix_cache(reset_running_requests=running)
+    assert not len(engine.scheduler.kv_cache_manager.block_pool.cached_block_hash_to_block)
+    # These would overwrite the blocks that are yet to be read, if they could have them.
+    for seed in range(1, 9):
+        engine.add(tokens(8 * PAGE, seed))
+    for _ in range(100):
+        engine.step()
+    executor.paused = set()
+    engine.finish()
+    engine.forget(host=True)
+    assert engine.ask(PROMPT).hit["store"] >= 9 * PAGE
+    engine.audit()
+
+
+def test_no_copy_touches_the_device_once_it_sleeps(store):
+    engine = Engine("full", store)
+    [rank] = engine.ranks
+    rank.executor.paused = {"backup"}
+    engine.run_until(engine.add(PROMPT).is_finished)
+    rank.executor.paused = set()
+    rank.connector.unregister_kv_caches()
+    rank.lose_memory()
+    engine.audit()
+    assert Engine("full", store).ask(PROMPT).hit == {"store": 10 * PAGE}
 
 
 @pytest.mark.parametrize("model", HYBRIDS)
@@ -152,6 +210,15 @@ def test_a_snapshot_that_was_evicted_while_its_request_queued_is_read_again(stor
         engine.abort(request)
     engine.audit()
     assert engine.counts["hit_tokens.store"] == 10 * PAGE
+
+
+def test_a_prompt_that_ends_at_its_only_snapshot_is_not_looked_up_for_ever(store):
+    engine = Engine("recurrent", store)
+    engine.ask(PROMPT)
+    engine.forget()
+    request = engine.add(PROMPT[:-1])
+    engine.run_until(request.is_finished, most_steps=2000)
+    engine.audit()
 
 
 @pytest.mark.parametrize("model", HYBRIDS)

@@ -121,6 +121,86 @@ def test_weights_that_change_in_memory_neither_hit_nor_spoil_the_store(store):
     assert Engine("full", store).ask(other).hit == {}
 
 
+OTHER = tokens(10 * PAGE + 1, 1)
+
+
+@pytest.mark.parametrize("new_workers", [False, True])
+@pytest.mark.parametrize("identity", [None, "given"])
+def test_no_wake_up_brings_the_old_identity_back(store, identity, new_workers):
+    engine = Engine("full", store, identity=identity)
+    engine.ask(PROMPT)
+    for _ in range(2):
+        assert engine.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+        engine.weights += 1  # As a worker extension would, unseen.
+        if new_workers:
+            engine.ranks[0].register()
+        engine.handshake()
+        assert [engine.ask(prompt).hit for prompt in (PROMPT, OTHER)] == [{}, {}]
+        engine.forget(host=True)
+        assert engine.ask(OTHER).hit == {"store": 10 * PAGE}
+    engine.audit()
+    peer = Engine("full", store, identity=identity)
+    assert [peer.ask(prompt).hit for prompt in (PROMPT, OTHER)] == [{"store": 10 * PAGE}, {}]
+
+
+@pytest.mark.parametrize(("new_workers", "tier"), [(False, "host"), (True, "store")])
+def test_a_sleep_that_keeps_the_weights_keeps_the_pages(store, new_workers, tier):
+    engine = Engine("full", store)
+    engine.ask(PROMPT)
+    engine.forget()
+    if new_workers:
+        engine.ranks[0].register()
+    engine.handshake()
+    assert engine.ask(PROMPT).hit == {tier: 10 * PAGE}
+    engine.audit()
+
+
+@pytest.mark.parametrize("model", ["full", "all"])
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("first", [PROMPT, OTHER], ids=["a hit", "a miss"])
+def test_an_update_with_no_reset_of_the_connector_is_noticed(store, model, overlap, first):
+    engine = Engine(model, store, ranks=2, overlap=overlap)
+    engine.ask(PROMPT)
+    engine.update_weights()
+    engine.forget()
+    request = engine.ask(first)
+    assert engine.computed[request.request_id] == len(first)
+    engine.ask(fresh := tokens(10 * PAGE + 1, 2))
+    engine.index.evict("device", 0)
+    engine.scheduler.kv_cache_manager.block_pool.reset_prefix_cache()
+    assert engine.ask(fresh).hit["store"] >= 9 * PAGE
+    engine.audit()
+    assert Engine(model, store, ranks=2).ask(OTHER).hit == {}
+
+
+@pytest.mark.parametrize("idle_step", [False, True])
+def test_an_update_after_a_reset_costs_no_second_one(idle_step):
+    engine = Engine()
+    engine.ask(PROMPT)
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    if idle_step:
+        engine.ranks[0].execute(engine.scheduler.schedule(), [])
+    engine.update_weights()
+    for hit in ({}, {"host": 10 * PAGE}):
+        assert engine.ask(PROMPT).hit == hit
+        engine.forget()
+    engine.audit()
+
+
+def test_pages_that_vllm_kept_through_an_update_go_with_its_next_reset(store):
+    engine = Engine("full", store)
+    engine.ask(PROMPT)
+    engine.update_weights()
+    engine.ask(OTHER)
+    engine.weights = 0  # vLLM's own hit is of the old weights, and is backed up from there.
+    engine.ask(PROMPT)
+    engine.weights = 1
+    for hit in ({}, {"host": 10 * PAGE}):
+        engine.forget()
+        assert engine.ask(PROMPT).hit == hit
+    engine.audit()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

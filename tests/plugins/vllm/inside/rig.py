@@ -11,7 +11,7 @@ import zlib
 from collections import Counter, deque
 from functools import cache, partial
 from itertools import accumulate, count
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from vllm import EngineArgs, SamplingParams
@@ -28,6 +28,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, MambaSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.worker.gpu_worker import Worker as GpuWorker
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from hicache import Worker
@@ -132,10 +133,7 @@ class Engine:
         )
         self.scheduler.num_spec_tokens = self._drafts = drafts
         self.connector = self.scheduler.connector
-        self.connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, i): rank.connector.get_handshake_metadata() for i, rank in enumerate(self.ranks)}
-        )
-        self.index = self.connector.scheduler.index
+        self.handshake()
         self.counts = Counter()
         self.computed = Counter()
         """By request, the tokens that went through the model."""
@@ -145,6 +143,17 @@ class Engine:
         self._depth = 1 + overlap
         self._steps = deque()
         self._names = map(str, count())
+
+    def handshake(self):
+        """What vLLM does at the start, and at every wake-up."""
+        pools = {(0, i): rank.connector.get_handshake_metadata() for i, rank in enumerate(self.ranks)}
+        self.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(pools)))
+        self.index = self.connector.scheduler.index
+
+    def update_weights(self):
+        """Through vLLM's own method, with a runner that has nothing to load."""
+        GpuWorker.reload_weights(Mock(vllm_config=self.scheduler.vllm_config), is_checkpoint_format=False)
+        self.weights += 1
 
     def add(self, prompt, reply=1, *, params=None, meaning=None, **fields):
         """`meaning` stands for whatever else the request's state depends on."""
@@ -258,8 +267,12 @@ class Rank:
         def simulated(spec, **options):
             return Worker(spec, **options | {"store": store}, _executor=self.executor)
 
-        with patch("hicache.plugins.vllm.worker.Worker", simulated):
-            self.connector.register_kv_caches(tensors)
+        def register():
+            with patch("hicache.plugins.vllm.worker.Worker", simulated):
+                self.connector.register_kv_caches(tensors)
+
+        self.register = register
+        register()
 
     def execute(self, plan, chunks):
         """The calls of vLLM's model runner, in its order."""
@@ -279,6 +292,10 @@ class Rank:
             failed_recving=results.failed_recving,
             kv_connector_worker_meta=connector.build_connector_worker_meta(),
         ), end
+
+    def lose_memory(self):
+        for tensor in self._tensors.values():
+            tensor.fill_(-1)
 
     def _prepare_blocks(self, plan):
         for tensor in self._tensors.values():
