@@ -77,13 +77,13 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
             return
         else:
             identity = self.scheduler.index.spec.identity
-            self.scheduler.traffic.abandon()
+            self.scheduler.in_flight.abandon()
         self.scheduler = SchedulerSide(
             self._vllm_config, self._kv_cache_config, self._options, manager.block_pool, pools, identity
         )
 
     def _reset_device_cache(self, reset: Callable[[], bool]) -> bool:
-        with self.scheduler.traffic.blocks_lent():
+        with self.scheduler.in_flight.blocks_lent():
             emptied = reset()
         if emptied and self._old_pages_on_device:
             # What was computed on top of those pages must go with them.
@@ -126,10 +126,10 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return False, None
 
     def has_pending_block_frees(self) -> bool:
-        return self.scheduler.traffic.alone_holds_a_block()
+        return self.scheduler.in_flight.alone_holds_a_block()
 
     def has_pending_push_work(self) -> bool:
-        return self.scheduler.traffic.open_orders > 0
+        return self.scheduler.in_flight.open_orders > 0
 
     def reset_cache(self) -> bool:
         self.scheduler.forget(new_identity=True)
@@ -138,7 +138,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def get_kv_connector_stats(self) -> Stats | None:
         if self.role != KVConnectorRole.SCHEDULER:
             return None
-        counts, open_orders = self.scheduler.counts, self.scheduler.traffic.open_orders
+        counts, open_orders = self.scheduler.counts, self.scheduler.in_flight.open_orders
         if not counts and open_orders == self._open_orders:
             return None
         stats, self._open_orders = Stats({**counts, GAUGE: open_orders}), open_orders

@@ -20,8 +20,8 @@ from vllm.v1.request import Request, RequestStatus
 
 from hicache import CacheFullError, FullAttention, Index, Lease, ModelSpec, RecurrentState, SlidingWindow
 from hicache.plugins.vllm.config import Adapters, Options, Part, log, read_parts
+from hicache.plugins.vllm.in_flight import OrdersInFlight
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
-from hicache.plugins.vllm.traffic import Traffic
 
 _MOST_PREFETCHES = 256
 _TOP_PRIORITY = 2**31 - 1
@@ -52,7 +52,7 @@ class SchedulerSide:
     ) -> None:
         self.pools = pools
         self.counts: Counter[str] = Counter()
-        self.traffic = Traffic(blocks, len(pools), options.store != "none")
+        self.in_flight = OrdersInFlight(blocks, len(pools), options.store != "none")
         self._blocks = blocks
         self._page_size, self._parts = read_parts(cache)
         self._recurrent = any(part.kind == "recurrent" for part in self._parts)
@@ -66,7 +66,7 @@ class SchedulerSide:
         )
         self.index = Index(
             ModelSpec(identity, components),
-            self.traffic.mailbox,
+            self.in_flight.mailbox,
             device_blocks=pool.blocks,
             page_size=self._page_size,
             write_policy=options.write_policy,
@@ -138,7 +138,7 @@ class SchedulerSide:
             host = lease.blocks(part.name)[-(tokens // self._page_size) :]
             device = [tables[part.group][part.position(page)] for page in range(end - len(host), end)]
             if any(device):
-                self.traffic.load(request.request_id, part.name, *_present(device, host))
+                self.in_flight.load(request.request_id, part.name, *_present(device, host))
 
     def tiers(self, request: Request, tokens: int) -> dict[str, int]:
         """Where the last `tokens` of a hit came from."""
@@ -174,11 +174,11 @@ class SchedulerSide:
                 self._save(track, end, None)
             _close(track)
         self.index.poll()
-        return replace(self.traffic.take(), idle=not output.total_num_scheduled_tokens)
+        return replace(self.in_flight.take(), idle=not output.total_num_scheduled_tokens)
 
     def report(self, news: Completions, failed: set[str]) -> None:
         self.counts.update(f"errors.{done.fault}" for done in news.items if done.fault not in _NO_ERRORS)
-        self.traffic.report(news.items)
+        self.in_flight.report(news.items)
         if news.weights_changed:
             log.warning("hicache: the weights changed with no reset of the connector, so it resets itself")
             self.forget(new_identity=True)
@@ -209,7 +209,7 @@ class SchedulerSide:
         for track in [*self._tracks.values(), *self._ending]:
             _close(track)
         self._tracks, self._ending = {}, []
-        self.traffic.mark_forgotten(new_identity=new_identity)
+        self.in_flight.mark_forgotten(new_identity=new_identity)
 
     def _floor(self, tokens: int) -> int:
         return tokens - tokens % self._page_size
@@ -279,9 +279,9 @@ class SchedulerSide:
             return False
         for part in self._parts:
             if part.kind != "recurrent" and any(device := sources[part.name]):
-                self.traffic.back_up(part.name, *_present(device, lease.blocks(part.name)[-len(device) :]))
+                self.in_flight.back_up(part.name, *_present(device, lease.blocks(part.name)[-len(device) :]))
         step.commit([request.all_token_ids[start:end]])
-        self.traffic.gather(sources)
+        self.in_flight.gather(sources)
         self.counts["saved_tokens"] += end - start
         return True
 

@@ -1,7 +1,7 @@
 """Carries the index's orders, and our own copies, from the scheduler to the workers.
 
 The index's top tier is the workers' host tier, so its orders change tiers here. Our copies have negative
-ids, which the index never uses. vLLM's blocks stay pinned until every rank has backed them up, whatever
+ids, which the index never uses. vLLM's blocks stay held until every rank has backed them up, whatever
 becomes of their request: that is the fence for preemptions and aborts.
 """
 
@@ -17,7 +17,7 @@ from hicache.orders import Backup, Cancel, Completion, Load, Order, Read, Restor
 from hicache.plugins.vllm.messages import Forgotten, Orders
 
 
-class Traffic:
+class OrdersInFlight:
     def __init__(self, blocks: BlockPool, ranks: int, has_store: bool) -> None:
         self.mailbox = Mailbox(ranks=ranks, has_store=has_store)
         self._backups: dict[int, list[int]] = {}
