@@ -18,6 +18,7 @@ from hicache import InputError
 from hicache.plugins.transformers import PrefixCache
 from tests.engine.models import FAMILIES, random_tokens, tiny_model, tiny_tokenizer
 from tests.plugins.rig import documented
+from tests.rig.executor import SimExecutor
 from tests.rig.model import assert_idle, tiers
 from tests.rig.store import FaultyStore
 from tests.stores.rig import require
@@ -401,6 +402,21 @@ def test_a_callback_may_read_the_stats_generate_and_close():
     with attach(model) as prefixes:
         assert torch.equal(call(model.generate, PROMPT, **at_tokens(actions)).sequences, cold.sequences)
     assert leases == [1]
+
+
+@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_failed_load_is_a_miss(family, layerwise):
+    model, executor = tiny_model(family), SimExecutor()
+    with attach(model, host_size="8MiB", layerwise=layerwise, _executor=executor) as prefixes:
+        check(model, PROMPT)
+        for failures in (1, 0):
+            prefixes.cache.evict(["device"])
+            executor.fail_copies = failures
+            check(model, PROMPT)
+            assert (prefixes.last_hit.miss_reason == "corrupt") == bool(failures)
+            assert (prefixes.last_hit.by_tier == tiers(host=96)) != bool(failures)
+        assert_idle(prefixes.cache)
 
 
 def test_nothing_is_kept_of_a_forward_that_gave_nan():

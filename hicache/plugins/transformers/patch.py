@@ -29,7 +29,8 @@ class Patch:
                 del attributes[name]
 
     def _state(self) -> dict[str, Any]:
-        state = dict(type(self._model).__getstate__(self._model))
+        model_class: Any = type(self._model)
+        state: dict[str, Any] = dict(model_class.__getstate__(self._model))
         self._strip(state)
         # During a call, its turn has a hook on the model.
         hooks = state["_forward_hooks"].copy()
