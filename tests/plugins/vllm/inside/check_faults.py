@@ -104,9 +104,9 @@ def test_a_load_that_waited_for_a_backup_fails_with_it():
 def test_copies_that_fail_and_resets_at_random_change_no_byte(model, seed, store):
     engine = Engine(model, store, ranks=2, overlap=True, blocks=120, host_blocks=150, seed=seed)
     rng = random.Random(seed)
-    for rank in engine.ranks:
-        rank.executor.copy_fault_rate = 0.01
-    for _ in range(40):
+    failing = rng.sample(range(30), 4)
+    for number in range(40):
+        rng.choice(engine.ranks).executor.fail_copies += number in failing
         engine.add(tokens(10 * PAGE, rng.randrange(4))[: rng.randrange(40, 160)], rng.randrange(1, 20))
         for _ in range(rng.randrange(30)):
             engine.step()
