@@ -13,14 +13,15 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
 from gpu_figures import read_figures
 
 ROOT = Path(__file__).resolve().parents[1]
-LIMIT_S = 540
+MINUTES = 9
+MOST_MINUTES = 24 * 60
 STOP_S = 8  # For an interrupted step to say where it was, and to be killed if it will not end.
 LEAST_S = 10  # No step gets anywhere in less.
 # By importance, each with the most seconds that it may take from those after it.
@@ -152,11 +153,11 @@ def wait(processes: Sequence[subprocess.Popen[str]], deadline: float) -> bool:
 
 def stop(processes: Sequence[subprocess.Popen[str]]) -> None:
     """End them with their children. At an interrupt, pytest still reports the failures that it has seen."""
-    for kind, patience_s in ((signal.SIGINT, STOP_S / 2), (signal.SIGKILL, STOP_S / 4)):
+    for kind, grace_s in ((signal.SIGINT, STOP_S / 2), (signal.SIGKILL, STOP_S / 4)):
         for process in processes:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, kind)
-        wait(processes, time.monotonic() + patience_s)
+        wait(processes, time.monotonic() + grace_s)
 
 
 def main() -> None:
@@ -168,7 +169,12 @@ def main() -> None:
     parser.add_argument("steps", nargs="*", help=f"only these, after the build: {', '.join(names)}")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="a rehearsal, whose figures mean nothing")
+    parser.add_argument(
+        "--minutes", type=int, default=MINUTES, help="for the whole; more also raises each step's limit"
+    )
     options = parser.parse_intermixed_args()
+    if not 1 <= options.minutes <= MOST_MINUTES:
+        parser.error(f"--minutes is {options.minutes}; give 1 to {MOST_MINUTES}")
     if unknown := [name for name in options.steps if name not in names]:
         parser.error(f"there is no step {unknown[0]!r}; use {', '.join(names)}")
     if options.device == "cpu" and not options.tiny:
@@ -181,8 +187,9 @@ def main() -> None:
         parser.error(f"cannot write to {folder} ({error.strerror}); give another folder")
     steps = plan(folder / "figures.jsonl", options.device, options.tiny)
     steps = [step for step in steps if step.essential or step.name in (options.steps or names)]
+    steps = [replace(step, most_s=step.most_s * max(1, options.minutes / MINUTES)) for step in steps]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no step outlives this process.
-    sys.exit(0 if run(steps, folder, LIMIT_S) else 1)
+    sys.exit(0 if run(steps, folder, 60 * options.minutes) else 1)
 
 
 if __name__ == "__main__":

@@ -51,6 +51,7 @@ def bench(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 def test_it_builds_tests_and_measures_with_no_other_package(tmp_path, bench):
     checkout, results = tmp_path / "checkout", tmp_path / "results"
     for name in ("bench", "cpp", "hicache", "tests"):
@@ -66,7 +67,8 @@ def test_it_builds_tests_and_measures_with_no_other_package(tmp_path, bench):
         attempt = subprocess.run([python, "-Ic", f"import {absent}"], capture_output=True, text=True)
         assert f"No module named '{absent}'" in attempt.stderr
 
-    command = [checkout / "bench/gpu.sh", "results", "--tiny", "--device", "cpu"]
+    # The limits suit a GPU's machine, and must not fail a slow or busy one here.
+    command = [checkout / "bench/gpu.sh", "results", "--tiny", "--device", "cpu", "--minutes", "90"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -164,6 +166,7 @@ def test_nothing_runs_on_a_failed_build(bench, tmp_path):
     [
         (["out", "test"], "there is no step 'test'; use tests, dense-hit"),
         (["out", "--device", "cpu"], "add --tiny"),
+        (["out", "--minutes", "0"], "--minutes is 0; give 1 to"),
         (["file/out"], "give another folder"),
     ],
 )
