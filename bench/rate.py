@@ -17,6 +17,7 @@ import numpy as np
 import servers
 import torch
 
+import hicache
 from hicache import CacheFullError, FullAttention, HiCache, ModelSpec, RecurrentState, SlidingWindow
 
 PAGE = 16
@@ -44,7 +45,6 @@ AGENT_TOKENS = 4 * HISTORY
 TOOL_S = 0.5
 WARM_UP_S = (TURNS - 1) * (REPLY * STEP_S + TOOL_S) + 0.5
 GRACE_S = 1.0
-MOST_TIME_IN_CACHE = 0.05
 LEAST_OF_CEILING = 0.99
 
 
@@ -115,6 +115,7 @@ class Scheduler:
         self.due = [(i * AGENT_TOKENS / rate, i, agent) for i, agent in enumerate(agents)]
         self.waiting, self.running, self.counted = [], [], []
         self.in_cache = Stopwatch()
+        self.steps = self.turned_away = 0
         self.began_s = time.perf_counter()
 
     def now(self):
@@ -125,6 +126,7 @@ class Scheduler:
             while admits and self.due and self.due[0][0] <= now:
                 self._admit(Request(heapq.heappop(self.due)[2], counts))
             self._step(now + STEP_S)
+            self.steps += counts
 
     def _admit(self, request):
         with self.in_cache:
@@ -149,6 +151,7 @@ class Scheduler:
                 leases[-1].close()
                 self.running.remove(batch[-1])
                 batch[-1].lease = None  # It counts as a miss.
+                self.turned_away += batch[-1].counts
         time.sleep(max(0.0, end_s - self.now()))
         if step:
             with self.in_cache:
@@ -194,13 +197,16 @@ class Trial:
     """The part of `time_in_cache` that was no wait for the GIL or for a core."""
     process_cores: float
     lost_pages: int
+    step_s: float
+    """More than `STEP_S` if the scheduler woke late. Requests then pile up, until some are turned away."""
+    turned_away: int
 
-    def limit(self, by_cpu_time):
+    def limit(self, most_time_in_cache):
         if self.lost_pages:
             return "lost writes"
         if self.hit_rate < LEAST_OF_CEILING * self.ceiling:
             return "hit rate"
-        if (self.cpu_in_cache if by_cpu_time else self.time_in_cache) > MOST_TIME_IN_CACHE:
+        if self.time_in_cache > most_time_in_cache:
             return "scheduler's time"
         return None
 
@@ -209,7 +215,8 @@ class Trial:
         return (
             f"{self.rate:>9,} tokens/s: served {self.served_rate:,.0f}; hit {self.hit_rate:.1%} of "
             f"{self.ceiling:.1%} ({tiers}); in the cache {self.time_in_cache:.1%} "
-            f"(CPU {self.cpu_in_cache:.1%}); {self.process_cores:.2f} cores; {self.lost_pages} pages lost"
+            f"(CPU {self.cpu_in_cache:.1%}); {self.process_cores:.2f} cores; {self.lost_pages} pages lost; "
+            f"steps of {self.step_s * 1000:.1f} ms; {self.turned_away} requests turned away"
         )
 
 
@@ -217,6 +224,17 @@ def side_cache(spec, url):
     """Another process's view of the store, to fill it before a trial and to check it afterwards."""
     sizes = {"device_size": "131072tok", "host_size": 0, "max_running": 4}
     return HiCache(spec, store=url, prefetch_policy="wait_complete", **sizes)
+
+
+def fill_memory(cache, rng):
+    """Begin as a server does that has run for long: each tier evicts, and no memory is touched anew."""
+    for name in cache.spec.components:
+        for tensors in cache.buffers(name).values():
+            for tensor in tensors.values():
+                tensor.zero_()
+    while not cache.stats()["host"]["evicted_bytes"]:
+        compute(cache, rng.integers(100_000, size=HISTORY, dtype=np.int32))
+        cache.flush(60)
 
 
 def count_lost_pages(spec, url, agents):
@@ -242,6 +260,7 @@ def run_trial(spec, store, rate, seconds):
                 compute(cache, agent.tokens[: agent.known])
                 cache.flush(60)
         with HiCache(spec, store=url, max_running=32 + rate // 5000, **sizes) as cache:
+            fill_memory(cache, rng)
             scheduler = Scheduler(cache, agents, rate)
             scheduler.run_until(WARM_UP_S)
             scheduler.in_cache = in_cache = Stopwatch()
@@ -264,6 +283,8 @@ def run_trial(spec, store, rate, seconds):
         cpu_in_cache=in_cache.cpu_s / took_s,
         process_cores=cpu_s / took_s,
         lost_pages=lost_pages,
+        step_s=took_s / scheduler.steps,
+        turned_away=scheduler.turned_away,
     )
 
 
@@ -272,7 +293,7 @@ def find_rate(model, store, options):
     good, bad, limit, trials, rate = 0, None, None, [], options.first_rate
     while options.least_rate <= rate <= options.most_rate:
         trials.append(trial := run_trial(MODELS[model], store, rate, options.seconds))
-        met = trial.limit(options.cpu_time)
+        met = trial.limit(options.most_time)
         print(f"{model}, {store}, {trial}{f': LIMIT, {met}' if met else ''}", flush=True)
         good, bad, limit = (good, rate, met) if met else (rate, bad, limit)
         if bad and bad - good <= good / 4:
@@ -290,13 +311,14 @@ def main():
     parser.add_argument("--most-rate", type=int, default=4_000_000)
     parser.add_argument("--only-rate", type=int, help="run one trial, at this rate")
     parser.add_argument("--seconds", type=float, default=6.0, help="how long each trial measures")
-    parser.add_argument("--cpu-time", action="store_true", help="limit CPU time in the cache, not wall time")
+    parser.add_argument("--most-time", type=float, default=0.05, help="the scheduler's share in the cache")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     if options.only_rate:
         options.first_rate = options.least_rate = options.most_rate = options.only_rate
     if "redis" in options.store and (missing := servers.missing_for_redis()):
         parser.error(f"there is no Redis; use --store disk, or run: {missing}")
+    print(f"measuring {Path(hicache.__file__).parent}")
     results = [find_rate(model, store, options) for store in options.store for model in options.model]
     print("\n| Model | Store | Prompt tokens a second | Ended by |\n|---|---|---|---|")
     for result in results:

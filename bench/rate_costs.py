@@ -3,21 +3,23 @@
 import argparse
 import json
 import time
-from itertools import cycle
+from itertools import count, cycle
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 from rate import MODELS, PAGE, STEP_S, compute, empty_store
 
+import hicache
 from hicache import HiCache
 
 SPEC = MODELS["llama"]
 STORE_BYTES = 8 << 30
+FULL_STORE_BYTES = 96 << 20
 
 
-def prompts(count, length, seed):
-    return np.random.default_rng(seed).integers(100_000, size=(count, length), dtype=np.int32)
+def prompts(number, length, seed):
+    return np.random.default_rng(seed).integers(100_000, size=(number, length), dtype=np.int32)
 
 
 def open_cache(url, device_tokens, host_tokens):
@@ -27,31 +29,38 @@ def open_cache(url, device_tokens, host_tokens):
 
 def turn(store, repeats):
     """A turn that adds 64 tokens to a chat of 32k on the device. Each turn's writes end before the next."""
-    turns, chat = 100, 32768
+    turns, chat, seeds = 100, 32768, count()
 
-    def cpu_ms(url, seed):
-        [tokens] = prompts(1, chat + 64 * turns, seed)
+    def cpu_ms(url, pause_s):
+        [tokens] = prompts(1, chat + 64 * turns, next(seeds))
         with open_cache(url, 2 * chat, 4 * chat) as cache:
             compute(cache, tokens[:chat])
             cache.flush(60)
             began_s = time.process_time()
             for end in range(chat + 64, len(tokens) + 1, 64):
                 assert compute(cache, tokens[:end]).by_tier["device"] == end - 64
-                time.sleep(STEP_S)
-                cache.poll()
-            assert cache.flush(600)
+                if pause_s:
+                    time.sleep(pause_s)
+                assert cache.flush(60)
             return (time.process_time() - began_s) / turns * 1000
 
+    result = {}
     with empty_store(store, STORE_BYTES) as url:
-        without, with_store = np.median([(cpu_ms(None, i), cpu_ms(url, i)) for i in range(repeats)], axis=0)
-    ratio = with_store / without
-    print(f"a turn: {without:.2f} ms with no store, {with_store:.2f} with {store}: {ratio:.1f} times")
-    return {"no_store_ms": without, "store_ms": with_store}
+        # A pause lets the CPU's caches go cold, as a forward does. Without one, only a store's threads do.
+        for name, pause_s in (("paced", STEP_S), ("unpaced", 0)):
+            pairs = [(cpu_ms(None, pause_s), cpu_ms(url, pause_s)) for _ in range(repeats)]
+            without, with_store = np.median(pairs, axis=0)
+            result |= {f"{name}_no_store_ms": without, f"{name}_store_ms": with_store}
+            print(
+                f"a turn, {name}: {without:.2f} ms with no store, {with_store:.2f} with {store}: "
+                f"{with_store / without:.1f} times"
+            )
+    return result
 
 
 def page(store, repeats):
     """A page through the device and the host to the store, and back, while both tiers are evicting."""
-    length, count = 16384, 24
+    length, number = 16384, 24
     sizes = 4 * length, 8 * length
 
     def cpu_us(cache, some, work):
@@ -66,15 +75,20 @@ def page(store, repeats):
             lease.wait()
             assert lease.hit.by_tier["store"] == length
 
-    # The first round fills the tiers, and is not counted.
-    rounds = [prompts(count, length + 1, seed) for seed in range(1 + repeats)]
+    def median_us(url, work):
+        """The first round fills the tiers, and is not counted."""
+        with open_cache(url, *sizes) as cache:
+            return median([cpu_us(cache, some, work) for some in rounds][1:])
+
+    rounds = [prompts(number, length + 1, seed) for seed in range(1 + repeats)]
     with empty_store(store, STORE_BYTES) as url:
-        with open_cache(url, *sizes) as cache:
-            write_us = median([cpu_us(cache, some, compute) for some in rounds][1:])
-        with open_cache(url, *sizes) as cache:
-            read_us = median([cpu_us(cache, some, read) for some in rounds][1:])
-    print(f"a page: {write_us:.1f} µs to write to {store}, {read_us:.1f} to read")
-    return {"write_us": write_us, "read_us": read_us}
+        result = {"write_us": median_us(url, compute), "read_us": median_us(url, read)}
+    print(f"a page: {result['write_us']:.1f} µs to write to {store}, {result['read_us']:.1f} to read")
+    if store == "disk":
+        with empty_store(store, FULL_STORE_BYTES) as url:
+            result["full_write_us"] = median_us(url, compute)
+        print(f"a page: {result['full_write_us']:.1f} µs to write to a full store")
+    return result
 
 
 def decode(store, repeats):
@@ -130,6 +144,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
+    print(f"measuring {Path(hicache.__file__).parent}")
     results = {name: parts[name](options.store, options.repeats) for name in options.part}
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))

@@ -1,4 +1,4 @@
-"""The logic of the copy benchmark, at a size that measures nothing."""
+"""The logic of the worker's benchmarks, at sizes that measure nothing."""
 
 import json
 import subprocess
@@ -24,3 +24,32 @@ def test_copies_covers_both_layouts_and_page_sizes(tmp_path):
     assert (
         result["ratio"] == min(row[way]["ratio"] for row in result["rows"] for way in ("load", "backup")) > 0
     )
+
+
+@pytest.mark.slow
+def test_rate_runs_a_trial_of_each_model_and_loses_no_page(tmp_path):
+    results = run("rate.py", tmp_path, "--store", "disk", "--only-rate", "30000", "--seconds", "2")
+    assert [result["model"] for result in results] == ["llama", "hybrid"]
+    for [trial] in (result["trials"] for result in results):
+        assert 0.8 < trial["ceiling"] < 0.95 and 0 < trial["hit_rate"] <= trial["ceiling"]
+        assert trial["lost_pages"] == 0
+
+
+@pytest.mark.slow
+def test_rate_costs_gives_every_figure(tmp_path):
+    result = run("rate_costs.py", tmp_path, "--repeats", "1")
+    assert list(result) == ["turn", "page", "decode"]
+    assert all(figure > 0 for part in result.values() for figure in part.values())
+
+
+@pytest.mark.slow
+def test_a_low_budget_serves_the_third_use_of_what_memory_has_lost(tmp_path):
+    prompts = [[100 * first + page for page in range(20)] for first in [0, 1, 2, 3, 0, 4, 5, 6, 0, 1]]
+    rows = [
+        {"timestamp": 1000 * at, "input_length": 512 * 20, "output_length": 1, "hash_ids": ids}
+        for at, ids in enumerate(prompts)
+    ]
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = run("write_budget.py", tmp_path, trace, "--memory-pages", "20")
+    assert result["no store"] == [0, 0] and result["no budget"] == [0.3, 140]
+    assert result["a low budget"][0] == 0.1
