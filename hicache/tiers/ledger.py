@@ -145,7 +145,7 @@ class Ledger:
         self._last_taken = self._last_taken[0], False
 
     def stats(self) -> dict[str, Any]:
-        kinds = {
+        kinds: dict[str, Any] = {
             kind: {
                 "open": len(self._open[kind]),
                 "orders": totals.orders,

@@ -46,7 +46,7 @@ class SecondUses:
 
 def _places_and_prints(hashes: bytes) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
     words = np.frombuffer(hashes, np.uint32).reshape(-1, HASH_BYTES // 4)
-    return words[:, 0] % _PLACES, words[:, 1] << 2
+    return words[:, 0] % _PLACES, words[:, 1] << np.uint32(2)
 
 
 def _through_last(matches: NDArray[np.bool_]) -> int:

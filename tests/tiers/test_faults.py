@@ -234,3 +234,16 @@ def test_a_close_that_is_cut_short_anywhere_can_be_made_again(stride):
             thread.join(20)
             assert not thread.is_alive()
     assert interrupts.count * stride > 100
+
+
+def test_backups_share_a_launch_across_the_snapshots_between_them(monkeypatch):
+    h, pages, copy_plan = Harness(spec=SMALL), [], _native.copy_plan
+    monkeypatch.setattr(_native, "copy_plan", lambda *plan: pages.append(len(plan[1])) or copy_plan(*plan))
+    orders = []
+    for row in (1, 2):
+        h.worker.buffers("state")[0]["x"][row] = row
+        orders += [Snapshot("state", row, [row]), h.backup("state", [row], [row])]
+    h.run(*orders)
+    assert pages == [1, 1, 2]
+    h.run(h.load("state", [3, 4], [2, 1]), Restore("state", 1, [3]), Restore("state", 2, [4]))
+    assert h.worker.buffers("state")[0]["x"][1:3].tolist() == [[2] * 4, [1] * 4] and h.worker.close()
