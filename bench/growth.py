@@ -1,4 +1,4 @@
-"""Times every call of an index at one and ten times each thing that can grow. See docs/benchmarks/index.md."""
+"""Times each call of an index at one and ten times each thing that grows. See docs/benchmarks/index.md."""
 
 import argparse
 import gc
@@ -42,8 +42,8 @@ class Rig:
             stall_s=0,
         )
         self.serial = count(len(SHARED))
-        self.open = []
         self.times = defaultdict(list)
+        self.open = [self.run(np.append(SHARED, 0))]
 
     def prompt(self):
         return np.append(SHARED, np.full(PAGES * PAGE + 1, next(self.serial)))
@@ -168,14 +168,14 @@ def grown(add, size, policy):
 
 
 def with_waiting_leases(size, policy):
-    """These wait for room that is never given up, so the timed requests take the last rows."""
+    """Their hit is on the host, and needs room on the device that another lease never gives up."""
     rig = Rig(0, policy)
     long_prompt = np.full(SPARE_BLOCKS * PAGE * 3 // 4, len(SHARED) - 1)
     rig.run(long_prompt).close()
     rig.answer()
-    rig.open.append(rig.run(long_prompt[: len(long_prompt) // 2] - 1))
+    rig.open.append(rig.run(long_prompt - 1))
     rig.open += [rig.index.lease(long_prompt) for _ in range(size)]
-    assert all(lease.blocked for lease in rig.open[1:])
+    assert all(lease.blocked for lease in rig.open[2:])
     rig.times.clear()
     return rig
 
@@ -207,7 +207,7 @@ def main():
 
     table = Table("Grown tenfold from", "All calls, µs", "Then", "The call that grows most", "By")
     for name, calls in results.items():
-        worst = max(calls, key=lambda call: calls[call][1] / calls[call][0])  # noqa: B023
+        worst = max(calls, key=lambda call: calls[call][1] / calls[call][0])
         totals = [f"{sum(side):.0f}" for side in zip(*calls.values(), strict=True)]
         table.add_row(name, *totals, worst, f"{calls[worst][1] / calls[worst][0]:.2f}")
     Console().print(table)
