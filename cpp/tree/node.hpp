@@ -120,19 +120,22 @@ struct Traits {
 
 // A run of whole pages. It lives while it has blocks, children or references.
 struct Node : Traits {
-  Node *parent = nullptr, *first_child = nullptr, *next_sibling = nullptr, *previous_sibling = nullptr;
-  std::vector<Token> tokens;
+  // A walk up or down a path reads only these, so they lie together.
+  Node *parent = nullptr, *first_child = nullptr;
+  int32_t start = 0, end = 0;
+  int32_t children = 0, refs = 0;
+  Keep keep = Keep::kNo;
+
   std::vector<State> states;  // by component
+  std::vector<Token> tokens;
   std::vector<Hint*> hints;
   std::string mark;    // of its first page; no other page has one
   std::string hashes;  // a prefix hash per page, or empty until a store order needs them
+  Node *next_sibling = nullptr, *previous_sibling = nullptr;
   uint64_t id = 0;
   uint64_t key = 0;      // By which its parent finds it among siblings, or 0 if it has had none.
   size_t place = 0;      // In the tree's list.
   LeaseId computer = 0;  // A lease that set out to compute it. That lease may have ended since.
-  int32_t start = 0, end = 0;
-  int32_t children = 0, refs = 0;
-  Keep keep = Keep::kNo;
 
   int pages() const { return end - start; }
   void attach(Hint& hint) {

@@ -14,7 +14,8 @@ namespace {
 
 template <class Id>
 size_t count_equal(const Id* ids, const Token* other, size_t count) {
-  constexpr size_t kStride = 64, kAhead = 512;  // no branch inside a stride, so that it is vectorized
+  constexpr size_t kStride = 64,
+                   kAhead = Tokens::kFetchedAhead;  // no branch inside a stride, so that it is vectorized
   size_t i = 0;
   for (; i + kStride <= count; i += kStride) {
     for (size_t line = 0; i + kAhead < count && line < kStride; line += 16)

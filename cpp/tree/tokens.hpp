@@ -15,6 +15,9 @@ using Token = int32_t;
 
 class Tokens {
  public:
+  // How many ids ahead `common` fetches from memory. Its caller may fetch the first ones.
+  static constexpr size_t kFetchedAhead = 512;
+
   Tokens() = default;
   Tokens(const int32_t* ids, size_t size) : narrow_(ids), size_(size) {}
   Tokens(const int64_t* ids, size_t size) : wide_(ids), size_(size) {}

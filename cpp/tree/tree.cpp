@@ -32,10 +32,15 @@ void fetch_ahead(const Node* node) {
   auto fetch = [](const void* start, size_t bytes) {
     for (size_t at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(start) + at);
   };
-  fetch(node->states.data(), node->states.size() * sizeof(State));
+  // These were fetched a node ago, and are needed once the whole path has been found.
+  for (const State& state : node->states) {
+    const Blocks& blocks = state.in[kDevice].blocks;
+    fetch(blocks.data(), blocks.size() * sizeof(Block));
+  }
   const Node* next = node->first_child;
   if (!next) return;
-  fetch(next->tokens.data(), std::min<size_t>(1024, next->tokens.size() * sizeof(Token)));
+  fetch(next->states.data(), next->states.size() * sizeof(State));
+  fetch(next->tokens.data(), std::min(Tokens::kFetchedAhead, next->tokens.size()) * sizeof(Token));
   if (next->first_child) fetch(next->first_child, sizeof(Node));
 }
 

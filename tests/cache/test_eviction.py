@@ -5,6 +5,7 @@ import random
 import pytest
 
 from hicache import Index, InputError, Mailbox
+from hicache.orders import Completion
 from tests.rig.model import full, prompt, recurrent, spec_of, tiers, window
 
 HYBRID = spec_of(kv=full(), local=window(20), state=recurrent())
@@ -126,3 +127,28 @@ def test_the_learned_policy_finds_what_comes_back_and_follows_a_change():
     traffic = Traffic("learned")
     assert traffic.hit_share(1500, returning_output=10) > 0.8
     assert traffic.hit_share(3000, returning_output=1000) > 0.8
+
+
+@pytest.mark.parametrize("policy", ["lru", "priority"])
+def test_pages_that_a_stalled_copy_kept_go_first_once_it_has_ended(policy):
+    mailbox = Mailbox()
+    index = Index(spec_of(), mailbox, device_blocks=12, host_blocks=99, eviction_policy=policy, stall_s=0)
+    prompts = [prompt(64, seed) for seed in range(5)]
+
+    def compute(tokens):
+        with index.lease(tokens) as lease:
+            index.prepare([lease], [64]).commit([tokens])
+        return [Completion(order.id, 4) for order in mailbox.take()]
+
+    def end(completions):
+        mailbox.report(completions)
+        index.poll()
+        index.audit()
+
+    stalled = compute(prompts[0])
+    for tokens in prompts[1:4]:
+        end(compute(tokens))
+    end(stalled)
+    end(compute(prompts[4]))
+    on_device = [index.lease(prompts[i]).ready for i in (2, 3, 4, 0)]
+    assert on_device == [True, True, True, False]

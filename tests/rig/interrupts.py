@@ -1,5 +1,6 @@
 """Raises an exception at a chosen point inside hicache, as a signal or a failed allocation would."""
 
+import gc
 import inspect
 import sys
 from pathlib import Path
@@ -17,8 +18,8 @@ class Interrupt(BaseException):
 def interrupted(call, point, error=Interrupt):
     """Make the call, with `error` raised at the `point`-th entry to a function or a line of hicache.
 
-    Returns whether it got that far. What a simulated executor runs meanwhile does not count: on a real one,
-    that is in other threads.
+    Returns whether it got that far. The call may still have returned, if it took the error for a failed copy.
+    What a simulated executor runs meanwhile does not count: on a real one, that is in other threads.
     """
     left, raised = point, None
 
@@ -34,6 +35,7 @@ def interrupted(call, point, error=Interrupt):
         return trace
 
     before = sys.gettrace()
+    gc.disable()  # The finalizers that it runs would use up points, and a seed would not replay.
     sys.settrace(trace)
     try:
         call()
@@ -42,6 +44,7 @@ def interrupted(call, point, error=Interrupt):
             raise
     finally:
         sys.settrace(before)
+        gc.enable()
     return raised is not None
 
 

@@ -314,7 +314,7 @@ class Simulation:
         starts, counts = [r.lease.length for r in batch], [r.chunk for r in batch]
         prepare, steps = partial(self.cache.prepare, [r.lease for r in batch], counts), []
         where = self.random.choice(["prepare", "commit", "commit"])
-        if not batch or (where == "prepare" and cut(lambda: steps.append(prepare()))):
+        if not batch or (where == "prepare" and cut(lambda: steps.append(prepare())) and not steps):
             return
         step = steps[0] if steps else prepare()
         self.model.forward(step, batch, starts, counts)

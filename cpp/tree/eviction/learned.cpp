@@ -17,6 +17,10 @@ int64_t full_blocks(const Tree& tree) {
   return blocks;
 }
 
+bool starts_branches(const Node& node) {
+  return !node.parent || node.children > 1 || node.keep == Keep::kLandmark;
+}
+
 class Tails final : public Queue {
  public:
   explicit Tails(Learned& policy) : policy_(policy) {}
@@ -55,8 +59,7 @@ class Tails final : public Queue {
     }
     drawn_.clear();
     drawn_.swap(shortlist_);
-    for (Entry* entry : drawn_) __builtin_prefetch(entry);
-    for (Entry* entry : drawn_) __builtin_prefetch(&entry->node->run);
+    policy_.fetch_ahead(drawn_);
     for (Entry* entry : drawn_) {
       if (entry->place >= 0 && !policy_.is_tail(*entry)) strike(*entry);  // something has grown from it since
       if (entry->place < 0 || !entry->evictable()) continue;
@@ -127,6 +130,29 @@ bool Learned::is_tail(const Entry& entry) const {
   return !entry.children || tree_.components[entry.component].kind != Component::kFull;
 }
 
+// The entries lie all over memory. Fetching for all of them together, a link at a time, overlaps the waits.
+void Learned::fetch_ahead(std::span<Entry* const> entries) {
+  for (const Entry* entry : entries) {
+    __builtin_prefetch(&entry->node);
+    __builtin_prefetch(&entry->leaving);
+  }
+  walks_.clear();
+  for (const Entry* entry : entries) {
+    walks_.push_back(entry->node);
+    __builtin_prefetch(&entry->node->run);
+    __builtin_prefetch(&entry->node->keep);
+  }
+  for (const Node* node : walks_) __builtin_prefetch(node->run.get());
+  for (int i = 0; hybrid_ && i < kLongestWalk; i++) {
+    for (const Node*& node : walks_) {
+      if (!node->parent || (i && starts_branches(*node))) continue;
+      node = node->parent;
+      __builtin_prefetch(&node->parent);
+      __builtin_prefetch(&node->keep);
+    }
+  }
+}
+
 float Learned::worth(const Entry& entry) {
   Node& node = *entry.node;
   // No request that used it has ended yet: it was prefetched, or its lease is running or suspended.
@@ -140,9 +166,7 @@ float Learned::density(const Entry& entry) const {
   const Node* node = entry.node;
   const bool full = tree_.components[entry.component].kind == Component::kFull;
   const Node* top = node;
-  for (int i = 0; i < kLongestWalk; i++, top = top->parent) {
-    if (!top->parent->parent || top->parent->children > 1 || top->parent->keep == Keep::kLandmark) break;
-  }
+  for (int i = 0; i < kLongestWalk && !starts_branches(*top->parent); i++) top = top->parent;
   const int64_t pages = node->end - top->start;
   int64_t blocks = pages * page_blocks_;
   for (int c = 0; c < tree_.count(); c++) {

@@ -17,6 +17,7 @@ class Learned final : public Policy {
 
   std::unique_ptr<Queue> make_queue() override;
   void observe(const Visit& visit) override;
+  void fetch_ahead(std::span<Entry* const> entries);
   float worth(const Entry& entry);
   bool is_tail(const Entry& entry) const;
 
@@ -29,6 +30,7 @@ class Learned final : public Policy {
   ReuseModel model_;
   History history_;
   std::vector<uint32_t> prints_;
+  std::vector<const Node*> walks_;
 };
 
 }  // namespace hicache
