@@ -306,7 +306,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, nargs="+", default=list(MODELS))
     parser.add_argument("--store", choices=("disk", "redis"), nargs="+", default=["disk", "redis"])
-    parser.add_argument("--first-rate", type=int, default=250_000, help="in prompt tokens a second")
+    parser.add_argument("--first-rate", type=int, default=125_000, help="in prompt tokens a second")
     parser.add_argument("--least-rate", type=int, default=15_000)
     parser.add_argument("--most-rate", type=int, default=4_000_000)
     parser.add_argument("--only-rate", type=int, help="run one trial, at this rate")
