@@ -212,6 +212,16 @@ def test_other_weights_under_the_same_name_never_hit(restarted, redis):
     assert store(engine, prompt).cached == 0
     assert_store_serves(engine, prompt, old)
 
+    # A peer may write the weights in place between the first two calls, and the last one spoils them.
+    engine.server.request("/begin_weight_update", {})
+    engine.server.request("/end_weight_update", {})
+    engine.forget()
+    assert store(engine, prompt).cached == 0
+    engine.attach(store=redis.url, identity="step 3")
+    engine.server.request("/weights_checker", {"action": "reset_tensors"})
+    with pytest.raises(http.client.HTTPException, match="give a new one"):
+        engine.attach(store=redis.url, identity="step 3")
+
 
 def test_ranks_layouts_lookups_and_refusals_on_its_real_pools(network):
     network.run([python_with_hicache(SGLANG), ROOT / "tests/plugins/sglang_cases.py"], env=environment())

@@ -12,6 +12,8 @@ from typing import Any
 
 from sglang.srt.arg_groups.arg_utils import namespace_of
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.model_executor.weight_checker import WeightChecker
 from sglang.srt.runtime_context import get_context, get_lora, get_server_args
 
 from hicache import InputError
@@ -30,6 +32,14 @@ _HOW_TO_LOAD = (
     *("modelexpress_", "remote_instance_", "revision", "startup_", "weight_cache_", "weight_loader_"),
 )
 _ALSO = ("speculative_algorithm", "speculative_draft_kv_cache_dtype", "speculative_draft_model_quantization")
+# A backend is told of no update, but each passes through one of these. Between the beginning and the end of
+# one, a peer may write the weights directly.
+_CHANGES_WEIGHTS = (
+    (SchedulerWeightUpdaterManager, "_observe_weight_load"),
+    (WeightUpdater, "begin_weight_update"),
+    (WeightUpdater, "end_weight_update"),
+    (WeightChecker, "_reset_tensors"),
+)
 
 
 class Weights:
@@ -38,14 +48,15 @@ class Weights:
     def __init__(self) -> None:
         self.updates = 0
         self._named_at: dict[str, int] = {}
-        # Every kind of update passes through this method, and a backend is told of none.
-        observe: Callable[..., Any] = SchedulerWeightUpdaterManager._observe_weight_load
+        for owner, name in _CHANGES_WEIGHTS:
+            setattr(owner, name, self._counting(getattr(owner, name)))
 
-        def count(*arguments: Any) -> Any:
+    def _counting(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def count(*arguments: Any, **options: Any) -> Any:
             self.updates += 1
-            return observe(*arguments)
+            return method(*arguments, **options)
 
-        SchedulerWeightUpdaterManager._observe_weight_load = count
+        return count
 
     def identity(self, given: Any) -> str:
         """A name for all that decides what the model computes. `given` stands in for its files."""
