@@ -20,6 +20,7 @@ Core::Core(const Settings& settings, Arrays arrays)
             settings.eviction_policy),
       mover_(tree_, parse_write_policy(settings.write_policy), settings.has_store, settings.order_blocks,
              settings.identity),
+      holdback_(tree_, mover_, settings.busy_leases),
       renewals_(tree_, mover_),
       hints_(tree_, {settings.most_sessions, settings.session_idle_s, settings.most_pins}),
       leases_(tree_, mover_, hints_, renewals_, arrays.max_batch, settings.interval_pages),
@@ -148,7 +149,9 @@ Room Core::prepare(int64_t step, const std::vector<Lease*>& leases, const std::v
     members.push_back({leases[i], counts.at(i), is_tentative.contains(leases[i])});
   }
   const Room room = steps_.prepare(std::move(members), pad_to);
-  if (room == Room::kNow) open_step_ = step;
+  if (room != Room::kNow) return room;
+  open_step_ = step;
+  holdback_.note_step();
   return room;
 }
 
@@ -177,6 +180,7 @@ void Core::commit(int64_t step, const std::vector<Tokens>& tokens) {
 
 void Core::poll(const std::vector<Completion>& completions, double now_s, bool hand_out_room) {
   set_time(now_s);
+  holdback_.note_poll();
   admission_.poll(completions, hand_out_room);
   renewals_.run_if_due();
 }

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "tree/leases/steps.hpp"
+#include "tree/orders/holdback.hpp"
 
 namespace hicache {
 
@@ -27,6 +28,7 @@ struct Settings {
   bool makes_events = false;
   bool lists_table_changes = false;
   bool clock_stops = false;  // The time moves only in a poll.
+  int busy_leases = 0;       // With this many running, writes are held back for later ones. With 0, never.
   size_t most_sessions = 0, most_pins = 0;
   double session_idle_s = 0;
 };
@@ -80,6 +82,8 @@ class Core {
 
   // Orders.
   Mover& mover() { return mover_; }
+  bool holds_back() { return holdback_.holds(leases_.running()); }
+  void hurry_orders() { mover_.is_awaited = true; }
   void poll(const std::vector<Completion>& completions, double now_s, bool hand_out_room);
   double next_deadline_s() { return admission_.next_deadline_s(); }
   OrderId last_order() { return mover_.last_id(); }
@@ -109,6 +113,7 @@ class Core {
 
   Tree tree_;
   Mover mover_;
+  Holdback holdback_;
   Renewals renewals_;
   Hints hints_;
   Leases leases_;

@@ -66,6 +66,7 @@ class Settings:
         makes_events: bool,
         lists_table_changes: bool,
         clock_stops: bool,
+        busy_leases: int,
         most_sessions: int,
         most_pins: int,
         session_idle_s: float,
@@ -179,6 +180,8 @@ class Core:
     def next_batch(self) -> Batch | None:
         """The orders to hand over. It is the same object until `batch_sent`."""
     def batch_sent(self) -> None: ...
+    def hurry_orders(self) -> None:
+        """Hold no order back from the next batch."""
     def poll(
         self, completions: Iterable[Completion], may_repeat: bool, now_s: float, hand_out_room: bool, /
     ) -> None:

@@ -15,7 +15,13 @@ from hicache.tree._native import Core, Room
 from hicache.tree.mailbox import Mailbox
 
 POLL_S = 0.02
+BUSY_LEASES = 4  # With this many running, the writes of several steps are handed over together.
 _WRITE_GRACE_S = 0.5  # How long a slow store may keep device blocks that a step needs.
+
+
+def runs_copies(link: Link) -> bool:
+    """Our own workers end every copy unaided. Another link may need the caller to carry its orders first."""
+    return getattr(link, "_runs_copies", False)
 
 
 class Dispatcher:
@@ -26,8 +32,7 @@ class Dispatcher:
         self.closed = False
         self._stall_s = stall_s
         self._poll_was_cut_short = False
-        # Our own workers end every copy unaided. Another link may need the caller to carry its orders first.
-        self._link_runs_copies = getattr(link, "_runs_copies", False)
+        self._link_runs_copies = runs_copies(link)
 
     def require_open(self) -> None:
         if self.closed:
@@ -40,6 +45,8 @@ class Dispatcher:
 
     def poll(self, timeout_s: float, hand_out_room: bool = True) -> None:
         """Apply what has ended. With a timeout, first wait for one order, or for a lease's deadline."""
+        if timeout_s:
+            self.core.hurry_orders()
         self.send()
         if timeout_s:
             timeout_s = min(timeout_s, max(0.0, self.core.next_deadline_s - self.clock()))

@@ -15,7 +15,7 @@ from hicache.orders import Link
 from hicache.spec import FullAttention, ModelSpec, Paged, SlidingWindow, require_count
 from hicache.tree import hints
 from hicache.tree._native import Core, Kind, Settings, Shape, Tier
-from hicache.tree.dispatcher import POLL_S, Dispatcher
+from hicache.tree.dispatcher import BUSY_LEASES, POLL_S, Dispatcher, runs_copies
 from hicache.tree.events import Event, to_events
 from hicache.tree.hit import misses_by_reason, tokens_by_tier
 from hicache.tree.lease import Lease
@@ -107,6 +107,7 @@ class Index:
             makes_events=listener is not None,
             lists_table_changes=tables.mirrored,
             clock_stops=ranks is not None,
+            busy_leases=BUSY_LEASES if runs_copies(link) else 0,
             most_sessions=hints.MOST_SESSIONS,
             most_pins=hints.MOST_PINS,
             session_idle_s=hints.IDLE_S,
@@ -258,6 +259,8 @@ class Index:
 
     def flush(self, timeout_s: float = 10.0) -> bool:
         """Wait for the transfers in flight, and return whether all of them ended."""
+        self._dispatcher.require_open()
+        self._core.hurry_orders()
         self.poll()
         clock = self._dispatcher.clock
         deadline_s = clock() + timeout_s

@@ -102,8 +102,8 @@ class Simulation:
         request_bytes = 256 * whole.token_bytes + 2 * whole.state_bytes
         self.cache = HiCache(
             self.spec,
-            device_size=int(request_bytes * chance.choice([1.5, 2, 5])) + 8 * whole.state_bytes,
-            host_size=int(request_bytes * rng.choice([0, 0.7, 2, 8])),
+            device_size=int(request_bytes * chance.choice([1.5, 2, 5, 20])) + 8 * whole.state_bytes,
+            host_size=int(request_bytes * rng.choice([0, 0.7, 2, 8, 40])),
             store=self.store if rng.random() < 0.9 else None,
             write_policy=rng.choice(
                 ["write_through", "write_through", "write_through_selective", "write_back"]
@@ -268,8 +268,15 @@ class Simulation:
             request.lease.resume()
 
     def copy_fault(self):
+        # Most copies are backups, so this sometimes sees to it that the next one is a load.
+        aims_at_a_load = self.copies_fail and self.random.random() < 0.5
+        if aims_at_a_load:
+            self.cache.evict(["device"], timeout_s=0.1)
         if self.copies_fail and self.chance.random() < 0.8:
             self.sim.fail_copies += 1
+        if aims_at_a_load:
+            self.open()
+            self.step()
 
     def interrupt(self):
         """A call is cut short at some point, and its caller goes on as a careful one would."""

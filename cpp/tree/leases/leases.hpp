@@ -18,6 +18,7 @@ class Leases {
   Leases(Tree& tree, Mover& mover, Hints& hints, Renewals& renewals, int rows, int interval);
 
   size_t size() const { return leases_.size(); }
+  int running() const { return rows_ - std::ssize(free_rows_); }
   // Null if it has been closed.
   Lease* find(LeaseId id) const;
   std::vector<LeaseId> ids() const;

@@ -168,6 +168,7 @@ void Mover::touch(const Range& range) {
 
 void Mover::persist(Node* node) {
   if (!has_store || !node->parent) return;
+  is_awaited = true;
   for (int c = 0; c < tree_.count(); c++) {
     const Range range = tree_.needed(node, c);
     // A superseded boundary is spare, and would not be written.

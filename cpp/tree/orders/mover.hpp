@@ -39,6 +39,7 @@ class Mover {
   const bool has_store;
   std::shared_ptr<const std::string> identity;
   std::deque<Order> issued;  // These have not been handed over yet.
+  bool is_awaited = false;   // Somebody waits for those, so none may be held back.
   int64_t writing_blocks = 0, skipped_write_blocks = 0;
 
   // Evicts until `count` blocks are free, if that can be done.

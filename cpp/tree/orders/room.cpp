@@ -17,7 +17,9 @@ Room Mover::make_room(Tier tier, int64_t count) {
   const int64_t goal = writes_back ? std::max(count, pool.capacity() / kWriteBackShare) : count;
   auto coming = [&] { return pool.free() + pool.in_entries[Entry::kLeaving]; };
   while (coming() < goal && pool.in_entries[Entry::kIdle]) evict(tier, goal - coming());
-  return pool.free() >= count ? Room::kNow : Room::kLater;
+  if (pool.free() >= count) return Room::kNow;
+  is_awaited = true;
+  return Room::kLater;
 }
 
 void Mover::evict_all(Tier tier) {

@@ -62,12 +62,16 @@ class Bound {
   py::object next_batch() {
     std::deque<Order>& issued = core.mover().issued;
     if (broken_) return py::none();
-    if (batch_.is_none() && !issued.empty()) {
-      py::list batch = types_.attr("Batch")();
-      for (size_t i = 0; i < issued.size(); i++) batch.append(to_python(issued[i], types_, names_));
-      issued.clear();
-      batch_ = batch;
+    if (!batch_.is_none()) return batch_;
+    const bool holds_back = core.holds_back();
+    auto goes = [&](const Order& order) { return !(holds_back && Holdback::can_wait(order)); };
+    if (std::ranges::none_of(issued, goes)) return batch_;
+    py::list batch = types_.attr("Batch")();
+    for (size_t i = 0; i < issued.size(); i++) {
+      if (goes(issued[i])) batch.append(to_python(issued[i], types_, names_));
     }
+    std::erase_if(issued, goes);
+    batch_ = batch;
     return batch_;
   }
   void batch_sent() { batch_ = py::none(); }
@@ -107,11 +111,11 @@ void bind_settings(py::module_& m) {
       .def_readonly("window", &Component::window);
   py::class_<Settings>(m, "Settings")
       .def(py::init<std::string, std::vector<Component>, int, int, int, int64_t, std::string, std::string,
-                    std::string, bool, int, int, bool, bool, bool, bool, size_t, size_t, double>(),
+                    std::string, bool, int, int, bool, bool, bool, bool, int, size_t, size_t, double>(),
            py::kw_only(), "identity"_a, "components"_a, "page_size"_a, "device_blocks"_a, "host_blocks"_a,
            "max_length"_a, "eviction_policy"_a, "write_policy"_a, "prefetch_policy"_a, "has_store"_a,
            "order_blocks"_a, "interval_pages"_a, "layerwise"_a, "makes_events"_a, "lists_table_changes"_a,
-           "clock_stops"_a, "most_sessions"_a, "most_pins"_a, "session_idle_s"_a);
+           "clock_stops"_a, "busy_leases"_a, "most_sessions"_a, "most_pins"_a, "session_idle_s"_a);
 }
 
 void bind_results(py::module_& m) {
@@ -208,6 +212,7 @@ void bind_core(py::module_& m) {
 
       .def("next_batch", &Bound::next_batch)
       .def("batch_sent", &Bound::batch_sent)
+      .def("hurry_orders", guarded(&Core::hurry_orders))
       .def("poll", &Bound::poll)
       .def("cancel_device_writes", guarded(&Core::cancel_device_writes))
       .def("stored_through", guarded(&Core::stored_through))
