@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hicache import FullAttention, RecurrentState, SlidingWindow
 from hicache.engine import Request, load_model
 from hicache.engine.execution.batch import Batch
-from hicache.engine.model.checkpoint import find_folder
 from tests.engine.models import FAMILIES, WINDOW, random_tokens
 from tests.engine.rig import (
     TOLERANCE,
@@ -20,6 +19,7 @@ from tests.engine.rig import (
     running,
     stock_logits,
 )
+from tests.real_weights import BASE_MODEL, CHAT_MODEL, folder_of
 
 WINDOWED = ["mistral", "qwen2_moe", "phimoe", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss"]
 RECURRENT = [
@@ -63,11 +63,12 @@ def test_logits_after_a_hit_from_each_tier_and_a_restart(family, tmp_path):
 
 
 @pytest.mark.slow
-def test_logits_of_real_weights_after_a_hit_from_each_tier_and_a_restart(tmp_path):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = load_model(name, device="cpu", dtype="float32")
+@pytest.mark.parametrize("name", [BASE_MODEL, CHAT_MODEL])
+def test_logits_of_real_weights_after_a_hit_from_each_tier_and_a_restart(name, tmp_path):
+    folder = folder_of(name)
+    model = load_model(folder, device="cpu", dtype="float32")
     stock = transformers.AutoModelForCausalLM.from_pretrained(
-        find_folder(name), dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager"
     )
     hits_from_every_tier(model, stock, tmp_path, 1e-3, device_size="512tok", host_size="512tok")
 

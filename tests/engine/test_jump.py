@@ -14,6 +14,7 @@ from hicache.engine import Grammars, Model, Request
 from hicache.engine.decoding import sampler
 from tests.engine.models import random_tokens, tiny_model, tiny_tokenizer
 from tests.engine.rig import KINDS, QUICK_KINDS, TOLERANCE, blurred, drain, only, pair, running, stock_logits
+from tests.real_weights import BASE_MODEL, CHAT_MODEL, folder_of
 
 pytest.importorskip("xgrammar")
 
@@ -255,9 +256,12 @@ def test_a_grammar_of_another_model_is_refused():
 
 
 @pytest.mark.slow
-def test_a_real_tokenizer_spells_the_next_turn_as_the_reply_was_spelled():
+@pytest.mark.parametrize("name", [BASE_MODEL, CHAT_MODEL])
+def test_a_real_tokenizer_spells_the_next_turn_as_the_reply_was_spelled(name):
     """A random model picks odd pieces, where a trained one would mostly pick the tokenizer's own."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder_of(name))
+    plain_template = "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+    tokenizer.chat_template = tokenizer.chat_template or plain_template
     model = Model(tiny_model(vocab_size=len(tokenizer)), "random", tokenizer=tokenizer)
     pattern = r'\{"scope": "internat(ional|ive)", "größe": (true|false), "名前": "(東京|東北)", "n": [0-9]\}'
     messages = [{"role": "user", "content": "Fill in the form."}]

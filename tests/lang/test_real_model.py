@@ -10,6 +10,7 @@ from hicache import lang
 from hicache.engine import load_model
 from tests.grammar.schemas import SCHEMAS
 from tests.lang.test_programs import example
+from tests.real_weights import CHAT_MODEL, folder_of
 from tests.server.rig import serving
 from tests.server.test_structured import json_schema
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def server():
-    model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+    model = load_model(folder_of(CHAT_MODEL), device="cpu")
     with serving(model, device_size="16384tok", host_size=0) as client:
         client.openai.timeout = 600
         yield client
