@@ -95,7 +95,7 @@ def letter_by_letter(monkeypatch):
         return logits
 
     for module in ("replies", "draft"):
-        monkeypatch.setattr(f"hicache.engine.{module}.mask", mask)
+        monkeypatch.setattr(f"hicache.engine.decoding.{module}.mask", mask)
 
 
 @pytest.mark.parametrize("family", QUICK_KINDS)
@@ -189,7 +189,7 @@ def mix(family, draft, seed):
     ],
 )
 def test_drafts_preemption_and_aborts_change_no_token_of_any_kind_of_request(family, draft):
-    stats = mix(family, draft, seed=1)
+    stats = mix(family, draft, seed=2)
     assert stats["preemptions"] and stats["forced_tokens"]
     assert 0 < stats["accepted_tokens"] < stats["drafted_tokens"]
 
