@@ -126,6 +126,8 @@ class SimExecutor:
         self.lazy_model = lazy_model
         self.step_s = step_s
         self.time_s = 0.0
+        self._last_wait_s, self._idle_waits = 0.0, 0
+        self.abandoned = False  # After a failed run, the cache's finalizer must not go on with its work.
         self.paused = set()
         self.closed = False
         self.copy_fault_rate = 0.0
@@ -211,6 +213,12 @@ class SimExecutor:
         self._queued[lane].append(job)
 
     def wait_until(self, done, timeout_s):
+        if self.abandoned:
+            return done()
+        # Time passes only while something is awaited, so a loop around a lost order would spin for ever.
+        self._idle_waits = self._idle_waits + 1 if self.time_s == self._last_wait_s else 0
+        self._last_wait_s = self.time_s
+        assert self._idle_waits < 10_000, "an order never ended, and nothing is under way"
         deadline_s = self.time_s + timeout_s
         while not done() and self.time_s < deadline_s:
             if not self.step():

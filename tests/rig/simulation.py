@@ -124,6 +124,12 @@ class Simulation:
         self.requests, self.suspended = [], []
 
     def run(self, operations=OPERATIONS):
+        try:
+            return self.operate(operations)
+        finally:
+            self.sim.abandoned = True
+
+    def operate(self, operations):
         for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=operations):
             try:
                 getattr(self, name)()
