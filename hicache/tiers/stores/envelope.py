@@ -25,10 +25,19 @@ class CheckingStore(Store):
 
     _batch_keys = BATCH_KEYS
     """The most keys that a `PageStore` puts in one call."""
+    _batch_bytes = 8 << 20
+    """How much a worker reads or writes at once. This much stays in the CPU's cache on its way."""
     _skips_stored = False
     """Whether `_write_absent` is there, which spares a write its own call to `contains`."""
     _refusal: str | None = None
     """Why the server refuses writes, for as long as it does."""
+
+    def _contains_run(self, keys: Sequence[str]) -> list[bool]:
+        """Like `contains`, for consecutive pages that are useless after their first gap.
+
+        A store that pays for each key may ask for a few and infer the rest, since a read finds the truth.
+        """
+        return self.contains(keys)
 
     def _write_absent(self, keys: Sequence[str], spans: Spans) -> list[bool | None]:
         """Like `write`, but a key that is stored already is renewed instead, and gives None."""
