@@ -14,13 +14,13 @@ from hicache.errors import InputError
 from hicache.group import Group
 from hicache.layout import Layout
 from hicache.orders import Link
-from hicache.sizes import Sizes, plan_sizes
+from hicache.sizes import Sizes, is_auto, plan_sizes
 from hicache.spec import ModelSpec
 from hicache.tiers import Worker
 from hicache.tiers.checks import parse_device
 from hicache.tiers.memory.arenas import Views
 from hicache.tiers.memory.executor import Executor
-from hicache.tiers.stores import Store
+from hicache.tiers.stores.url import Stores, begins_with_pool, list_stores
 from hicache.tree import Event, Index
 from hicache.tree.ranks import Channel, Ranks
 
@@ -38,7 +38,7 @@ class HiCache(Index):
         page_size: int = 16,
         device_size: int | str = "auto",
         host_size: int | str = "auto",
-        store: str | Store | None = None,
+        store: Stores | None = None,
         write_policy: str = "write_through",
         prefetch_policy: str = "auto",
         eviction_policy: str = "learned",
@@ -49,10 +49,14 @@ class HiCache(Index):
         rank_timeout_s: float = 60.0,
         listener: Callable[[list[Event]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        reuse_across_tp: bool = False,
         _executor: Executor | None = None,
     ) -> None:
         layout = Layout(spec, page_size)
-        has_store = store not in (None, "none")
+        stores = list_stores(store)
+        has_store = bool(stores)
+        if is_auto(host_size) and begins_with_pool(stores):
+            host_size = 0  # The pool is this node's host tier.
         if has_store and page_size < _SMALLEST_STORED_PAGE:
             raise InputError(
                 f"page_size is {page_size}, and a store needs {_SMALLEST_STORED_PAGE} or more; "
@@ -76,7 +80,8 @@ class HiCache(Index):
                     spec,
                     page_size=page_size,
                     device=device,
-                    store=store,
+                    store=stores,
+                    reuse_across_tp=reuse_across_tp,
                     block_bytes=layout.block_bytes,
                     _executor=_executor,
                     **vars(sizes),
@@ -90,11 +95,11 @@ class HiCache(Index):
             else:
                 ranks = Group(group, rank_timeout_s)
                 uses = {"having a store": has_store, "having a listener": listener is not None}
-                shard = ranks.share(spec, page_size, store, settings | uses)
+                shard = ranks.share(spec, page_size, stores, bool(reuse_across_tp), settings | uses)
                 sizes = ranks.smallest(partial(plan, shard.layout, local_ranks=ranks.local_ranks))
-                link = Ranks(
-                    ranks.together(partial(open_worker, shard.layout, sizes)), ranks.channel, shard, clock
-                )
+                worker = ranks.together(partial(open_worker, shard.layout, sizes))
+                lends, chains = zip(*ranks.trade([worker._lends, worker._has_chain]), strict=True)
+                link = Ranks(worker, ranks.channel, shard, clock, lends=all(lends), has_chain=any(chains))
             super().__init__(
                 spec,
                 link,

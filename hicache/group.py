@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -74,17 +74,24 @@ class Group:
         self.local_ranks = 1
         """How many of the ranks share this host's memory."""
 
-    def share(self, spec: ModelSpec, page_size: int, store: object, settings: Mapping[str, object]) -> Shard:
+    def share(
+        self,
+        spec: ModelSpec,
+        page_size: int,
+        stores: Sequence[object],
+        by_head: bool,
+        settings: Mapping[str, object],
+    ) -> Shard:
         """Check that the ranks' specs and settings fit together, and find this rank's place among them."""
         host = socket.gethostname()
-        settings = {"identity": spec.identity, "page_size": page_size, **settings}
-        place = [host, store] if isinstance(store, str) else [host, os.getpid(), id(store)]
-        ranks = self._trade(
+        settings = {"identity": spec.identity, "page_size": page_size, "reuse_across_tp": by_head, **settings}
+        place = [host, *(store if isinstance(store, str) else [os.getpid(), id(store)] for store in stores)]
+        ranks = self.trade(
             {
                 "host": host,
                 "store": _digest(place),
                 "settings": {name: repr(value) for name, value in settings.items()},
-                "parts": {name: _describe(c, page_size) for name, c in spec.components.items()},
+                "parts": {name: _describe(c, page_size, by_head) for name, c in spec.components.items()},
             }
         )
         self.local_ranks = sum(rank["host"] == host for rank in ranks)
@@ -110,21 +117,21 @@ class Group:
         return Shard(layout, own, writes)
 
     def smallest(self, plan: Callable[[], Sizes]) -> Sizes:
-        return Sizes(*map(min, zip(*self._trade(astuple(self.together(plan))), strict=True)))
+        return Sizes(*map(min, zip(*self.trade(astuple(self.together(plan))), strict=True)))
 
     def together(self, work: Callable[[], _T]) -> _T:
         """Do this rank's work, and raise on every rank if it failed on any."""
         try:
             result = work()
         except Exception as error:
-            self._trade(f"{type(error).__name__}: {error}")
+            self.trade(f"{type(error).__name__}: {error}")
             raise
-        for rank, failure in enumerate(self._trade(None)):
+        for rank, failure in enumerate(self.trade(None)):
             if failure:
                 raise RankError(f"rank {rank} could not make its cache. {failure}")
         return result
 
-    def _trade(self, value: object) -> list[Any]:
+    def trade(self, value: object) -> list[Any]:
         message = json.dumps(value).encode()
         longest = max(map(int, self.channel.gather(b"%16d" % len(message))))
         return [json.loads(other) for other in self.channel.gather(message.ljust(longest))]
@@ -135,14 +142,23 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _describe(component: Component, page_size: int) -> dict[str, Any]:
+def _describe(component: Component, page_size: int, by_head: bool) -> dict[str, Any]:
+    heads = component._heads() if by_head else None
     return {
+        "heads": [[*component.layer_ids], *heads] if heads else None,
         "kind": component.kind(),
         "layers": len(component.layer_ids),
         "layer_bytes": layer_bytes(component, page_size),
         "descriptor": component.descriptor(page_size).decode(),
         "replicated": component.replicated,
     }
+
+
+def _share_keys(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    if one["heads"] and other["heads"]:
+        (layers, *heads), (other_layers, *other_heads) = one["heads"], other["heads"]
+        return bool(layers == other_layers and set(heads) & set(other_heads))
+    return bool(one["descriptor"] == other["descriptor"])
 
 
 def _widest(name: str, ranks: list[dict[str, Any]], page_size: int) -> Component:
@@ -155,7 +171,7 @@ def _widest(name: str, ranks: list[dict[str, Any]], page_size: int) -> Component
                 f"{where} is {one['kind']} and {other['kind']}; give each kind a name of its own"
             )
         # Their keys would be the same, so one rank would be served the other's bytes.
-        if one["descriptor"] == other["descriptor"] and not (one["replicated"] and other["replicated"]):
+        if _share_keys(one, other) and not (one["replicated"] and other["replicated"]):
             raise InputError(
                 f"{where} names the same layers and heads; give each shard its first_head and its layers' "
                 "numbers in the whole model, or set replicated=True if both hold the same bytes"

@@ -12,8 +12,11 @@ A worker takes orders in the sequence given, and owes these rules:
    the next forward.
 4. A write from the host waits for all earlier backups, and fails if one that was to fill its blocks did.
 5. One identity's writes, touches and clears take effect in sequence. Lookups and reads do not wait for them.
+
+`LoadLent` and `Drain` go only to our own workers, and only if they have a pool or a chain of stores.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
@@ -52,6 +55,18 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
+class LoadLent:
+    """Copy from a pool to the device, as a load does. The pages are those that a lookup has borrowed."""
+
+    id: int
+    component: str
+    device: list[int]
+    lookup: int
+    first: int
+    """How many of the component's borrowed pages precede these."""
+
+
+@dataclass(frozen=True, slots=True)
 class Backup:
     """Copy from the device to the host."""
 
@@ -74,6 +89,12 @@ class Lookup:
     identity: str
     hashes: bytes
     resident: dict[str, bytes]
+    wait_s: float = math.inf
+    """How long its lease waits. A chain answers well before that, without the stores that are slow."""
+    max_depth: int = 255
+    """The last store of a chain to ask, counted from 0."""
+    borrow: bool = False
+    """If a pool has all that the boundary needs, hold that until a `Cancel` names this order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +145,13 @@ class Clear:
 
 
 @dataclass(frozen=True, slots=True)
+class Drain:
+    """Complete once a chain has passed on to its other stores all the writes that had ended before this."""
+
+    id: int
+
+
+@dataclass(frozen=True, slots=True)
 class Cancel:
     """Complete a store order as soon as is safe: at once if it is still queued."""
 
@@ -157,7 +185,8 @@ class Clone:
     target: list[int]
 
 
-Order: TypeAlias = Load | Backup | Lookup | Read | Write | Touch | Clear | Cancel | Snapshot | Restore | Clone
+StoreOrder: TypeAlias = Lookup | Read | Write | Touch | Clear | Drain
+Order: TypeAlias = Load | LoadLent | Backup | StoreOrder | Cancel | Snapshot | Restore | Clone
 
 
 class Batch(list[Order]):
@@ -183,12 +212,18 @@ class Completion:
     seen: int = 0
     busy_s: float = 0.0
     """Time spent on the order itself, without its wait in a queue."""
+    depth: int = 0
+    """The farthest store of a chain that a lookup or read needed, counted from 0."""
+    lent: bool = False
+    """Whether a lookup has borrowed its pages."""
 
     def merge(self, other: "Completion") -> "Completion":
         """What two ranks achieved together: only what both did."""
         worse = min(self, other, key=lambda completion: (completion.pages, completion.fault is None))
         seen, busy_s = min(self.seen, other.seen), max(self.busy_s, other.busy_s)
-        return Completion(self.order, worse.pages, worse.fault or self.fault or other.fault, seen, busy_s)
+        fault = worse.fault or self.fault or other.fault
+        lent = self.lent and other.lent and self.pages == other.pages  # Another boundary needs other pages.
+        return Completion(self.order, worse.pages, fault, seen, busy_s, max(self.depth, other.depth), lent)
 
 
 class Link(Protocol):

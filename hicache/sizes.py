@@ -88,14 +88,14 @@ def plan_sizes(
         device_room, device_total = torch.cuda.mem_get_info(device)
         # What is held back is for activations and CUDA graphs.
         device_auto = device_room - min(device_room // 2, max(2 * _GIB, device_total // 10))
-    if _is_auto(device_size):
+    if is_auto(device_size):
         device_size = device_auto
     sizes = count_blocks(layout, device_size=device_size, host_size=0, max_running=max_running)
     device_bytes = sizes.device_blocks * layout.block_bytes + sizes.max_running * layout.spec.state_bytes
     _require_room("device_size", device_size, device_bytes, device_room, ranks if on_cpu else 1)
     if on_cpu:
         host_room -= device_bytes
-    if _is_auto(host_size):
+    if is_auto(host_size):
         most = 2 * _GIB if on_cpu else 4 * device_bytes
         host_size = min(most, min(host_room, free // ranks) // (4 if on_cpu else 2))
         if host_size < _page_blocks(layout) * layout.block_bytes:
@@ -105,7 +105,11 @@ def plan_sizes(
     return sizes
 
 
-def _is_auto(value: object) -> bool:
+def free_host_bytes() -> int:
+    return _host_memory()[1]
+
+
+def is_auto(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
 
 
@@ -120,7 +124,7 @@ def _bytes(name: str, value: object, other_forms: str) -> int:
 
 def _size(name: str, value: object, layout: Layout) -> tuple[int, bool]:
     """A size in bytes, and whether it was given in tokens."""
-    if _is_auto(value):
+    if is_auto(value):
         raise InputError(f"{name} is 'auto', which needs a device to measure; give bytes or tokens")
     match = _NUMBER.fullmatch(value.lower()) if isinstance(value, str) else None
     if not match or match[2] != "tok" or "." in match[1]:

@@ -72,6 +72,10 @@ class Component:
     def kind(self) -> list[str | int]:
         raise NotImplementedError
 
+    def _heads(self) -> range | None:
+        """The numbers of its heads in the whole model, if each head's bytes can be stored apart."""
+        return None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Paged(Component):
@@ -91,6 +95,13 @@ class Paged(Component):
                 raise InputError("give either tensors, or kv_heads, head_dim and dtype, but not both")
             object.__setattr__(self, "tensors", tensors)
         super().__post_init__()
+
+    def _heads(self) -> range | None:
+        """Its tensors must be `[heads, size]`, with perhaps some `[heads]` beside them, such as scales."""
+        shapes = [tuple(shape) for shape, _ in self.tensors.values()]
+        if max(map(len, shapes)) != 2 or len({shape[:1] for shape in shapes}) != 1:
+            return None
+        return range(self.first_head, self.first_head + shapes[0][0])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +159,20 @@ class ModelSpec:
     def descriptor(self, name: str, page_size: int) -> bytes:
         """A component's part of every stored key. The name keeps apart two that have one layout."""
         return json.dumps(name).encode() + self.components[name].descriptor(page_size)
+
+    def _head_descriptor(self, name: str, page_size: int) -> bytes:
+        """The same for an object that holds one head, whichever that is."""
+        component = self.components[name]
+        tensors = [[key, list(shape[1:]), str(dtype)] for key, (shape, dtype) in component.tensors.items()]
+        fields = [
+            *component.kind(),
+            page_size,
+            list(component.layer_ids),
+            "head",
+            tensors,
+            component.identity,
+        ]
+        return (json.dumps(name) + json.dumps(fields, separators=(",", ":"))).encode()
 
     @property
     def token_bytes(self) -> int:

@@ -24,7 +24,8 @@ Core::Core(const Settings& settings, Arrays arrays)
       renewals_(tree_, mover_),
       hints_(tree_, {settings.most_sessions, settings.session_idle_s, settings.most_pins}),
       leases_(tree_, mover_, hints_, renewals_, arrays.max_batch, settings.interval_pages),
-      admission_(tree_, mover_, leases_, settings.prefetch_policy, settings.layerwise, settings.clock_stops),
+      admission_(tree_, mover_, leases_, settings.prefetch_policy, settings.layerwise, settings.borrows,
+                 settings.clock_stops),
       tables_(tree_, std::move(arrays), settings.lists_table_changes),
       steps_(tree_, mover_, leases_, admission_, tables_, settings.max_length) {
   if (settings.makes_events) {

@@ -25,6 +25,7 @@ struct Settings {
   int order_blocks = 0;    // The most in one read or write.
   int interval_pages = 0;  // Between the boundaries that a long prompt keeps.
   bool layerwise = false;
+  bool borrows = false;  // Layerwise leases load straight from a pool.
   bool makes_events = false;
   bool lists_table_changes = false;
   bool clock_stops = false;  // The time moves only in a poll.
@@ -90,6 +91,7 @@ class Core {
   bool stored_through(OrderId order) { return mover_.stored_through(order); }
   size_t orders_in_flight() { return mover_.orders_in_flight(); }
   int64_t copies_in_flight() { return mover_.count(Order::kLoad) + mover_.count(Order::kBackup); }
+  void drain() { mover_.drain(); }
   void cancel_device_writes() { mover_.cancel_device_writes(); }
 
   // The whole.

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
+from itertools import takewhile
 from typing import Annotated, Any
 
 import typer
@@ -28,9 +29,10 @@ class Options:
     device_size: Annotated[str | None, _flag("20GiB, 8192tok or auto.", metavar="SIZE")] = None
     host_size: Annotated[str | None, _flag("100GiB, 65536tok, auto or 0.", metavar="SIZE")] = None
     store: Annotated[
-        str | None,
+        list[str] | None,
         _flag(
-            "none, disk:///PATH?size=SIZE, redis://... or mooncake://... A replay or plan also takes a size.",
+            "none, shm://NAME?size=SIZE, disk:///PATH?size=SIZE, redis://..., mooncake://... or s3://... "
+            "Repeat it for a chain, nearest first. A replay or plan also takes a size.",
             "on disk, but none in a replay or plan",
             "URL",
         ),
@@ -43,12 +45,16 @@ class Options:
     )
     eviction_policy: Annotated[str | None, _flag("learned, lru or priority.", "learned")] = None
 
+    @property
+    def stores(self) -> list[str]:
+        """The chain. A later `none` takes back the stores before it, and a URL counts once."""
+        return list(dict.fromkeys(takewhile("none".__ne__, reversed(self.store or []))))[::-1]
+
     def cache_arguments(self) -> dict[str, Any]:
         """The keywords for `Model.open_cache`."""
         given = asdict(self)
         del given["model"], given["device"], given["dtype"]
-        if self.store == "none":
-            del given["store"]
+        given["store"] = self.stores or None
         return {name: value for name, value in given.items() if value is not None}
 
 

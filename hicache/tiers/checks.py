@@ -1,6 +1,6 @@
 """Refuses what a worker cannot execute. Past this file, block numbers become raw addresses."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 
@@ -12,7 +12,9 @@ from hicache.orders import (
     Cancel,
     Clear,
     Clone,
+    Drain,
     Load,
+    LoadLent,
     Lookup,
     Order,
     Read,
@@ -24,6 +26,7 @@ from hicache.orders import (
 from hicache.sizes import Sizes
 from hicache.spec import Paged
 from hicache.tiers import _native
+from hicache.tiers.jobs.pool_access import Loan
 
 
 def parse_device(value: str | torch.device) -> torch.device:
@@ -44,8 +47,14 @@ def parse_device(value: str | torch.device) -> torch.device:
 
 
 def check_orders(
-    orders: Sequence[Order], layout: Layout, sizes: Sizes, open_ids: Container[int], has_store: bool
+    orders: Sequence[Order],
+    layout: Layout,
+    sizes: Sizes,
+    open_ids: Container[int],
+    loans: Mapping[int, Mapping[str, Loan]] | None,
 ) -> None:
+    """A worker that has no store has no `loans`."""
+    has_store = loans is not None
     ids = set()
     for order in orders:
         try:
@@ -55,6 +64,10 @@ def check_orders(
                 case Write() | Lookup() | Touch() | Read() | Clear():
                     _require(has_store, "this worker has no store")
                     _check_for_store(order, layout, sizes)
+                case LoadLent():
+                    _check_lent(order, layout, sizes, loans or {})
+                case Drain():
+                    _require(has_store, "this worker has no store")
                 case Snapshot() | Restore() | Clone():
                     _check_on_device(order, layout, sizes)
                     continue
@@ -72,6 +85,16 @@ def _check_copy(order: Load | Backup, layout: Layout, sizes: Sizes) -> None:
     count = (len(order.device) // each or 1) * each
     _numbers("device blocks", order.device, count, sizes.device_blocks)
     _numbers("host blocks", order.host, count, sizes.host_blocks)
+
+
+def _check_lent(
+    order: LoadLent, layout: Layout, sizes: Sizes, loans: Mapping[int, Mapping[str, Loan]]
+) -> None:
+    each = _component(order.component, layout).blocks
+    pages = len(order.device) // each or 1
+    _numbers("device blocks", order.device, pages * each, sizes.device_blocks)
+    lent = loans[order.lookup][order.component].pages if order.lookup in loans else 0
+    _require(0 <= order.first <= lent - pages, "its lookup has not borrowed those pages")
 
 
 def _check_for_store(order: Write | Lookup | Touch | Read | Clear, layout: Layout, sizes: Sizes) -> None:

@@ -8,18 +8,19 @@ import logging
 import sys
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import repeat
 from operator import getitem, setitem
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from hicache.orders import Backup, Clone, Load, Restore, Snapshot
+from hicache.orders import Backup, Clone, Load, LoadLent, Restore, Snapshot
 from hicache.sizes import Sizes
 from hicache.spec import Paged
-from hicache.tiers.ledger import Ledger, Progress
-from hicache.tiers.memory.arenas import Memory, Where
+from hicache.tiers.jobs.pool_access import Loan, blocks_in_pool
+from hicache.tiers.ledger import FirstComer, Ledger, Progress
+from hicache.tiers.memory.arenas import Blocks, Memory, Where
 from hicache.tiers.memory.executor import Event, Executor, Job, Stream, has_passed
 from hicache.tiers.memory.plans import Plan, Table
 
@@ -69,7 +70,9 @@ class Fillers:
 class Transfer:
     """Loads or backups that share their launches, and so succeed or fail together."""
 
-    def __init__(self, kind: Literal["load", "backup"], orders: Sequence[Load | Backup], memory: Memory):
+    def __init__(
+        self, kind: Literal["load", "backup"], orders: Sequence[Load | LoadLent | Backup], memory: Memory
+    ) -> None:
         self.kind = kind
         self.outcome = Outcome()
         self.orders: list[Progress] = []
@@ -82,7 +85,49 @@ class Transfer:
             progress.begin()
             device, host = self.blocks.setdefault(order.component, ([], []))
             device += order.device
-            host += order.host
+            if not isinstance(order, LoadLent):
+                host += order.host
+
+    def source(self, name: str) -> tuple[Where, Blocks]:
+        """Of a load."""
+        return "host", self.blocks[name][1]
+
+
+class _Lent(NamedTuple):
+    component: str
+    loan: Loan
+    first: int
+    pages: int
+
+
+class LentTransfer(Transfer):
+    """Loads from a pool. It keeps their loans until the copy has ended. A bad page fails only its order."""
+
+    def __init__(self, orders: Sequence[LoadLent], memory: Memory, loans: Mapping[int, Mapping[str, Loan]]):
+        super().__init__("load", orders, memory)
+        self.checker = FirstComer()
+        self.lent = [
+            _Lent(order.component, loans[order.lookup][order.component], order.first, progress.pages)
+            for order, progress in zip(orders, self.orders, strict=True)
+        ]
+
+    def source(self, name: str) -> tuple[Where, Blocks]:
+        return blocks_in_pool(
+            [
+                loan.pieces[first : first + pages]
+                for component, loan, first, pages in self.lent
+                if component == name
+            ]
+        )
+
+    def settle(self, sound: list[bool]) -> None:
+        """The copy has ended, and `sound` says whose checksums held. This gives up the loans."""
+        lent, self.lent = self.lent, []
+        for progress, is_sound, (_, loan, first, pages) in zip(self.orders, sound, lent, strict=True):
+            if not is_sound:
+                loan.discard_if_corrupt(first, pages)
+            if not is_sound or self.outcome.error or loan.settle(first, pages) < pages:
+                progress.pages, progress.fault = 0, "corrupt"
 
 
 class Copies:
@@ -118,7 +163,9 @@ class Copies:
 
     def follow(self, transfer: Transfer) -> None:
         """See to it that the orders of a launched transfer end."""
-        if transfer.outcome.has_succeeded():
+        if isinstance(transfer, LentTransfer):
+            self._executor.start("check", self._check(transfer))
+        elif transfer.outcome.has_succeeded():
             self._end(transfer)  # This spares a thread the wake-up.
         else:
             self._executor.start(transfer.kind, self._watch(transfer))
@@ -129,7 +176,8 @@ class Copies:
     def end_loads(self) -> None:
         """End the loads that have arrived, without waiting for their lane to notice."""
         while self._loading and has_passed(self._loading[0].outcome.events[-1]):
-            self._end(self._loading[0])
+            if not isinstance(self._loading[0], LentTransfer):
+                self._end(self._loading[0])
             self._loading.popleft()
         if not self._loading:
             self._stages = []
@@ -167,8 +215,10 @@ class Copies:
     def _load(self, transfer: Transfer, stream: Stream, outcome: Outcome) -> None:
         """Copy snapshots whole and first, since a restore waits for them; then pages, layer by layer."""
         paged: dict[str, Plan] = {}
-        for name, (device, host) in transfer.blocks.items():
-            plan = self._memory.plan(name, "device", device, "host", host)
+        sources: dict[str, Where] = {}
+        for name, (device, _) in transfer.blocks.items():
+            sources[name], blocks = transfer.source(name)
+            plan = self._memory.plan(name, "device", device, sources[name], blocks)
             if isinstance(self._components[name], Paged):
                 paged[name] = plan
             else:
@@ -184,7 +234,7 @@ class Copies:
         for first in range(0, depth, step):
             for name, plan in paged.items():
                 if span := range(bisect_left(layers[name], first), bisect_left(layers[name], first + step)):
-                    stream.copy(Plan(self._memory.segments(name, "device", "host", span), plan.index))
+                    stream.copy(Plan(self._memory.segments(name, "device", sources[name], span), plan.index))
             outcome.events.append(stream.record())
             stages.append((first + step - 1, outcome.events[-1]))
         for name, plan in paged.items():
@@ -200,15 +250,17 @@ class Copies:
         outcome.events.append(stream.record())
 
     def _watch(self, transfer: Transfer) -> Job:
-        """Failures are logged here, since Ctrl-C in the caller's thread could leave the log locked."""
-        try:
-            yield transfer.outcome.events[-1]
-        except Exception as error:
-            transfer.outcome.error = transfer.outcome.error or error
+        yield from _await(transfer)
         self._end(transfer)
-        if error_found := transfer.outcome.error:
-            _log.error("a %s failed, and its pages miss", transfer.kind, exc_info=error_found)
-            error_found.__traceback__ = None  # Its frames would keep the memory alive.
+
+    def _check(self, transfer: LentTransfer) -> Job:
+        """The pages are summed while they are copied, so the model waits for neither but its own layers."""
+        if not transfer.checker.goes_to(object()):
+            return
+        sound = [loan.count_sound(first, pages) == pages for _, loan, first, pages in transfer.lent]
+        yield from _await(transfer)
+        transfer.settle(sound)
+        self._end(transfer)
 
     def _end(self, transfer: Transfer) -> None:
         outcome, byte_s = transfer.outcome, 0.0
@@ -222,3 +274,15 @@ class Copies:
                 progress.moved_bytes = 0
             progress.busy_s = byte_s * progress.moved_bytes
             self._ledger.finish(progress)
+
+
+def _await(transfer: Transfer) -> Job:
+    """Failures are logged here, since Ctrl-C in the caller's thread could leave the log locked."""
+    outcome = transfer.outcome
+    try:
+        yield outcome.events[-1]
+    except Exception as error:
+        outcome.error = outcome.error or error
+    if outcome.failed() and outcome.error:
+        _log.error("a %s failed, and its pages miss", transfer.kind, exc_info=outcome.error)
+        outcome.error.__traceback__ = None  # Its frames would keep the memory alive.

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias, get_args
 from hicache.orders import Completion, Fault
 
 Kind: TypeAlias = Literal["load", "backup", "lookup", "read", "write"]
-"""What `stats` counts an order as. Touches and clears count as writes."""
+"""What `stats` counts an order as. Touches, clears and drains count as writes."""
 
 _CANCEL = "cancel"
 
@@ -40,6 +40,8 @@ class Progress:
     fault: Fault | None = None
     moved_bytes: int = 0
     busy_s: float = 0.0
+    depth: int = 0
+    lent: bool = False
     raised: bool = False
     cancelled: bool = False
     taken: bool = False
@@ -137,7 +139,7 @@ class Ledger:
         taken = taken + [progress for progress in ended if not progress.taken]
         self._last_taken = taken, False
         self._forget(ended)
-        completions = [Completion(p.id, p.pages, p.fault, p.seen, p.busy_s) for p in taken]
+        completions = [Completion(p.id, p.pages, p.fault, p.seen, p.busy_s, p.depth, p.lent) for p in taken]
         self._last_taken = taken, True
         return completions
 

@@ -1,6 +1,6 @@
 """Executes orders, under the rules of hicache/orders.py. Holds bytes, and no tree.
 
-copies.py executes those that copy between memories, and store_jobs.py those that reach a store. One thread
+copies.py executes those that copy between memories, and jobs/ those that reach a store. One thread
 calls a worker at a time. On a GPU, only `completions(timeout_s)` and `close` block it.
 
 An exception, such as Ctrl-C, may stop that thread anywhere. So it takes no lock, and `submit` accepts its
@@ -10,9 +10,12 @@ ended, and the next call goes on with what is left.
 
 import logging
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple, TypeAlias
@@ -21,21 +24,28 @@ import torch
 
 from hicache.errors import ClosedError, InputError
 from hicache.layout import Layout
-from hicache.orders import Backup, Batch, Cancel, Clone, Completion, Load, Order, Restore, Snapshot
+from hicache.orders import Backup, Batch, Cancel, Clone, Completion, Load, LoadLent, Order, Restore, Snapshot
 from hicache.sizes import Sizes
 from hicache.spec import ModelSpec, require_count
 from hicache.tiers.checks import check_orders, parse_device
-from hicache.tiers.copies import Copies, Transfer
+from hicache.tiers.copies import Copies, LentTransfer, Transfer
+from hicache.tiers.jobs.form import Form
+from hicache.tiers.jobs.pool_access import PoolAccess, as_tensor, memory_of_pool
+from hicache.tiers.jobs.running import Site, Staging
+from hicache.tiers.jobs.store_jobs import StoreJobs, store_lanes, task_of
+from hicache.tiers.jobs.write_queue import Task
 from hicache.tiers.ledger import Ledger
 from hicache.tiers.memory.arenas import Buffers, Memory, Views
 from hicache.tiers.memory.cuda import CudaExecutor
-from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Executor
+from hicache.tiers.memory.executor import Event, Executor
 from hicache.tiers.memory.threads import ThreadExecutor
-from hicache.tiers.store_jobs import StoreJobs, staging_blocks, task_of
-from hicache.tiers.stores import Store
-from hicache.tiers.write_queue import Task
+from hicache.tiers.stores.chain.chain import Chain
+from hicache.tiers.stores.url import Stores, list_stores
 
-_Step: TypeAlias = Callable[[], None]
+_Step: TypeAlias = Callable[[], object]
+
+_COPY_LANES = {"load": 1, "backup": 1}
+_CHECK_JOBS = 2
 
 _log = logging.getLogger("hicache")
 _workers: "weakref.WeakSet[Worker]" = weakref.WeakSet()
@@ -51,6 +61,7 @@ class _Run(NamedTuple):
     """Orders that follow the same work of the model. Like copies share their launches."""
 
     loads: list[Load]
+    lent: list[LoadLent]
     backups: list[Backup]
     tasks: list[Task[Any]]
     cancels: list[Cancel]
@@ -70,38 +81,38 @@ class Worker:
         host_blocks: int,
         max_running: int,
         device: str | torch.device = "cpu",
-        store: str | Store | None = None,
+        store: Stores | None = None,
         buffers: Buffers | None = None,
         block_bytes: int | None = None,
+        reuse_across_tp: bool = False,
         _executor: Executor | None = None,
     ) -> None:
         require_count("device_blocks", device_blocks)
         require_count("host_blocks", host_blocks, 0)
         require_count("max_running", max_running)
         self.device = parse_device(device)
-        self.has_store = store is not None and store != "none"
+        stores = list_stores(store)
+        self.has_store = bool(stores)
+        self._has_chain = len(stores) > 1
+        self._lends = False
+        """Whether layerwise leases can load straight from a pool."""
         self._layout = Layout(spec, page_size, block_bytes)
         self._sizes = Sizes(device_blocks, host_blocks, max_running)
-        # Staging is the end of the host arena, so that it is page-locked and registered along with it.
-        staging = staging_blocks(self._layout) if self.has_store else 0
-        sizes = Sizes(device_blocks, host_blocks + staging, max_running)
-        self._memory = Memory(self._layout, sizes, self.device, buffers)
         self._executor = _executor or (
             ThreadExecutor() if self.device.type == "cpu" else CudaExecutor(self.device)
         )
         self._ledger = Ledger()
-        self._copies = Copies(self._memory, self._sizes, self.has_store, self._executor, self._ledger)
-        self._store_jobs = None
-        try:
-            self._executor.attach(self._memory.host, self._memory.device_tensors)
-            self._executor.open(LANE_WIDTHS if self.has_store else ("load", "backup"))
-            if store is not None and (fillers := self._copies.fillers):
-                self._store_jobs = StoreJobs(
-                    store, self._memory, host_blocks, fillers, self._executor, self._ledger
-                )
-        except BaseException:
-            self._executor.close()
-            raise
+        self._store_jobs: StoreJobs | None = None
+        with ExitStack() as on_failure:
+            on_failure.callback(self._executor.close)
+            self._chain = Chain(stores, self._executor.now) if stores else None
+            if self._chain:
+                on_failure.callback(self._chain.close)
+                self._open_with_store(self._chain, buffers, reuse_across_tp)
+            else:
+                self._open_memory(0, buffers, None)
+                self._executor.open(_COPY_LANES)
+            on_failure.pop_all()
         self._submission = _Submission(None, deque())
         self._computed: Event | None = None
         self._ended = ""
@@ -122,7 +133,8 @@ class Worker:
         self._require_open()
         self._take_steps()
         if orders and orders is not self._submission.batch:
-            check_orders(orders, self._layout, self._sizes, self._ledger, self.has_store)
+            loans = self._store_jobs.loans if self._store_jobs else None
+            check_orders(orders, self._layout, self._sizes, self._ledger, loans)
             batch = orders if isinstance(orders, Batch) else None
             self._submission = _Submission(batch, self._steps_to_start(orders))
             self._take_steps()
@@ -145,7 +157,7 @@ class Worker:
 
     def stats(self) -> dict[str, Any]:
         self._require_open()
-        store = self._store_jobs.stats() if self._store_jobs else None
+        store = self._chain.stats() if self._chain else None
         return {**self._executor.stats(), **self._ledger.stats(), "store": store}
 
     def close(self, timeout_s: float = 10.0) -> bool:
@@ -164,11 +176,36 @@ class Worker:
             _log.exception("the device failed, so the last orders are dropped")
             self._submission.steps.clear()
         self._ledger.cancel_all("lookup", "read")
+        deadline_s = time.monotonic() + timeout_s
         in_time = self._executor.wait_until(self._ledger.is_idle, timeout_s)
+        if self._chain and self._has_chain:
+            in_time &= self._chain.wait(self._chain.marks(), deadline_s - time.monotonic())
         self._ledger.wind_up(self._release)
         self._wound_up = True
         self._at_exit.cancel()
         return in_time
+
+    def _open_memory(self, staging_blocks: int, buffers: Buffers | None, pool: torch.Tensor | None) -> bool:
+        """Return whether the device can reach the pool."""
+        # Staging is the end of the host arena, so that it is page-locked and registered along with it.
+        sizes = replace(self._sizes, host_blocks=self._sizes.host_blocks + staging_blocks)
+        self._memory = memory = Memory(self._layout, sizes, self.device, buffers)
+        self._copies = Copies(memory, self._sizes, self.has_store, self._executor, self._ledger)
+        return self._executor.attach(memory.host, memory.device_tensors, pool)
+
+    def _open_with_store(self, chain: Chain, buffers: Buffers | None, by_head: bool) -> None:
+        staging, mapping = Staging(self._layout, chain, self._sizes.host_blocks), memory_of_pool(chain)
+        reaches_pool = self._open_memory(staging.blocks, buffers, as_tensor(mapping) if mapping else None)
+        memory, fillers = self._memory, self._copies.fillers
+        assert fillers
+        chain.register(memory.host.data_ptr(), memory.host.numel())
+        forms = {name: Form(memory, name, by_head) for name in self._layout.components}
+        unstaged = set(filter(memory.suits_a_store, forms if chain.takes_any_spans else ()))
+        pool = PoolAccess(chain, mapping, memory, forms) if mapping and reaches_pool else None
+        self._lends = pool is not None
+        self._executor.open(_COPY_LANES | store_lanes(chain) | ({"check": _CHECK_JOBS} if pool else {}))
+        site = Site(memory, fillers, self._executor, self._ledger, chain, forms, unstaged, pool)
+        self._store_jobs = StoreJobs(site, staging)
 
     def _redeliver(self) -> None:
         """Make the next `completions` begin with all that the last one returned, or was about to."""
@@ -176,11 +213,13 @@ class Worker:
 
     def _release(self) -> None:
         try:
-            if self._store_jobs:
-                self._store_jobs.close()
+            if self._store_jobs and self._chain:
+                self._store_jobs.loans.clear()
+                self._chain.close()
         finally:
             self._executor.close()
             self._memory.release()
+            self._store_jobs = None  # It keeps a pool mapped.
 
     def _require_open(self) -> None:
         if self._ended:
@@ -195,18 +234,20 @@ class Worker:
     def _steps_to_start(self, orders: Sequence[Order]) -> deque[_Step]:
         """This only plans, and changes nothing."""
         steps: deque[_Step] = deque()
-        run = _Run([], [], [], [])
+        run = _Run([], [], [], [], [])
         for order in orders:
             match order:
                 case Backup():
                     run.backups.append(order)
                 case Load():
                     run.loads.append(order)
+                case LoadLent():
+                    run.lent.append(order)
                 case Snapshot() | Restore() | Clone():
                     # Only a load has to begin before this. The rest may as well wait for more of its kind.
-                    if run.loads:
+                    if run.loads or run.lent:
                         steps += self._steps_of_run(run)
-                        run = _Run([], [], [], [])
+                        run = _Run([], [], [], [], [])
                     steps.append(partial(self._copies.copy_on_device, order))
                 case Cancel():
                     run.cancels.append(order)
@@ -219,6 +260,8 @@ class Worker:
         transfers = []
         if run.loads:
             transfers.append(Transfer("load", run.loads, self._memory))
+        if run.lent and self._store_jobs:
+            transfers.append(LentTransfer(run.lent, self._memory, self._store_jobs.loans))
         if run.backups:
             transfers.append(Transfer("backup", run.backups, self._memory))
         for transfer in transfers:
@@ -234,6 +277,8 @@ class Worker:
             yield partial(self._start_tasks, run.tasks)
         for cancel in run.cancels:
             yield partial(self._ledger.cancel, cancel.order)
+            if self._store_jobs:
+                yield partial(self._store_jobs.loans.pop, cancel.order, None)
 
     def _mark_computed(self) -> None:
         self._computed = self._executor.stream("model").record()

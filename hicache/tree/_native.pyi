@@ -63,6 +63,7 @@ class Settings:
         order_blocks: int,
         interval_pages: int,
         layerwise: bool,
+        borrows: bool,
         makes_events: bool,
         lists_table_changes: bool,
         clock_stops: bool,
@@ -187,8 +188,10 @@ class Core:
     ) -> None:
         """Apply all that are valid, and only then raise `InputError` for one that is not."""
     def cancel_device_writes(self) -> None: ...
+    def drain(self) -> None:
+        """Order a chain of stores to report when it has passed on all that was written."""
     def stored_through(self, order: int, /) -> bool:
-        """Whether every write and touch up to this order has ended."""
+        """Whether every write, touch and drain up to this order has ended."""
     next_deadline_s: float
     last_order: int
     orders_in_flight: int

@@ -79,6 +79,7 @@ class Index:
         )
         self._prefetches = link.has_store and host_blocks > 0
         self._writes_back = write_policy == "write_back" and link.has_store
+        self._has_chain: bool = getattr(link, "_has_chain", False)
         tables = Tables(
             layout,
             self.device,
@@ -104,6 +105,7 @@ class Index:
                 -(-_INTERVAL_TOKENS // page_size), *(_INTERVAL_WINDOWS * shape.window for shape in shapes)
             ),
             layerwise=layerwise,
+            borrows=bool(layerwise) and getattr(link, "_lends", False),
             makes_events=listener is not None,
             lists_table_changes=tables.mirrored,
             clock_stops=ranks is not None,
@@ -214,7 +216,7 @@ class Index:
         limit = min(length, self.max_tokens) // self.page_size
         self._core.save(tokens, marks, limit, self._dispatcher.clock())
         self._dispatcher.send()
-        return partial(next, _until_stored(self._core), True)
+        return partial(next, _until_stored(self._dispatcher, self._has_chain), True)
 
     def pin(
         self,
@@ -264,7 +266,13 @@ class Index:
         self.poll()
         clock = self._dispatcher.clock
         deadline_s = clock() + timeout_s
-        while self._core.orders_in_flight and clock() < deadline_s:
+        must_drain = self._has_chain
+        while self._core.orders_in_flight or must_drain:
+            if not self._core.orders_in_flight:
+                self._core.drain()
+                must_drain = False
+            if clock() >= deadline_s:
+                break
             self.poll(POLL_S)
         return not self._core.orders_in_flight
 
@@ -375,9 +383,13 @@ def _encode(identity: str) -> bytes:
     return identity.encode("utf-8", "surrogatepass")
 
 
-def _until_stored(core: Core) -> Iterator[bool]:
+def _until_stored(dispatcher: Dispatcher, has_chain: bool) -> Iterator[bool]:
     """Yields False for as long as the writes that have been ordered are in flight."""
-    for _ in range(2):  # A touch that finds a gap orders one more write.
+    core = dispatcher.core
+    for turn in range(2 + has_chain):  # A touch that finds a gap orders one more write.
+        if turn == 2:
+            core.drain()
+            dispatcher.send()
         last = core.last_order
         while not core.stored_through(last):
             yield False

@@ -21,9 +21,11 @@ from hicache.orders import (
     Clear,
     Clone,
     Completion,
+    Drain,
     Fault,
     Link,
     Load,
+    LoadLent,
     Lookup,
     Order,
     Read,
@@ -37,7 +39,7 @@ from hicache.tree._native import Core, Tier
 from hicache.tree.mailbox import Mailbox
 
 _HEADER = struct.Struct("<IIdqd")  # Digest, completions left, seconds since the start, and a prefill sample.
-_COMPLETION = struct.Struct("<qiiBf")
+_COMPLETION = struct.Struct("<qiiBfB?")
 _MOST_COMPLETIONS = 96
 _FAULTS = (None, *get_args(Fault))
 _LONGEST_WAIT_S = 0.1  # The others wait for this rank meanwhile, and must not take it for dead.
@@ -81,8 +83,19 @@ class Ranks:
 
     _runs_copies = True
 
-    def __init__(self, worker: Link, channel: Channel, shard: Shard, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        worker: Link,
+        channel: Channel,
+        shard: Shard,
+        clock: Callable[[], float],
+        *,
+        lends: bool = False,
+        has_chain: bool = False,
+    ) -> None:
+        """The last two are the same on every rank: whether all have a pool, and whether any has a chain."""
         self.has_store = worker.has_store
+        self._lends, self._has_chain = lends, has_chain
         self.layout = shard.layout
         self._worker, self._channel, self._shard = worker, channel, shard
         self._clock, self._began_s, self._now_s = clock, clock(), 0.0
@@ -149,7 +162,13 @@ class Ranks:
         for _ in range(min(len(self._unsent), _MOST_COMPLETIONS)):
             done = self._unsent.popleft()
             message += _COMPLETION.pack(
-                done.order, done.pages, done.seen, _FAULTS.index(done.fault), done.busy_s
+                done.order,
+                done.pages,
+                done.seen,
+                _FAULTS.index(done.fault),
+                done.busy_s,
+                done.depth,
+                done.lent,
             )
         messages = self._channel.gather(
             message.ljust(_HEADER.size + _MOST_COMPLETIONS * _COMPLETION.size, b"\0")
@@ -166,15 +185,15 @@ class Ranks:
         for count, message in zip(lengths, messages, strict=True):
             rows = _COMPLETION.iter_unpack(message[_HEADER.size : _HEADER.size + count * _COMPLETION.size])
             self._mailbox.report(
-                Completion(order, pages, _FAULTS[fault], seen, busy_s)
-                for order, pages, seen, fault, busy_s in rows
+                Completion(order, pages, _FAULTS[fault], seen, *rest)
+                for order, pages, seen, fault, *rest in rows
             )
         return bool(max(lengths) > _MOST_COMPLETIONS)
 
     def _own_part(self, order: Order) -> Order | None:
         """The order as this rank's worker takes it. If none of it is for this rank, it has succeeded here."""
         own = self._shard.own.components
-        if isinstance(order, Cancel | Clear):
+        if isinstance(order, Cancel | Clear | Drain):
             return order
         if isinstance(order, Lookup):
             if not self._sees:  # With no full attention, this rank sets no limit on how far that reaches.
@@ -183,7 +202,7 @@ class Ranks:
         name = order.component
         blocks = self.layout.components[name].blocks
         if name not in (self._shard.writes if isinstance(order, Write | Touch) else own):
-            if isinstance(order, Load | Backup):
+            if isinstance(order, Load | LoadLent | Backup):
                 self._skipped[order.id] = Completion(order.id, len(order.device) // blocks)
             elif isinstance(order, Read | Write | Touch):
                 self._skipped[order.id] = Completion(order.id, len(order.hashes) // HASH_BYTES)
@@ -194,7 +213,7 @@ class Ranks:
         def cut(numbers: list[int]) -> list[int]:
             return [number for i, number in enumerate(numbers) if i % blocks < used]
 
-        if isinstance(order, Snapshot | Restore):
+        if isinstance(order, Snapshot | Restore | LoadLent):
             return replace(order, device=cut(order.device))
         if isinstance(order, Clone):
             paged = isinstance(own[name].component, Paged)

@@ -12,7 +12,6 @@ from functools import partial, wraps
 import numpy as np
 
 from hicache.tiers import _native
-from hicache.tiers.memory.executor import LANE_WIDTHS
 from hicache.tiers.memory.plans import BYTES, SOURCE
 
 STREAMS = ("model", "load", "backup", "read", "write")
@@ -134,8 +133,7 @@ class SimExecutor:
         self.fail_copies = 0
         self.failed_copies = 0
         self._streams = {name: SimStream(self, name) for name in STREAMS}
-        self._queued = {lane: deque() for lane in LANE_WIDTHS}
-        self._running = {lane: [] for lane in LANE_WIDTHS}
+        self.open({})
         self._speeds = {}
 
     @uninterrupted
@@ -143,7 +141,7 @@ class SimExecutor:
         """Do one piece of work, chosen at random. Return whether there was any."""
         moves = [(s.name, s.step) for s in self._streams.values() if s.can_step()]
         for lane, running in self._running.items():
-            while self._queued[lane] and len(running) < LANE_WIDTHS[lane]:
+            while self._queued[lane] and len(running) < self._widths[lane]:
                 running.append(_Running(self._queued[lane].popleft()))
             moves += [(lane, partial(self._resume, lane, job)) for job in running if self._can_resume(job)]
         moves = [(name, move) for name, move in moves if name.replace("clear", "write") not in self.paused]
@@ -200,11 +198,13 @@ class SimExecutor:
         table[:, SOURCE : SOURCE + 3] = garbage.ctypes.data, 0, 0
         _native.copy_plan(table, index, 1)
 
-    def attach(self, host, device):
-        pass
+    def attach(self, host, device, pool=None):
+        return True
 
     def open(self, lanes):
-        pass
+        self._widths = lanes
+        self._queued = {lane: deque() for lane in lanes}
+        self._running = {lane: [] for lane in lanes}
 
     def stream(self, name):
         return self._streams[name]

@@ -5,14 +5,15 @@
     python -m tests.rig.simulation --ranks 4                        # as four ranks, with delays of their own
 
 Each forward checks every byte that it reads, and the audit follows every operation. Stores and copies fail,
-and exceptions cut calls short at any line.
+and exceptions cut calls short at any line. Every fifth seed has a real pool for its store.
 """
 
 import argparse
 import logging
 import random
+import tempfile
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import torch
@@ -31,7 +32,7 @@ from tests.rig.executor import SimExecutor
 from tests.rig.interrupts import Interrupt, interrupted
 from tests.rig.model import FakeModel, assert_idle
 from tests.rig.ranks import Lockstep, by_heads, by_layers
-from tests.rig.store import FaultyStore
+from tests.rig.store import FaultyPool, FaultyStore
 
 OPERATIONS = 5000
 WEIGHTS = {
@@ -358,7 +359,11 @@ class Simulation:
         cut(self.cache.clear if rng.random() < 0.02 else rng.choice(calls))
 
     def damage(self):
-        if len(keys := list(self.store.objects)[-40:]) > 1:
+        if isinstance(self.store, FaultyPool):
+            # Bytes that change under a copy are beyond any check, in a pool as in the host tier.
+            may_flip = self.copies_fail and not self.group and not self.cache._core.orders_in_flight
+            self.store.damage(self.chance, may_flip)
+        elif len(keys := list(self.store.objects)[-40:]) > 1:
             rng, store = self.chance, self.store
             key, other = rng.sample(keys, 2)
             if store.objects[key]:
@@ -397,8 +402,16 @@ class Simulation:
 
 
 def simulate(seed, operations=OPERATIONS, ranks=1):
-    store = FaultyStore()
-    store.any_spans = seed % 2 == 1  # Pages then move without staging.
+    with ExitStack() as stack:
+        store = FaultyStore()
+        if seed % 5 == 4:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+            store = stack.enter_context(closing(FaultyPool(f"shm://{folder}?size=2MiB")))
+        store.any_spans = seed % 2 == 1  # Pages then move without staging.
+        return _simulate(seed, operations, ranks, store)
+
+
+def _simulate(seed, operations, ranks, store):
     try:
         if ranks == 1:
             return Simulation(seed, store).run(operations)[0]

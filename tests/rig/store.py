@@ -1,21 +1,24 @@
-"""A store in memory that can pause, fail, drop and corrupt."""
+"""Stores in memory that can pause, fail, drop and corrupt."""
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 
+import numpy as np
+
+from hicache.tiers.stores.disk.pool import PoolStore
 from tests.stores.memory import MemoryStore
 
 
-class FaultyStore(MemoryStore):
-    """`objects` maps keys to bytes, and `calls` logs each call as (method, keys).
+class Faults:
+    """`calls` logs each call as (method, keys).
 
     Set `down` to make every call raise, and `full` to drop writes. With threads, `pause` blocks calls until
     `resume`; a `SimExecutor(store=...)` holds its jobs at the same point. With `any_spans`, a worker that is
     made afterwards stages no pages.
     """
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.down = False
         self.full = False
         self.any_spans = False
@@ -42,20 +45,6 @@ class FaultyStore(MemoryStore):
         """Make the next calls raise: of this method, or of any."""
         self._failures[method] += times
 
-    def drop(self, key):
-        del self.objects[key]
-
-    def flip(self, key, bit=0):
-        value = bytearray(self.objects[key])
-        value[bit // 8 % len(value)] ^= 1 << bit % 8
-        self.objects[key] = bytes(value)
-
-    def cut(self, key, size_bytes=1):
-        self.objects[key] = self.objects[key][:-size_bytes]
-
-    def swap(self, key, other):
-        self.objects[key], self.objects[other] = self.objects[other], self.objects[key]
-
     def takes_any_spans(self):
         return self.any_spans
 
@@ -73,7 +62,7 @@ class FaultyStore(MemoryStore):
 
     def touch(self, keys):
         self._enter("touch", keys)
-        return super().contains(keys)
+        return self._touch(keys)
 
     def delete(self, keys):
         self._enter("delete", keys)
@@ -81,7 +70,7 @@ class FaultyStore(MemoryStore):
 
     def clear(self, prefix):
         self._enter("clear", [prefix])
-        super().delete([key for key in list(self.objects) if key.startswith(prefix)])
+        self._clear(prefix)
 
     def _enter(self, method, keys):
         self.calls.append((method, list(keys)))
@@ -95,3 +84,63 @@ class FaultyStore(MemoryStore):
                 raise OSError(f"injected failure of {method}")
         if self.down:
             raise ConnectionError("injected outage")
+
+
+class FaultyStore(Faults, MemoryStore):
+    """`objects` maps keys to bytes."""
+
+    _touch = MemoryStore.contains
+
+    def drop(self, key):
+        del self.objects[key]
+
+    def flip(self, key, bit=0):
+        value = bytearray(self.objects[key])
+        value[bit // 8 % len(value)] ^= 1 << bit % 8
+        self.objects[key] = bytes(value)
+
+    def cut(self, key, size_bytes=1):
+        self.objects[key] = self.objects[key][:-size_bytes]
+
+    def swap(self, key, other):
+        self.objects[key], self.objects[other] = self.objects[other], self.objects[key]
+
+    def _clear(self, prefix):
+        MemoryStore.delete(self, [key for key in list(self.objects) if key.startswith(prefix)])
+
+
+class FaultyPool(Faults, PoolStore):
+    """A real pool."""
+
+    _touch, _clear = PoolStore.touch, PoolStore.clear
+
+    def __init__(self, url):
+        super().__init__(url)
+        self._written = deque(maxlen=40)
+        self._scratch = np.zeros(1, np.uint8)
+
+    def borrow(self, keys, *arguments):
+        self._enter("borrow", keys)
+        return super().borrow(keys, *arguments)
+
+    def reserve(self, keys, *arguments):
+        self._enter("reserve", keys)
+        self._written += keys
+        return None if self.full else super().reserve(keys, *arguments)
+
+    def _write_absent(self, keys, spans):
+        self._enter("write", keys)
+        self._written += keys
+        return [False] * len(keys) if self.full else super()._write_absent(keys, spans)
+
+    def flip(self, key):
+        [size_bytes] = PoolStore.read(self, [key], np.array([[[self._scratch.ctypes.data, 1]]]))
+        if size_bytes:
+            [[extent, *_]] = PoolStore.borrow(self, [key], size_bytes, self.mapping).pieces()
+            memoryview(self.mapping)[4096 * extent] ^= 1
+
+    def damage(self, rng, may_flip):
+        """Of a page that was written lately."""
+        if self._written:
+            key = rng.choice(self._written)
+            self.flip(key) if may_flip else PoolStore.delete(self, [key])

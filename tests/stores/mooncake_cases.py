@@ -117,7 +117,7 @@ def test_a_frozen_server_costs_one_transfer_and_writes_nothing_late(servers, fro
         pages.register(pool.ctypes.data, pool.nbytes)
         assert chain.round_trips(pages)
         getattr(servers, frozen).freeze()
-        pages._store._client = spy = Spy(pages._store._client)
+        pages._chain.members[0].store._client = spy = Spy(pages._chain.members[0].store._client)
         assert chain.read(pages, into=pool) == Result(0, fault)
         assert 0 < len(spy.moved) <= mooncake._WAVE_SPANS
         pool[:] = 7

@@ -167,7 +167,7 @@ def test_a_kill_while_native_code_writes_a_file_loses_nothing(folder, tmp_path, 
         copy = shutil.copytree(folder, tmp_path / str(limit_bytes))
         if name == "index.new":
             migration.write_catalog(copy, "clean")
-            write_header(copy, 4 << 20)
+            write_header(copy, 4 << 20, ())
             limit_bytes = max(limit_bytes, 8192)  # LMDB itself reports a first write that was cut short.
         with child(partial(work, limit_bytes)) as pid:
             assert os.WTERMSIG(os.waitpid(pid, 0)[1]) == signal.SIGXFSZ

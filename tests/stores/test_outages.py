@@ -7,7 +7,6 @@ import pytest
 
 from bench.servers import Redis, missing_for_redis, wait_until
 from hicache import HiCache
-from hicache.tiers.memory.executor import LANE_WIDTHS
 from hicache.tiers.stores import breaker, page_store
 from tests.rig.model import FakeModel, assert_idle, full, prompt, recurrent, spec_of, tiers, window
 from tests.stores.rig import require
@@ -63,7 +62,7 @@ def test_answers_stay_right_few_calls_wait_and_hits_resume(fault, policy, monkey
                 wait_until(lambda: stat("dropped_pages") and stat("up") == (fault == "full"), "the verdict")
                 now_s += breaker._LONGEST_PAUSE_S
             # Only the calls that began before the verdict could wait, and one probe after each pause.
-            most = sum(LANE_WIDTHS.values()) + breaker._FAILURES + 2
+            most = sum(cache._worker._executor._widths.values()) + breaker._FAILURES + 2
             assert stat("errors") - before <= (0 if fault == "full" else most)
 
             if fault == "full":

@@ -9,7 +9,8 @@ import torch
 from hicache import FullAttention, ModelSpec, RecurrentState
 from hicache.layout import Layout
 from hicache.orders import Clone, Restore, Snapshot
-from hicache.tiers import _native, store_jobs
+from hicache.tiers import _native
+from hicache.tiers.stores.envelope import CheckingStore
 from tests.rig.executor import SimExecutor
 from tests.rig.store import FaultyStore
 from tests.tiers.fake_gpu import FakeGpu
@@ -27,7 +28,7 @@ EXECUTORS = [
 
 @pytest.fixture(params=EXECUTORS)
 def make(request, monkeypatch):
-    monkeypatch.setattr(store_jobs, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(CheckingStore, "_batch_bytes", 4096)
     path, _, where = request.param.partition(" on ")
     fake = FakeGpu(monkeypatch) if where == "the host" else None
     if path == "torch":

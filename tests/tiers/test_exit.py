@@ -12,12 +12,12 @@ from tests.tiers.harness import Harness, outcome
 PRELUDE = """
 import multiprocessing, numpy, os, sys, threading, time
 from hicache import ClosedError, Scope
-from hicache.tiers.stores.page_store import PageStore
+from hicache.tiers.stores.member import Member
 from tests.tiers.harness import Harness
 
 def order_writes(delay_s):
-    write = PageStore._write_chains
-    PageStore._write_chains = lambda *call, **options: time.sleep(delay_s) or write(*call, **options)
+    write = Member.write
+    Member.write = lambda *call, **options: time.sleep(delay_s) or write(*call, **options)
     h = Harness(store=sys.argv[1])
     blocks = h.blocks("kv", 6)
     h.fill("kv", blocks, 0)

@@ -7,7 +7,7 @@ import torch
 
 from hicache import FullAttention, ModelSpec, RecurrentState, SlidingWindow
 from hicache.orders import Lookup
-from hicache.tiers.lookup import find_boundary
+from hicache.tiers.jobs.lookup import find_boundary
 from tests.tiers.harness import hashes
 
 SHAPE = {"layers": 1, "tensors": {"x": ((1,), torch.half)}}
@@ -67,10 +67,10 @@ def test_it_agrees_with_brute_force_and_asks_nothing_twice():
     assert partial_hits > 20
 
 
-@pytest.mark.parametrize(("kv_pages", "most_keys", "most_calls"), [(0, 32, 1), (5000, 5600, 14)])
+@pytest.mark.parametrize(("kv_pages", "most_keys", "most_calls"), [(0, 32, 1), (5000, 7000, 9)])
 def test_probes_are_bounded(kv_pages, most_keys, most_calls):
     stored = {"kv": set(range(kv_pages)), "state": {4990}}
     (boundary, _), probes = look_up(20_000, {"kv": (), "state": ()}, stored)
     assert boundary == (4991 if kv_pages else 0)
     assert sum(map(len, probes)) <= most_keys and len(probes) <= most_calls
-    assert max(map(len, probes)) <= 512
+    assert max(map(len, probes)) <= 2048

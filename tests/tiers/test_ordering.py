@@ -6,15 +6,19 @@ The model's stream is lazy here, as on a GPU. Each scenario reuses its blocks th
 import ast
 import inspect
 import sys
+import tempfile
+from contextlib import ExitStack, closing
 from functools import partial
 
 import pytest
 
-from hicache.orders import Clone, Restore, Snapshot
-from hicache.tiers import copies, store_jobs
+from hicache.orders import Cancel, Clone, LoadLent, Lookup, Restore, Snapshot
+from hicache.tiers import copies
+from hicache.tiers.jobs import reads, writes
+from hicache.tiers.stores.envelope import CheckingStore
 from tests.rig.executor import SimEvent, SimExecutor, SimStream
-from tests.rig.store import FaultyStore
-from tests.tiers.harness import Harness, outcome
+from tests.rig.store import FaultyPool, FaultyStore
+from tests.tiers.harness import Harness, hashes, outcome
 
 pytestmark = pytest.mark.kernels
 
@@ -27,8 +31,8 @@ class WrongBytes(AssertionError):
 
 
 class Lazy(Harness):
-    def __init__(self, seed, style="own"):
-        self.executor, self.store = SimExecutor(seed, lazy_model=True), FaultyStore()
+    def __init__(self, seed, style="own", store=None):
+        self.executor, self.store = SimExecutor(seed, lazy_model=True), store or FaultyStore()
         self.store.any_spans = seed % 4 == 2
         super().__init__(style, store=self.store, _executor=self.executor)
 
@@ -145,22 +149,48 @@ def a_failed_read_leaves_its_blocks_alone_once_it_completes(h):
     h.expect("kv", order.device, NEW)
 
 
-SCENARIOS = [value for name, value in list(globals().items()) if name.startswith("a_")]
+def pool_pages_go_to_and_from_the_device_in_order(h):
+    a_write_from_the_device_follows_its_forward(h)
+
+
+def pool_reads_follow_the_last_reader(h):
+    a_read_follows_the_last_reader_and_is_whole_when_it_completes(h)
+
+
+def pool_loads_precede_each_layer_and_keep_their_pages(h):
+    for name, pages in (("kv", 3), ("local", 3), ("state", 1)):
+        h.run(h.write(name, host=h.on_host(name, pages, NEW), first=3 - pages))
+    resident = dict.fromkeys(h.layout.components, bytes(3))
+    [found] = h.run(lookup := Lookup(next(h.ids), h.identity, hashes(3), resident, borrow=True))
+    assert (found.pages, found.lent) == (3, True)
+    device = h.blocks("kv", 3)
+    h.fill("kv", device, OLD)
+    h.forward(h.expect, "kv", device, OLD)
+    h.worker.submit([LoadLent(next(h.ids), "kv", device, lookup.id, 0), Cancel(lookup.id)])
+    for layer in range(8):
+        h.worker.wait_layer(layer)
+        h.forward(h.expect, "kv", device, NEW, layer)
+
+
+SCENARIOS = [value for name, value in list(globals().items()) if name.startswith(("a_", "pool_"))]
 
 
 @pytest.fixture(autouse=True)
 def one_page_to_a_batch(monkeypatch):
-    monkeypatch.setattr(store_jobs, "BATCH_BYTES", 2200)
+    monkeypatch.setattr(CheckingStore, "_batch_bytes", 2200)
 
 
 def play(scenario, seed):
-    h = Lazy(seed, ["own", "layer_first"][seed % 2])
-    try:
+    with ExitStack() as stack:
+        store = None
+        if scenario.__name__.startswith("pool_"):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+            store = stack.enter_context(closing(FaultyPool(f"shm://{folder}?size=1MiB")))
+        h = Lazy(seed, ["own", "layer_first"][seed % 2], store)
+        stack.callback(h.worker.close, 0)
         scenario(h)
         h.executor.settle()
         assert h.worker.stats()["errors"] == 0
-    finally:
-        h.worker.close(0)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
@@ -201,7 +231,7 @@ class Waits:
 
 
 def waits_in_the_source():
-    for module in (copies, store_jobs):
+    for module in (copies, reads, writes):
         for node in ast.walk(ast.parse(inspect.getsource(module))):
             match node:
                 case ast.Yield(value=ast.Constant(value=None)):

@@ -8,8 +8,8 @@ import torch
 
 from hicache import ClosedError, FullAttention, ModelSpec
 from hicache.orders import Cancel, Clear, Lookup, Touch
-from hicache.tiers import store_jobs
-from hicache.tiers.stores.page_store import PageStore
+from hicache.tiers.stores.envelope import CheckingStore
+from hicache.tiers.stores.member import Member
 from tests.rig.executor import SimExecutor
 from tests.rig.store import FaultyStore
 from tests.tiers.harness import HYBRID, Harness, hashes, outcome
@@ -17,7 +17,7 @@ from tests.tiers.harness import HYBRID, Harness, hashes, outcome
 
 @pytest.fixture(autouse=True)
 def two_pages_to_a_batch(monkeypatch):
-    monkeypatch.setattr(store_jobs, "BATCH_BYTES", 4300)
+    monkeypatch.setattr(CheckingStore, "_batch_bytes", 4300)
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_a_call_that_raises_once_kills_no_thread(threaded, monkeypatch, call):
         "clear": lambda: Clear(next(h.ids), h.identity),
     }[call]
     with monkeypatch.context() as patch:
-        patch.setattr(PageStore, call.replace("write", "_write_chains"), lambda *_, **__: 1 / 0)
+        patch.setattr(Member, call, lambda *_, **__: 1 / 0)
         for _ in range(6):  # More than there are threads or staging areas.
             assert outcome(*h.run(make())) == (0, "down")
     assert h.worker.stats()["errors"] == 6
@@ -150,8 +150,8 @@ def test_a_call_that_raises_once_kills_no_thread(threaded, monkeypatch, call):
 
 
 def test_a_read_that_raises_midway_waits_for_its_earlier_copies(h, executor, monkeypatch):
-    read, calls = PageStore.read, iter([True, False])
-    monkeypatch.setattr(PageStore, "read", lambda *call: read(*call) if next(calls) else 1 / 0)
+    read, calls = Member.read, iter([True, False])
+    monkeypatch.setattr(Member, "read", lambda *call: read(*call) if next(calls) else 1 / 0)
     hold = executor.stream("model").record()
     hold.time_s = None
     executor.stream("read").wait(hold)

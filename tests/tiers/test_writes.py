@@ -63,7 +63,7 @@ def test_merged_writes_each_have_their_own_outcome(store):
     orders = [h.write("kv", [1, 2, 3], first=first) for first in (0, 10, 20, 30, 0)]
     done = h.run(*orders, Cancel(orders[2].id))
     assert list(map(outcome, done)) == [(3, None), (1, "dropped"), (0, "cancelled"), (3, None), (3, None)]
-    assert h.worker.stats()["store"]["dropped_pages"] == 2
+    assert h.worker.stats()["store"]["dropped_pages"] == 1
 
 
 def test_a_write_that_waits_for_its_backup_holds_up_no_earlier_one(store):

@@ -19,10 +19,31 @@ class Cutter {
     return taken;
   }
 
-  void append_rest(Runs& runs) const { runs.insert(runs.end(), runs_.begin() + next_, runs_.end()); }
+  // Up to `count` objects, each cut only after a multiple of `piece` units. What is too short is passed over.
+  Places take_objects(size_t count, uint64_t units_each, uint64_t piece) {
+    Places places;
+    for (uint64_t missing = units_each; places.size() < count && next_ < runs_.size();) {
+      const uint64_t length = runs_[next_].count,
+                     usable = length >= missing ? missing : length / piece * piece;
+      if (!usable) {
+        passed_.push_back(take(length));
+        continue;
+      }
+      places.extents.push_back(take(usable));
+      if ((missing -= usable)) continue;
+      places.starts.push_back(places.extents.size());
+      missing = units_each;
+    }
+    return places;
+  }
+
+  void append_rest(Runs& runs) const {
+    runs.insert(runs.end(), passed_.begin(), passed_.end());
+    runs.insert(runs.end(), runs_.begin() + next_, runs_.end());
+  }
 
  private:
-  Runs runs_;
+  Runs runs_, passed_;
   size_t next_ = 0;
 };
 
@@ -41,7 +62,7 @@ void Places::append_runs(size_t object, Runs& runs) const {
   for (const EntryId id : ids_of(object)) runs.push_back({kCatalog + id, 1});
 }
 
-void Allocation::Pool::add(const Run& run) {
+void Allocation::Gathered::add(const Run& run) {
   runs.push_back(run);
   units += run.count;
 }
@@ -50,21 +71,18 @@ Allocation::Allocation(Files files, Change& change, EvictionOrder& order, uint64
                        Run own_stamps)
     : files_(files), change_(change), order_(order), reservation_(reservation), own_stamps_(own_stamps) {}
 
-Places Allocation::reserve(size_t count, uint64_t extents_each) {
-  gather(extents_, count * extents_each);
-  count = std::min(count, extents_.units / extents_each);
-  Places places;
-  Cutter extents(extents_.runs);
-  for (size_t object = 0; object < count; ++object) {
-    for (uint64_t missing = extents_each; missing; missing -= places.extents.back().count) {
-      places.extents.push_back(extents.take(missing));
-    }
-    places.starts.push_back(places.extents.size());
+Places Allocation::reserve(size_t count, uint64_t extents_each, uint64_t piece) {
+  if (piece > 1) {
+    gather_pieces(count, extents_each, piece);
+  } else {
+    gather(extents_, count * extents_each);
   }
+  Cutter extents(extents_.runs);
+  Places places = extents.take_objects(count, extents_each, piece);
 
   // Only now is it known how many entries they need. Evicting for those frees more extents than are used.
   const size_t runs_cut = extents_.runs.size();
-  gather(ids_, places.extents.size());
+  gather(ids_, places.starts.back());
   while (places.starts.back() > ids_.units) places.starts.pop_back();
   Runs unused(extents_.runs.begin() + runs_cut, extents_.runs.end());
   unused.insert(unused.end(), places.extents.begin() + places.starts.back(), places.extents.end());
@@ -84,18 +102,46 @@ Places Allocation::reserve(size_t count, uint64_t extents_each) {
   return places;
 }
 
-void Allocation::gather(Pool& pool, uint64_t wanted) {
-  while (pool.units < wanted) {
-    const uint64_t missing = wanted - pool.units;
-    if (const auto run = change_.take_free(pool.space, missing)) {
-      pool.add(*run);
-    } else if (const auto more = pool.space == kCatalog ? grow_catalog(missing) : grow_page_file(missing)) {
+void Allocation::gather(Gathered& gathered, uint64_t wanted) {
+  while (gathered.units < wanted) {
+    const uint64_t missing = wanted - gathered.units;
+    if (const auto run = change_.take_free(gathered.space, missing)) {
+      gathered.add(*run);
+    } else if (const auto more =
+                   gathered.space == kCatalog ? grow_catalog(missing) : grow_page_file(missing)) {
       change_.release({*more});
     } else {
       break;
     }
   }
-  while (pool.units < wanted && evict()) continue;
+  while (gathered.units < wanted && evict()) continue;
+}
+
+// Short runs are of no use until their neighbours are free too, so this goes on until enough is usable.
+void Allocation::gather_pieces(size_t count, uint64_t extents_each, uint64_t piece) {
+  const uint64_t from =
+      reservation_ % (change_.totals.extents + 1);  // At random, so no place clogs the search.
+  const auto count_missing = [&] {
+    uint64_t missing = count * extents_each;
+    for (const Run& run : Cutter(extents_.runs).take_objects(count, extents_each, piece).extents)
+      missing -= run.count;
+    return missing;
+  };
+  for (uint64_t missing = count * extents_each; missing; missing = count_missing()) {
+    const uint64_t had = extents_.units, useless = had + missing - count * extents_each;
+    const uint64_t wanted = had + std::max(missing, useless / 4);  // Growing steps keep the rounds few.
+    const size_t runs_had = extents_.runs.size();
+    while (extents_.units < wanted) {
+      const auto run = change_.take_long(from, std::min(piece, extents_each), wanted - extents_.units);
+      if (!run) break;
+      extents_.add(*run);
+    }
+    while (extents_.units < wanted && evict()) continue;
+    if (extents_.units == had || !count_missing()) return;
+    for (const Run& run : Runs(extents_.runs.begin() + runs_had, extents_.runs.end())) {
+      for (const Run& neighbour : change_.take_neighbours(run)) extents_.add(neighbour);
+    }
+  }
 }
 
 std::optional<Run> Allocation::grow_page_file(uint64_t wanted) {
@@ -148,7 +194,13 @@ bool Allocation::evict() {
 
   freed_extents_.clear();
   freed_ids_.clear();
-  change_.evict(oldest->id, *head, freed_extents_, freed_ids_);
+  if (!change_.evict(oldest->id, *head, freed_extents_, freed_ids_)) {
+    // It is being read, so it counts as just used. One that was deleted meanwhile stays pending.
+    if (oldest->stamp) change_.entries.set_stamp(oldest->id, change_.entries.take_stamps(1));
+    // Pending ones head every new list. Any other comes round again only when nothing else is left.
+    const bool is_first_time = held_.insert(oldest->id).second;
+    return is_first_time || (!oldest->stamp && order_.has_candidate(change_.entries));
+  }
   for (const Run& run : freed_extents_) extents_.add(run);
   for (const Run& run : freed_ids_) ids_.add(run);
   return true;

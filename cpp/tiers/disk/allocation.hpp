@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <unordered_set>
 
 #include "eviction.hpp"
 #include "index.hpp"
@@ -33,19 +34,21 @@ class Allocation {
   // Eviction stops at an object whose stamp is among `own_stamps`: a write does not push out its own chain.
   Allocation(Files files, Change& change, EvictionOrder& order, uint64_t reservation, Run own_stamps);
 
-  // Reserves room for up to `count` objects. The caller commits the change.
-  Places reserve(size_t count, uint64_t extents_each);
+  // Reserves room for up to `count` objects. An object is cut only after a multiple of `piece` extents. The
+  // caller commits the change.
+  Places reserve(size_t count, uint64_t extents_each, uint64_t piece);
 
  private:
   // What has been gathered of one space.
-  struct Pool {
+  struct Gathered {
     uint64_t space;
     Runs runs = {};
     uint64_t units = 0;
     void add(const Run& run);
   };
 
-  void gather(Pool& pool, uint64_t wanted);
+  void gather(Gathered& gathered, uint64_t wanted);
+  void gather_pieces(size_t count, uint64_t extents_each, uint64_t piece);
   std::optional<Run> grow_page_file(uint64_t wanted);
   std::optional<Run> grow_catalog(uint64_t wanted);
   bool evict();
@@ -55,8 +58,9 @@ class Allocation {
   EvictionOrder& order_;
   uint64_t reservation_;
   Run own_stamps_;
-  Pool extents_{kPageFile}, ids_{kCatalog};
-  Runs freed_extents_, freed_ids_;  // Of one eviction.
+  Gathered extents_{kPageFile}, ids_{kCatalog};
+  Runs freed_extents_, freed_ids_;    // Of one eviction.
+  std::unordered_set<EntryId> held_;  // Those that were passed over, since they are being read.
 };
 
 }  // namespace hicache::disk

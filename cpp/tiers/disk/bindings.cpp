@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "lmdb_check.hpp"
+#include "loan.hpp"
 #include "migration.hpp"
 #include "store.hpp"
 #include "tiers/gil.hpp"
@@ -43,6 +44,8 @@ class Closable {
 
 using OpenLocks = Closable<Locks>;
 using OpenStore = Closable<Store>;
+using OpenLoan = Closable<Loan>;
+using OpenReservation = Closable<Reservation>;
 
 Memory memory_of(const Spans& array, size_t objects) {
   if (array.ndim() != 3 || array.shape(2) != 2 || static_cast<size_t>(array.shape(0)) != objects ||
@@ -86,10 +89,7 @@ struct WriteResult {
   size_t over_budget;
 };
 
-WriteResult write(const OpenStore& store, const Keys& keys, const Spans& spans, const py::object& if_stored,
-                  double budget_bytes, double now_s, size_t threads) {
-  const std::vector<Written> written =
-      store.call(&Store::write, keys, memory_of(spans, keys.size()), Budget{budget_bytes, now_s}, threads);
+WriteResult result_of(const std::vector<Written>& written, const py::object& if_stored) {
   WriteResult result{py::list(written.size()), 0};
   for (size_t i = 0; i < written.size(); ++i) {
     result.answers[i] =
@@ -97,6 +97,60 @@ WriteResult write(const OpenStore& store, const Keys& keys, const Spans& spans, 
     result.over_budget += written[i] == Written::kOverBudget;
   }
   return result;
+}
+
+WriteResult write(const OpenStore& store, const Keys& keys, const Spans& spans, const py::object& if_stored,
+                  double budget_bytes, double now_s, size_t threads) {
+  const Memory memory = memory_of(spans, keys.size());
+  return result_of(store.call(&Store::write, keys, memory, Budget{budget_bytes, now_s}, threads), if_stored);
+}
+
+template <class T>
+Closable<T> lend(const OpenStore& open, const Keys& keys, uint64_t object_bytes) {
+  std::shared_ptr<Store> store = open.get();
+  if (!store->mapping() || !object_bytes)
+    throw std::invalid_argument("only a pool lends, and only whole objects");
+  const WithoutGil released;
+  return Closable(std::make_shared<T>(std::move(store), keys, object_bytes));
+}
+
+template <class T>
+py::array_t<int64_t> pieces_of(const Closable<T>& lent) {
+  const Pieces pieces = lent.get()->pieces();
+  return py::array_t<int64_t>({pieces.extents.size() / pieces.columns, pieces.columns},
+                              pieces.extents.data());
+}
+
+void bind_pool(py::module_& module) {
+  module.attr("POOL_PIECE_BYTES") = kPieceExtents * kExtentBytes;
+  module.def("page_file_bytes",
+             [](uint64_t size_bytes) { return Geometry(size_bytes).extents * kExtentBytes; });
+
+  py::class_<Mapping, std::shared_ptr<Mapping>>(module, "PoolMapping", py::buffer_protocol())
+      .def(py::init<const std::string&, uint64_t>())
+      .def_buffer([](const Mapping& mapping) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(mapping.address()), mapping.bytes());
+      })
+      .def_property_readonly("size_bytes", &Mapping::bytes)
+      .def("populate", &Mapping::populate, py::call_guard<WithoutGil>())
+      .def("check", &Mapping::check);
+
+  py::class_<OpenLoan>(module, "PoolLoan")
+      .def("pieces", pieces_of<Loan>)
+      .def("count_sound", [](const OpenLoan& loan, size_t first, size_t count,
+                             size_t threads) { return loan.call(&Loan::count_sound, first, count, threads); })
+      .def("count_unmoved", [](const OpenLoan& loan, size_t first,
+                               size_t count) { return loan.get()->count_unmoved(first, count); })
+      .def("close", &OpenLoan::close);
+
+  py::class_<OpenReservation>(module, "PoolReservation")
+      .def("rows", [](const OpenReservation& room) { return room.get()->rows(); })
+      .def("pieces", pieces_of<Reservation>)
+      .def("publish",
+           [](const OpenReservation& room, size_t threads) {
+             return result_of(room.call(&Reservation::publish, threads), py::none()).answers;
+           })
+      .def("close", &OpenReservation::close);
 }
 
 void translate_system_error(std::exception_ptr thrown) {
@@ -120,6 +174,8 @@ void bind(py::module_& module) {
   module.def("is_lmdb_sound", lmdb::is_sound, "path"_a, without_gil);
   module.def("write_catalog_of_format_1", write_catalog_of_format_1, "folder"_a, without_gil);
 
+  bind_pool(module);
+
   py::class_<OpenLocks>(module, "DiskLocks")
       .def(py::init([](const std::string& folder) { return OpenLocks(std::make_shared<Locks>(folder)); }))
       .def("lock", [](const OpenLocks& locks, double timeout_s) { locks.call(&Locks::lock, timeout_s); })
@@ -138,12 +194,12 @@ void bind(py::module_& module) {
       .def_readonly("budget_left_bytes", &Store::Usage::budget_left_bytes);
 
   py::class_<OpenStore>(module, "DiskFolder")
-      .def(py::init(
-          [](const std::string& folder, uint64_t size_bytes, const OpenLocks& locks, double timeout_s) {
-            const std::shared_ptr<Locks> held = locks.get();
-            const WithoutGil released;
-            return OpenStore(std::make_shared<Store>(folder, size_bytes, held, timeout_s));
-          }))
+      .def(py::init([](const std::string& folder, uint64_t size_bytes, const OpenLocks& locks,
+                       double timeout_s, std::shared_ptr<Mapping> mapping) {
+        const std::shared_ptr<Locks> held = locks.get();
+        const WithoutGil released;
+        return OpenStore(std::make_shared<Store>(folder, size_bytes, held, timeout_s, std::move(mapping)));
+      }))
       .def("contains",
            [](const OpenStore& store, const Keys& keys) { return store.call(&Store::contains, keys); })
       .def("contains_prefix",
@@ -153,6 +209,10 @@ void bind(py::module_& module) {
       .def("touch", [](const OpenStore& store, const Keys& keys) { return store.call(&Store::touch, keys); })
       .def("read", read)
       .def("write", write)
+      .def("lies_in",
+           [](const OpenStore& store, const Mapping& mapping) { return store.get()->mapping() == &mapping; })
+      .def("borrow", lend<Loan>)
+      .def("reserve", lend<Reservation>)
       .def("remove", [](const OpenStore& store, const Keys& keys) { store.call(&Store::remove, keys); })
       .def("remove_some", [](const OpenStore& store,
                              std::string_view prefix) { return store.call(&Store::remove_some, prefix); })

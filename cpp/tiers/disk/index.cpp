@@ -6,6 +6,7 @@ namespace {
 // The sweep starts when there is one name left behind for so many entries, and then looks at so many names
 // for each that is added.
 constexpr uint64_t kSweepRatio = 8;
+constexpr int kFreeRunsLookedAt = 256;
 constexpr std::string_view kSweepKey = "sweep";
 
 Run parse_free(const lmdb::Record& record) {
@@ -120,8 +121,9 @@ Snapshot::Audit Snapshot::audit() const {
   return audit;
 }
 
-Change::Change(const Index& index, const Catalog& catalog, const Locks& locks, double timeout_s)
-    : entries(catalog.view()), index_(index), locks_(locks), timeout_s_(timeout_s) {
+Change::Change(const Index& index, const Catalog& catalog, const Locks& locks, const Readers* readers,
+               double timeout_s)
+    : entries(catalog.view()), index_(index), locks_(locks), readers_(readers), timeout_s_(timeout_s) {
   begin();
   totals = read_totals(*transaction_);
   sweep_ = read_sweep(*transaction_);
@@ -181,12 +183,14 @@ void Change::sweep() {
   }
 }
 
-void Change::evict(EntryId id, const Entry& head, Runs& extents, Runs& ids) {
-  if (!entries.places(id, head, extents, &ids)) throw Damaged("an object's entries do not add up");
+bool Change::evict(EntryId id, const Entry& head, Runs& extents, Runs& ids) {
   entries.set_stamp(id, 0);
+  if (readers_ && readers_->is_held(id)) return false;
+  if (!entries.places(id, head, extents, &ids)) throw Damaged("an object's entries do not add up");
   ++sweep_.left_behind;
   totals.used_extents -= extents_for(head.size_bytes);
   removed_.push_back(id);
+  return true;
 }
 
 void Change::remove(const Name& name, Runs& freed) {
@@ -211,10 +215,44 @@ std::optional<Run> Change::take_free(uint64_t space, uint64_t most) {
   const Run run = parse_free(*record);
   if (!is_within_files(run)) throw Damaged("a free run lies outside its file");
   if (run.start >= space + kSpaceUnits) return {};
-  transaction_->erase(index_.free, bytes_of(big_endian(run.start)));
-  if (run.count <= most) return run;
-  transaction_->put(index_.free, bytes_of(big_endian(run.start + most)), bytes_of(run.count - most));
-  return Run{run.start, most};
+  return take_front(run, most);
+}
+
+std::optional<Run> Change::take_long(uint64_t from, uint64_t least, uint64_t most) {
+  std::optional<Run> found;
+  int left = kFreeRunsLookedAt;
+  for (const Run range : {Run{from, kSpaceUnits - from}, Run{kPageFile, from}}) {
+    lmdb::Cursor cursor(*transaction_, index_.free);
+    auto record = cursor.first_from(bytes_of(big_endian(range.start)));
+    for (; record && !found && left && parse_free(*record).start < range.end();
+         record = cursor.next(), --left) {
+      if (parse_free(*record).count >= least) found = parse_free(*record);
+    }
+  }
+  if (!found) return {};
+  if (!is_within_files(*found)) throw Damaged("a free run lies outside its file");
+  return take_front(*found, most);
+}
+
+Run Change::take_front(const Run& free, uint64_t most) {
+  transaction_->erase(index_.free, bytes_of(big_endian(free.start)));
+  if (free.count <= most) return free;
+  transaction_->put(index_.free, bytes_of(big_endian(free.start + most)), bytes_of(free.count - most));
+  return {free.start, most};
+}
+
+Runs Change::take_neighbours(const Run& run) {
+  Runs neighbours;
+  if (const auto after = transaction_->get(index_.free, bytes_of(big_endian(run.end())))) {
+    neighbours.push_back({run.end(), parse<uint64_t>(*after)});
+  }
+  const auto before = lmdb::Cursor(*transaction_, index_.free).last_before(bytes_of(big_endian(run.start)));
+  if (before && parse_free(*before).end() == run.start) neighbours.push_back(parse_free(*before));
+  for (const Run& neighbour : neighbours) {
+    if (!is_within_files(neighbour)) throw Damaged("a free run lies outside its file");
+    take_front(neighbour, neighbour.count);
+  }
+  return neighbours;
 }
 
 void Change::release(Runs runs) {
@@ -222,15 +260,8 @@ void Change::release(Runs runs) {
   merge(runs);
   for (Run run : runs) {
     if (!is_within_files(run)) throw Damaged("a run lies outside its file");
-    const uint64_t end = big_endian(run.end());
-    if (const auto after = transaction_->get(index_.free, bytes_of(end))) {
-      run.count += parse<uint64_t>(*after);
-      transaction_->erase(index_.free, bytes_of(end));
-    }
-    const uint64_t start = big_endian(run.start);
-    if (const auto record = lmdb::Cursor(*transaction_, index_.free).last_before(bytes_of(start))) {
-      const Run before = parse_free(*record);
-      if (before.end() == run.start) run = {before.start, before.count + run.count};
+    for (const Run& neighbour : take_neighbours(run)) {
+      run = {std::min(run.start, neighbour.start), run.count + neighbour.count};
     }
     transaction_->put(index_.free, bytes_of(big_endian(run.start)), bytes_of(run.count));
   }

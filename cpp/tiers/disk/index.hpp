@@ -15,7 +15,7 @@
 
 #include "catalog.hpp"
 #include "lmdb.hpp"
-#include "locks.hpp"
+#include "readers.hpp"
 
 namespace hicache::disk {
 
@@ -71,7 +71,9 @@ class Snapshot {
 // Changes the index and the catalog in step. The caller has the folder's lock.
 class Change {
  public:
-  Change(const Index& index, const Catalog& catalog, const Locks& locks, double timeout_s);
+  // Only a pool has readers that hold objects.
+  Change(const Index& index, const Catalog& catalog, const Locks& locks, const Readers* readers,
+         double timeout_s);
 
   Catalog::View entries;
   Totals totals;
@@ -82,7 +84,8 @@ class Change {
   // Erases some of the names that were left behind, in step with those that were added.
   void sweep();
   // Both take an object out, and append its extents and entries. The caller reserves or releases them.
-  void evict(EntryId id, const Entry& head, Runs& extents, Runs& ids);
+  // One that is being read keeps them: it is not evicted, and once removed it stays pending until it can be.
+  bool evict(EntryId id, const Entry& head, Runs& extents, Runs& ids);
   void remove(const Name& name, Runs& freed);
   bool has_removed_any() const { return !removed_.empty(); }
   // Whether an entry is neither free nor reserved.
@@ -90,6 +93,10 @@ class Change {
 
   // Takes up to `most` units of the lowest free run of a space.
   std::optional<Run> take_free(uint64_t space, uint64_t most);
+  // The same for a run of at least `least` extents. It looks only at a few, from `from` on and around.
+  std::optional<Run> take_long(uint64_t from, uint64_t least, uint64_t most);
+  // Takes the free runs that touch this one.
+  Runs take_neighbours(const Run& run);
   void release(Runs runs);
 
   void set_reservation(uint64_t id, Runs runs);
@@ -105,9 +112,11 @@ class Change {
  private:
   void begin();
   bool is_within_files(const Run& run) const;
+  Run take_front(const Run& free, uint64_t most);
 
   const Index& index_;
   const Locks& locks_;
+  const Readers* readers_;
   double timeout_s_;
   std::optional<lmdb::Transaction> transaction_;
   std::vector<std::pair<EntryId, uint64_t>> added_;

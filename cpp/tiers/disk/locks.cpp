@@ -22,6 +22,8 @@ namespace {
 
 // The bytes of `holds`.
 constexpr uint64_t kFolderByte = 0;
+constexpr uint64_t kFirstReaderByte = 1;
+constexpr int kReaders = 64;
 constexpr uint64_t kFirstVersionByte = uint64_t{1} << 60;
 constexpr uint64_t kFirstReservationByte = uint64_t{1} << 61;
 constexpr uint64_t kReservations = uint64_t{1} << 61;
@@ -146,6 +148,16 @@ bool Locks::is_reservation_held(uint64_t id) const {
 }
 
 bool Locks::is_any_reservation_held() const { return is_held(kFirstReservationByte, kReservations); }
+
+std::optional<int> Locks::become_reader() const {
+  for (int reader = 0; reader < kReaders; ++reader) {
+    struct flock range = byte_range(F_WRLCK, kFirstReaderByte + reader, 1);
+    if (!fcntl(holds_.fd(), F_OFD_SETLK, &range)) return reader;
+  }
+  return std::nullopt;
+}
+
+bool Locks::is_reader_alive(int reader) const { return is_held(kFirstReaderByte + reader, 1); }
 
 bool Locks::is_held(uint64_t first_byte, uint64_t bytes) const {
   struct flock range = byte_range(F_WRLCK, first_byte, bytes);

@@ -4,11 +4,13 @@
 // frees it when its holder dies. No wait is longer than its timeout, since the holder may be stopped.
 //
 // `lock` is taken to open the folder or to change the index. In the empty file `holds`, a user locks one
-// byte for each thing that it holds: the folder, a version of the index, or a reservation.
+// byte for each thing that it holds: the folder, a version of the index, a reservation, or its place among a
+// pool's readers.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 namespace hicache::disk {
@@ -64,6 +66,10 @@ class Locks {
   Hold hold_reservation(uint64_t id) const;
   bool is_reservation_held(uint64_t id) const;
   bool is_any_reservation_held() const;
+
+  // Takes a number from 0 to 63 that no other reader of a pool has, for as long as this object lives.
+  std::optional<int> become_reader() const;
+  bool is_reader_alive(int reader) const;
 
  private:
   bool is_held(uint64_t first_byte, uint64_t bytes) const;

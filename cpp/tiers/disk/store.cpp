@@ -8,6 +8,7 @@
 #include "hashing/sha256.hpp"
 #include "recovery.hpp"
 #include "tiers/crc32c.hpp"
+#include "tiers/parallel.hpp"
 
 namespace hicache::disk {
 namespace {
@@ -76,31 +77,24 @@ class Store::Writing {
   }
   ~Writing() { store_.locks_->unlock(); }
 
-  Change begin() const { return Change(*store_.index_, store_.catalog_, *store_.locks_, store_.timeout_s_); }
+  Change begin() const {
+    if (store_.readers_) store_.readers_->check();
+    return Change(*store_.index_, store_.catalog_, *store_.locks_, store_.readers_.get(), store_.timeout_s_);
+  }
 
  private:
   Store& store_;
   std::unique_lock<std::timed_mutex> turn_;
 };
 
-// One call of `write`.
-struct Store::Batch {
-  KeyList keys;
-  const Memory& memory;
-  Budget budget;
-  size_t threads;
-  std::vector<Name> names;
-  std::vector<Written> results;
-  Run stamps = {};
-
-  uint64_t stamp_of(size_t row) const { return stamps.end() - 1 - row; }
-};
-
-Store::Store(const std::string& folder, uint64_t size_bytes, std::shared_ptr<Locks> locks, double timeout_s)
+Store::Store(const std::string& folder, uint64_t size_bytes, std::shared_ptr<Locks> locks, double timeout_s,
+             std::shared_ptr<Mapping> mapping)
     : locks_(std::move(locks)),
       timeout_s_(timeout_s),
       geometry_(size_bytes),
       pages_(folder + "/pages"),
+      mapping_(std::move(mapping)),
+      readers_(mapping_ ? std::make_unique<Readers>(folder, geometry_, *locks_) : nullptr),
       catalog_(folder, geometry_) {
   const std::string path = folder + "/index";
   if (access(path.c_str(), F_OK)) build_index(folder, geometry_, catalog_, pages_);
@@ -134,101 +128,148 @@ std::vector<bool> Store::touch(KeyList keys) {
   return found;
 }
 
-std::vector<int64_t> Store::read(KeyList keys, const Memory& memory, size_t threads) {
-  const std::vector<Name> names = names_of(keys);
-  std::vector<int64_t> sizes(keys.size(), kMissing);
-  struct Source {
-    size_t row;
-    EntryId id;
-    uint32_t checksum, check;
-  };
-  std::vector<Source> sources;
-  FileBatch objects;
-  {
-    Reading reading(*this);
-    Catalog::View& entries = reading.snapshot.entries();
-    const uint64_t last_stamp = entries.take_stamps(keys.size()) + keys.size() - 1;
-    Runs extents;
-    for (size_t row = 0; row < names.size(); ++row) {
-      const auto object = reading.snapshot.find(names[row]);
-      if (!object) continue;
-      const auto& [id, head] = *object;
-      entries.renew(id, last_stamp - row);
-      sizes[row] = head.size_bytes;
-      if (head.size_bytes != memory.object_bytes) continue;
-      extents.clear();
-      if (!entries.places(id, head, extents)) {
-        if (entries.get_live(id, names[row])) throw Damaged("an object's entries do not add up");
-        sizes[row] = kMissing;
-        continue;
-      }
-      objects.add(memory.of(row), sum_of_key(keys[row]));
-      for (const Run& run : extents) objects.add_range(bytes_in_file(run));
-      sources.push_back({row, id, head.checksum, head.check});
-    }
-  }
-  if (sources.empty()) return sizes;
+// Notices that a file was deleted, or that touching its map would kill the process.
+void Store::check_files() const {
+  if (!mapping_) return static_cast<void>(pages_.size_bytes());
+  mapping_->check();
+  readers_->check();
+}
 
-  pages_.size_bytes();  // Notices that it was deleted.
-  objects.read(pages_.fd(), threads);
-  const Catalog::View entries = catalog_.view();
+bool Store::Source::is_live(const Catalog::View& entries) const {
+  const auto head = entries.get(id);
+  return head && head->stamp && head->check == check;
+}
+
+Store::Located Store::locate(KeyList keys, uint64_t object_bytes) {
+  const std::vector<Name> names = names_of(keys);
+  Located located{object_bytes, std::vector<int64_t>(keys.size(), kMissing)};
+  Runs& extents = located.places.extents;
+  Reading reading(*this);
+  Catalog::View& entries = reading.snapshot.entries();
+  const uint64_t last_stamp = entries.take_stamps(keys.size()) + keys.size() - 1;
+  for (size_t row = 0; row < names.size(); ++row) {
+    const auto object = reading.snapshot.find(names[row]);
+    if (!object) continue;
+    const auto& [id, head] = *object;
+    entries.renew(id, last_stamp - row);
+    located.sizes[row] = head.size_bytes;
+    if (head.size_bytes != object_bytes) continue;
+    if (!entries.places(id, head, extents)) {
+      if (entries.get_live(id, names[row])) throw Damaged("an object's entries do not add up");
+      extents.resize(located.places.starts.back());
+      located.sizes[row] = kMissing;
+      continue;
+    }
+    located.places.starts.push_back(extents.size());
+    located.sources.push_back({row, id, sum_of_key(keys[row]), head.checksum, head.check});
+  }
+  if (located.sources.empty()) return located;
+  check_files();
+  const auto is_outside = [&](const Run& run) {
+    return run.start > geometry_.extents || run.end() > geometry_.extents;
+  };
+  if (std::ranges::any_of(extents, is_outside)) throw Damaged("an object lies outside the page file");
+  return located;
+}
+
+std::vector<Store::Moved> Store::fetch(const Located& located, const Memory& memory, size_t threads) {
+  const std::vector<Source>& sources = located.sources;
+  std::vector<Moved> moved(sources.size());
+  if (mapping_) {
+    std::vector<EntryId> ids;
+    for (const Source& source : sources) ids.push_back(source.id);
+    const bool held = readers_->hold(ids, catalog_.view().size());
+    threads = useful_threads(threads, ids.size(), ids.size() * memory.object_bytes);
+    in_parallel(ids.size(), threads, [&](size_t i, size_t) {
+      moved[i].sum =
+          mapping_->read(sources[i].key_sum, located.places.extents_of(i), memory.of(sources[i].row));
+    });
+    if (held) readers_->release(ids);
+    return moved;
+  }
+  FileBatch objects;
   for (size_t i = 0; i < sources.size(); ++i) {
-    const Source& source = sources[i];
-    const auto head = entries.get_live(source.id, names[source.row]);
-    if (!head || head->check != source.check) {
-      sizes[source.row] = kMissing;
-    } else if (objects[i].error || objects[i].sum != source.checksum) {
-      sizes[source.row] = 0;  // One that cannot be read counts too, so that it is deleted and written anew.
+    objects.add(memory.of(sources[i].row), sources[i].key_sum);
+    for (const Run& run : located.places.extents_of(i)) objects.add_range(bytes_in_file(run));
+  }
+  objects.read(pages_.fd(), threads);
+  for (size_t i = 0; i < moved.size(); ++i) moved[i] = {objects[i].sum, objects[i].error};
+  return moved;
+}
+
+std::vector<int64_t> Store::read(KeyList keys, const Memory& memory, size_t threads) {
+  Located located = locate(keys, memory.object_bytes);
+  if (located.sources.empty()) return std::move(located.sizes);
+  const std::vector<Moved> moved = fetch(located, memory, threads);
+  const Catalog::View entries = catalog_.view();
+  for (size_t i = 0; i < moved.size(); ++i) {
+    const Source& source = located.sources[i];
+    if (!source.is_live(entries)) {
+      located.sizes[source.row] = kMissing;
+    } else if (moved[i].error || moved[i].sum != source.checksum) {
+      // One that cannot be read counts too, so that it is deleted and written anew.
+      located.sizes[source.row] = 0;
     }
   }
-  return sizes;
+  return std::move(located.sizes);
 }
 
 std::vector<Written> Store::write(KeyList keys, const Memory& memory, Budget budget, size_t threads) {
-  Batch batch{keys, memory, budget, threads, names_of(keys), std::vector(keys.size(), Written::kNoRoom)};
-  if (memory.object_bytes > kLargestObjectBytes) return std::move(batch.results);
-  const size_t fitting = std::min(geometry_.extents / extents_for(memory.object_bytes), geometry_.entries);
-  std::vector<size_t> absent;
-  {
-    Reading reading(*this);
-    Catalog::View& entries = reading.snapshot.entries();
-    batch.stamps = {entries.take_stamps(keys.size()), keys.size()};
-    for (size_t row = 0; row < keys.size(); ++row) {
-      const auto object = reading.snapshot.find(batch.names[row]);
-      if (object) batch.results[row] = Written::kWasStored;
-      if (row >= fitting) continue;  // The head of a batch that is longer than the store pushes out its tail.
-      if (object) {
-        entries.renew(object->id, batch.stamp_of(row));
-      } else {
-        absent.push_back(row);
-      }
+  Batch batch = begin_write(keys, memory.object_bytes, budget);
+  reserve_in_parts(batch, [&](Part part) {
+    publish(batch, part, fill(batch, part, memory, threads));
+    return batch.results[part.rows.back()] != Written::kNoRoom;
+  });
+  return end_write(batch);
+}
+
+// Renews the objects that are stored, and lists those that are absent.
+Store::Batch Store::begin_write(KeyList keys, uint64_t object_bytes, Budget budget) {
+  Batch batch{object_bytes, budget, names_of(keys), std::vector(keys.size(), Written::kNoRoom)};
+  if (object_bytes > kLargestObjectBytes) return batch;
+  for (const std::string_view key : keys) batch.key_sums.push_back(sum_of_key(key));
+  batch.fitting = std::min(geometry_.extents / extents_for(object_bytes), geometry_.entries);
+  Reading reading(*this);
+  Catalog::View& entries = reading.snapshot.entries();
+  batch.stamps = {entries.take_stamps(keys.size()), keys.size()};
+  for (size_t row = 0; row < keys.size(); ++row) {
+    const auto object = reading.snapshot.find(batch.names[row]);
+    if (object) batch.results[row] = Written::kWasStored;
+    if (row >= batch.fitting)
+      continue;  // The head of a batch that is longer than the store pushes out its tail.
+    if (object) {
+      entries.renew(object->id, batch.stamp_of(row));
+    } else {
+      batch.absent.push_back(row);
     }
   }
+  return batch;
+}
 
-  for (std::span<const size_t> rest = absent; !rest.empty();) {
-    const auto part = rest.first(std::min<size_t>(rest.size(), geometry_.batch_keys));
+// Stops at the first row that gets no room, or once `use` returns false.
+void Store::reserve_in_parts(Batch& batch, const std::function<bool(Part)>& use) {
+  for (std::span<const size_t> rest = batch.absent; !rest.empty();) {
+    const auto rows = rest.first(std::min<size_t>(rest.size(), geometry_.batch_keys));
+    rest = rest.subspan(rows.size());
+    bool is_whole = false;
     try {
-      write_part(batch, part);
+      check_files();
+      const uint64_t reservation = Locks::new_reservation();
+      std::unique_ptr<Hold> hold(new Hold(locks_->hold_reservation(reservation)));
+      Places places = reserve(batch, rows, reservation);
+      const auto placed = rows.first(places.size());
+      is_whole = placed.size() == rows.size();
+      if (!placed.empty()) is_whole &= use({placed, reservation, std::move(hold), std::move(places)});
     } catch (const SystemError& error) {
       // A disk with no room for the index can still be read, so the store is not down.
       if (!means_no_room(error.number)) throw;
-      for (const size_t row : part) batch.results[row] = Written::kNoRoom;
+      for (const size_t row : rows) batch.results[row] = Written::kNoRoom;
+      is_whole = false;
     }
-    rest = rest.subspan(part.size());
-    const Written last = batch.results[part.back()];
-    if (last == Written::kNoRoom || last == Written::kOverBudget) {
-      for (const size_t row : rest) batch.results[row] = last;
-      break;
-    }
+    if (is_whole) continue;
+    for (const size_t row : rest) batch.results[row] = batch.results[rows.back()];
+    break;
   }
-
-  if (fitting < keys.size()) {
-    Reading reading(*this);
-    for (size_t row = fitting; row < keys.size(); ++row) {
-      if (!reading.snapshot.find(batch.names[row])) batch.results[row] = Written::kNoRoom;
-    }
-  }
-  return std::move(batch.results);
 }
 
 Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reservation) {
@@ -236,7 +277,7 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   Change change = writing.begin();
   change.reclaim();
 
-  const uint64_t extents_each = extents_for(batch.memory.object_bytes);
+  const uint64_t extents_each = extents_for(batch.object_bytes);
   const double spent_bytes = spent_by_now(change.entries.head(), batch.budget);
   const double affordable = (batch.budget.bytes_a_day - spent_bytes) / (extents_each * kExtentBytes);
   const size_t count = std::clamp<double>(affordable, 0, rows.size());
@@ -249,7 +290,7 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   }
 
   Allocation allocation({geometry_, catalog_, pages_}, change, order_, reservation, batch.stamps);
-  Places places = allocation.reserve(count, extents_each);
+  Places places = allocation.reserve(count, extents_each, mapping_ ? kPieceExtents : 1);
   change.commit();
   CatalogHead& head = change.entries.head_to_change();
   head.spent_bytes = spent_bytes + places.size() * extents_each * kExtentBytes;
@@ -257,35 +298,44 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   return places;
 }
 
-void Store::write_part(Batch& batch, std::span<const size_t> rows) {
-  pages_.size_bytes();  // Notices that it was deleted.
-  const uint64_t reservation = Locks::new_reservation();
-  const Hold hold = locks_->hold_reservation(reservation);
-  const Places places = reserve(batch, rows, reservation);
-  if (!places.size()) return;
-
-  FileBatch objects;
-  for (size_t i = 0; i < places.size(); ++i) {
-    objects.add(batch.memory.of(rows[i]), sum_of_key(batch.keys[rows[i]]));
-    for (const Run& run : places.extents_of(i)) objects.add_range(bytes_in_file(run));
+std::vector<Store::Moved> Store::fill(const Batch& batch, const Part& part, const Memory& memory,
+                                      size_t threads) {
+  const std::span<const size_t> rows = part.rows;
+  std::vector<Moved> moved(rows.size());
+  if (mapping_) {
+    threads = useful_threads(threads, rows.size(), rows.size() * memory.object_bytes);
+    in_parallel(rows.size(), threads, [&](size_t i, size_t) {
+      moved[i].sum = mapping_->write(batch.key_sums[rows[i]], part.places.extents_of(i), memory.of(rows[i]));
+    });
+    return moved;
   }
-  objects.write(pages_.fd(), batch.threads);
+  FileBatch objects;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    objects.add(memory.of(rows[i]), batch.key_sums[rows[i]]);
+    for (const Run& run : part.places.extents_of(i)) objects.add_range(bytes_in_file(run));
+  }
+  objects.write(pages_.fd(), threads);
+  for (size_t i = 0; i < moved.size(); ++i) moved[i] = {objects[i].sum, objects[i].error};
+  return moved;
+}
 
+void Store::publish(Batch& batch, const Part& part, std::span<const Moved> filled) {
+  const Places& places = part.places;
   const Writing writing(*this);
   Change change = writing.begin();
-  change.end_reservation(reservation);
+  change.end_reservation(part.reservation);
   Entry head{};
-  head.size_bytes = batch.memory.object_bytes;
+  head.size_bytes = batch.object_bytes;
   head.written_at_s = now_ns() / 1'000'000'000;
   Runs unused;
   int failure = 0;
   for (size_t i = 0; i < places.size(); ++i) {
-    const size_t row = rows[i];
+    const size_t row = part.rows[i];
     head.name = batch.names[row];
-    head.key_sum = sum_of_key(batch.keys[row]);
-    head.checksum = objects[i].sum;
-    if (objects[i].error) {
-      if (!means_no_room(objects[i].error)) failure = objects[i].error;
+    head.key_sum = batch.key_sums[row];
+    head.checksum = filled[i].sum;
+    if (filled[i].error) {
+      if (!means_no_room(filled[i].error)) failure = filled[i].error;
     } else if (change.add(head, places.extents_of(i), places.ids_of(i), batch.stamp_of(row))) {
       batch.results[row] = Written::kStored;
       continue;
@@ -298,6 +348,17 @@ void Store::write_part(Batch& batch, std::span<const size_t> rows) {
   change.sweep();
   change.commit();
   if (failure) fail(failure, pages_.path());
+}
+
+// Rows that were stored, and that the store is too small for, may have been evicted by those before them.
+std::vector<Written> Store::end_write(Batch& batch) {
+  if (batch.fitting < batch.names.size()) {
+    Reading reading(*this);
+    for (size_t row = batch.fitting; row < batch.names.size(); ++row) {
+      if (!reading.snapshot.find(batch.names[row])) batch.results[row] = Written::kNoRoom;
+    }
+  }
+  return batch.results;
 }
 
 void Store::remove(KeyList keys) {

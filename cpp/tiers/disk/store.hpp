@@ -4,14 +4,20 @@
 // so a crash between any two steps loses nothing but that write. A read takes no lock either, so it may see
 // extents that were evicted and reused under it. It then finds that the entry has changed, and reports the
 // object missing. The checksum covers all else.
+//
+// A pool is the same store with its page file mapped. There a read also holds its objects (readers.hpp), and
+// extents can be lent as addresses (loan.hpp).
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <string_view>
 
 #include "allocation.hpp"
+#include "mapping.hpp"
+#include "readers.hpp"
 #include "tiers/file_io.hpp"
 
 namespace hicache::disk {
@@ -31,6 +37,8 @@ struct Budget {
   double now_s;
 };
 
+constexpr Budget kNoBudget{0x1p62, 0};
+
 enum class Written : uint8_t { kNoRoom, kOverBudget, kStored, kWasStored };
 
 constexpr int64_t kMissing = -1;
@@ -38,8 +46,12 @@ constexpr int64_t kMissing = -1;
 class Store {
  public:
   // Builds the index if there is none. The caller has the folder's lock, and has checked an index that is
-  // there.
-  Store(const std::string& folder, uint64_t size_bytes, std::shared_ptr<Locks> locks, double timeout_s);
+  // there. Only a pool has a mapping.
+  Store(const std::string& folder, uint64_t size_bytes, std::shared_ptr<Locks> locks, double timeout_s,
+        std::shared_ptr<Mapping> mapping);
+
+  // Null unless it is a pool.
+  const Mapping* mapping() const { return mapping_.get(); }
 
   std::vector<bool> contains(KeyList keys);
   bool contains_prefix(std::string_view prefix);
@@ -64,18 +76,73 @@ class Store {
   void discard_index();
 
  private:
+  friend class Loan;
+  friend class Reservation;
   class Reading;
   class Writing;
-  struct Batch;
 
-  void write_part(Batch& batch, std::span<const size_t> rows);
+  // A stored object, as a read found it.
+  struct Source {
+    size_t row;
+    EntryId id;
+    uint32_t key_sum, checksum, check;
+    bool is_live(const Catalog::View& entries) const;
+  };
+
+  // Where the objects of one read are. Only those of the right size are sources.
+  struct Located {
+    uint64_t object_bytes;
+    std::vector<int64_t> sizes;
+    std::vector<Source> sources = {};
+    Places places = {};
+  };
+
+  // One call of `write`.
+  struct Batch {
+    uint64_t object_bytes;
+    Budget budget;
+    std::vector<Name> names;
+    std::vector<Written> results;
+    std::vector<uint32_t> key_sums = {};
+    std::vector<size_t> absent = {};
+    size_t fitting = 0;  // How many objects of this size the store can hold.
+    Run stamps = {};
+
+    uint64_t stamp_of(size_t row) const { return stamps.end() - 1 - row; }
+  };
+
+  // The room that one transaction has reserved for some rows of a batch.
+  struct Part {
+    std::span<const size_t> rows;
+    uint64_t reservation;
+    std::unique_ptr<Hold> hold;
+    Places places;
+  };
+
+  // How the copy of one object went.
+  struct Moved {
+    uint32_t sum;
+    int error;
+  };
+
+  void check_files() const;
+  Located locate(KeyList keys, uint64_t object_bytes);
+  std::vector<Moved> fetch(const Located& located, const Memory& memory, size_t threads);
+
+  Batch begin_write(KeyList keys, uint64_t object_bytes, Budget budget);
+  void reserve_in_parts(Batch& batch, const std::function<bool(Part)>& use);
   Places reserve(Batch& batch, std::span<const size_t> rows, uint64_t reservation);
+  std::vector<Moved> fill(const Batch& batch, const Part& part, const Memory& memory, size_t threads);
+  void publish(Batch& batch, const Part& part, std::span<const Moved> filled);
+  std::vector<Written> end_write(Batch& batch);
   void remove_names(Change& change, std::span<const Name> names);
 
   std::shared_ptr<Locks> locks_;
   double timeout_s_;
   Geometry geometry_;
   File pages_;
+  std::shared_ptr<Mapping> mapping_;
+  std::unique_ptr<Readers> readers_;  // Of a pool.
   Catalog catalog_;
   std::optional<Index> index_;
   std::timed_mutex reading_, writing_;

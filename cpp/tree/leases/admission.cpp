@@ -23,12 +23,13 @@ Miss trouble_of(Fault fault) {
 }  // namespace
 
 Admission::Admission(Tree& tree, Mover& mover, Leases& leases, const std::string& prefetch_policy,
-                     bool layerwise, bool clock_stops)
+                     bool layerwise, bool borrows, bool clock_stops)
     : layerwise(layerwise),
       policy(prefetch_policy, tree),
       tree_(tree),
       mover_(mover),
       leases_(leases),
+      borrows_(borrows),
       clock_stops_(clock_stops) {}
 
 void Admission::admit(Lease& lease, bool may_follow) {
@@ -63,7 +64,10 @@ void Admission::advance(Lease& lease) {
   // While the store is being cleared, it may still have pages that must not hit.
   const bool store_may_have_more = resident < progress.store_limit && !mover_.count(Order::kClear);
   if (std::exchange(progress.should_look_up, false) && store_may_have_more && !progress.lookup) {
-    progress.lookup = mover_.lookup(tree_.at(lease.goal, progress.store_limit), resident);
+    const Asking asking{.wait_s = policy.budget_s(progress.store_limit - resident),
+                        .max_depth = progress.max_depth,
+                        .borrow = borrows_ && !lease.had_bad_load};
+    progress.lookup = mover_.lookup(tree_.at(lease.goal, progress.store_limit), resident, asking);
     progress.lookups++;
     await(lease, progress.lookup);
   }
@@ -220,7 +224,7 @@ void Admission::complete(const Completion& done) {
   const Outcome outcome = mover_.complete(done);
   if (outcome.kind == Order::kRead && outcome.good_end > outcome.first) {
     const int64_t page_bytes = tree_.components[outcome.component].bytes;
-    policy.time_read((outcome.good_end - outcome.first) * page_bytes, done.busy_s);
+    policy.time_read((outcome.good_end - outcome.first) * page_bytes, done.busy_s, done.depth);
   }
   while (is_awaited(done.order)) {
     const LeaseId id = awaited_.extract(awaited_.lower_bound({done.order, 0})).value().second;
@@ -249,12 +253,17 @@ void Admission::after_lookup(Lease& lease, const Completion& done, const Outcome
     if (progress.trouble == Miss::kNone) progress.trouble = Miss::kStateMissing;
   }
   if (!pages) return;
-  if (policy.should_read(pages)) {
+  if (done.lent || policy.should_read(pages, done.depth)) {
     progress.found = outcome.good_end;
-  } else {
-    progress.trouble = Miss::kStoreSlow;
-    leases_.prefetch(lease, outcome.good_end);
+    progress.loan = done.order;
+    return;
   }
+  progress.trouble = Miss::kStoreSlow;
+  leases_.prefetch(lease, outcome.good_end);
+  // A slow store costs only its own hits, and a nearer one may have part of this one.
+  if (done.depth <= 0 || done.depth > progress.max_depth) return;
+  progress.max_depth = done.depth - 1;
+  progress.should_look_up = true;
 }
 
 void Admission::after_read(Lease& lease, const Completion& done, const Outcome& outcome) {
@@ -278,6 +287,7 @@ void Admission::after_read(Lease& lease, const Completion& done, const Outcome& 
 
 void Admission::after_load(Lease& lease, const Completion& done) {
   Progress& progress = lease.progress;
+  lease.had_bad_load |= done.fault != Fault::kNone;
   if (done.fault == Fault::kNone) {
     std::erase(lease.loads, done.order);
     if (lease.stage == Stage::kReserved && !to_advance_.contains(lease.id)) start_if_ready(lease);
@@ -316,6 +326,7 @@ void Admission::poll(std::span<const Completion> completions, bool hand_out_room
 
   for (const Completion& done : completions) complete(done);
   while (!to_advance_.empty()) advance(*leases_.find(to_advance_.extract(to_advance_.begin()).value()));
+  mover_.return_loans();
   while (next_deadline_s() <= now_s) {
     give_up_on_store(*leases_.find(deadlines_.begin()->second), Miss::kStoreSlow);
   }

@@ -25,9 +25,10 @@ struct Totals {
 
 class Admission {
  public:
-  // With `clock_stops`, the time moves only in a poll, as it does for ranks.
+  // With `clock_stops`, the time moves only in a poll, as it does for ranks. With `borrows`, the nearest
+  // store is a pool, which leases can load from layer by layer.
   Admission(Tree& tree, Mover& mover, Leases& leases, const std::string& prefetch_policy, bool layerwise,
-            bool clock_stops);
+            bool borrows, bool clock_stops);
 
   const bool layerwise;
   PrefetchPolicy policy;
@@ -87,6 +88,7 @@ class Admission {
   Tree& tree_;
   Mover& mover_;
   Leases& leases_;
+  const bool borrows_;
   const bool clock_stops_;
 
   // All of these are ordered, so that ranks move their leases alike.

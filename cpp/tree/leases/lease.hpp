@@ -106,9 +106,11 @@ struct Progress {
   double room_since_s = kNever;  // When it began to wait for transfers to make room.
   bool should_look_up = false;
   int lookups = 0;
-  int store_limit = 0;  // The store is asked for nothing beyond this.
-  int found = 0;        // The boundary that the store has promised.
+  int store_limit = 0;                 // The store is asked for nothing beyond this.
+  int found = 0;                       // The boundary that the store has promised.
+  int max_depth = Asking().max_depth;  // The stores of a chain beyond this one are too slow for it.
   OrderId lookup = 0;
+  OrderId loan = 0;  // The last lookup that has ended. A pool may have lent it pages.
   std::set<OrderId> reads{};
   double deadline_s = kNever;  // For the lookup, and then again for the reads.
   Miss trouble = Miss::kNone;  // A fault or a timeout, which explains a miss better than the tree can.
@@ -147,8 +149,9 @@ struct Lease {
 
   std::set<std::pair<int, LeaseId>> followers;  // By the page that each waits for it to reach.
   bool in_step = false;
-  bool overwrite = false;  // The store gave it a bad page, and those after it were never checked.
-  bool spoiled = false;    // Its row has run ahead of its tokens.
+  bool overwrite = false;     // The store gave it a bad page, and those after it were never checked.
+  bool had_bad_load = false;  // So it borrows no more, and reads, which are checked before it runs.
+  bool spoiled = false;       // Its row has run ahead of its tokens.
 
   bool has_table() const {
     return stage == Stage::kRunning || stage == Stage::kFailing || stage == Stage::kClosing;

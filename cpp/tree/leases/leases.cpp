@@ -164,6 +164,7 @@ std::set<OrderId> Leases::fetch(Lease& lease, const std::vector<Range>& ranges, 
   for (const Range& range : ranges) {
     if (lacks_pages) {
       mover_.load(range);
+      mover_.load_lent(range, lease.progress.loan);
       mover_.read(range, true);
     }
     tree_.each(range, kDevice, [&](Entry& entry) {

@@ -47,26 +47,28 @@ int64_t PrefetchPolicy::bytes_of(int pages) const {
   return bytes;
 }
 
-bool PrefetchPolicy::should_read(int pages) {
+bool PrefetchPolicy::should_read(int pages, int depth) {
   if (kind_ != kAuto || !prefill_.seconds_for(1)) return true;
-  if (read_.seconds_for(bytes_of(pages)).value_or(0) <= budget_s(pages)) {
-    refusals_ = trials_ = 0;
+  Record& store = stores_[depth];
+  if (store.read.seconds_for(bytes_of(pages)).value_or(0) <= budget_s(pages)) {
+    store.refusals = store.trials = 0;
     return true;
   }
-  read_rate_is_doubted_ = true;
+  store.is_doubted = true;
   // A refused hit is still read into the host tier, which measures the store at no cost to the lease. So
   // with a host tier, the first trial can wait.
-  const int doublings = std::min(kMostDoublings, trials_ + (tree_.pool(kHost).capacity() > 0));
-  if (++refusals_ < 1 << doublings) return false;
-  refusals_ = 0;
-  trials_ = std::min(kMostDoublings, trials_ + 1);
+  const int doublings = std::min(kMostDoublings, store.trials + (tree_.pool(kHost).capacity() > 0));
+  if (++store.refusals < 1 << doublings) return false;
+  store.refusals = 0;
+  store.trials = std::min(kMostDoublings, store.trials + 1);
   return true;
 }
 
-void PrefetchPolicy::time_read(int64_t bytes, double seconds) {
+void PrefetchPolicy::time_read(int64_t bytes, double seconds, int depth) {
+  Record& store = stores_[depth];
   // Averaged with a long stall, many fast reads would still look slow.
-  if (std::exchange(read_rate_is_doubted_, false)) read_ = {};
-  read_.add(bytes, seconds);
+  if (std::exchange(store.is_doubted, false)) store.read = {};
+  store.read.add(bytes, seconds);
 }
 
 }  // namespace hicache

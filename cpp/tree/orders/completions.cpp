@@ -18,6 +18,10 @@ Outcome Mover::complete(const Completion& done) {
     case Order::kBackup:
       if (faulted) undo_copy(transfer);
       break;
+    case Order::kLookup:
+      // Even a loan that is of no use is returned, since another rank may have got its part.
+      if (transfer.borrows) loans_[done.order] = {range.first, done.lent ? outcome.good_end : range.first};
+      break;
     case Order::kRead:
       finish_read(transfer, outcome.good_end);
       break;
@@ -28,6 +32,9 @@ Outcome Mover::complete(const Completion& done) {
     case Order::kTouch:
       storing_.erase(done.order);
       finish_storing(transfer, outcome.good_end, faulted);
+      break;
+    case Order::kDrain:
+      storing_.erase(done.order);
       break;
     default:
       break;
@@ -80,7 +87,11 @@ void Mover::undo_copy(const Transfer& transfer) {
   Blocks host;
   tree_.each(transfer.range, kHost, [&](Entry& entry) {
     State& state = state_of(entry);
-    tree_.take_blocks(entry, host);
+    if (transfer.occupies[kHost]) {
+      tree_.take_blocks(entry, host);
+    } else {
+      state.stored = false;  // Its source was a pool.
+    }
     state.backed_up = false;
     if (transfer.kind != Order::kLoad) return;
     Blocks device;

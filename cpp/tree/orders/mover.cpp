@@ -140,7 +140,8 @@ void Mover::write(const Range& range, Tier from, Saving saving) {
 void Mover::save(const Range& range, Saving saving) {
   if (tree_.is_void(range.last)) return;
   auto offers = [&](const Node& node, const Entry& entry) {
-    return node.uses >= saving.least_uses && !entry.empty() && !entry.spare;
+    const bool is_arriving = entry.tier == kDevice && state_of(entry).loading;
+    return node.uses >= saving.least_uses && !entry.empty() && !entry.spare && !is_arriving;
   };
   if (tree_.pool(kHost).capacity()) {
     auto wanted = [&](const Node& node, const State& state) {
@@ -203,6 +204,35 @@ void Mover::load(const Range& range) {
   }
 }
 
+void Mover::load_lent(const Range& range, OrderId lookup) {
+  const auto found = loans_.find(lookup);
+  if (found == loans_.end()) return;
+  const Loan loan = found->second;
+  const int first = std::max(loan.first, tree_.components[range.component].reach(loan.end));
+  auto wanted = [](const Node&, const State& state) { return !state.resident() && !state.reading; };
+  for (const Range& run : runs(range, wanted)) {
+    if (run.first < first || run.last->end > loan.end) continue;
+    Order order{.kind = Order::kLoad, .start = run.first - first, .loan = lookup};
+    tree_.pool(kDevice).take(blocks_of(run), order.device);
+    scatter(run, kDevice, order.device);
+    const OrderId id =
+        start(std::move(order), {.kind = Order::kLoad, .range = run, .occupies = {true, false}});
+    tree_.each(run, kDevice, [&](Entry& entry) {
+      State& state = state_of(entry);
+      state.loading = id;
+      state.stored = state.backed_up = true;
+      state.origin = kStore;
+      state.fresh_before = kFresh;
+      entry.node->computed = true;
+    });
+  }
+}
+
+void Mover::return_loans() {
+  for (const auto& [lookup, loan] : std::exchange(loans_, {}))
+    issued.push_back({.kind = Order::kCancel, .id = lookup});
+}
+
 void Mover::read(const Range& range, bool to_device) {
   Pool& host = tree_.pool(kHost);
   auto wanted = [](const Node&, const State& state) { return !state.resident() && !state.reading; };
@@ -228,8 +258,8 @@ void Mover::read(const Range& range, bool to_device) {
   }
 }
 
-OrderId Mover::lookup(Node* last, int first) {
-  Order order{.kind = Order::kLookup, .hashes = tree_.hashes(last, first)};
+OrderId Mover::lookup(Node* last, int first, Asking asking) {
+  Order order{.kind = Order::kLookup, .hashes = tree_.hashes(last, first), .asking = asking};
   for (int c = 0; c < tree_.count(); c++) {
     std::string& resident = order.resident.emplace_back(last->end - first, 0);
     for (Node* node = last; node->end > first; node = node->parent) {
@@ -237,11 +267,16 @@ OrderId Mover::lookup(Node* last, int first) {
       std::fill_n(&resident[from - first], node->end - from, node->states[c].resident());
     }
   }
-  return start(std::move(order), {.kind = Order::kLookup, .range = {last, first, 0}});
+  return start(std::move(order),
+               {.kind = Order::kLookup, .range = {last, first, 0}, .borrows = asking.borrow});
 }
 
 void Mover::clear_store() {
   start({.kind = Order::kClear}, {.kind = Order::kClear, .range = {tree_.root(), 0, 0}});
+}
+
+void Mover::drain() {
+  storing_.insert(start({.kind = Order::kDrain}, {.kind = Order::kDrain, .range = {tree_.root(), 0, 0}}));
 }
 
 void Mover::cancel(OrderId id) {

@@ -8,6 +8,8 @@
 // - A load or backup fills its target entries at once, so that later work can queue behind it. Whatever reads
 //   them before the completion has to fail with it. A write does, by rule 4 of hicache/orders.py, and a lease
 //   does, by the loads that it lists. If the copy fails, its targets are emptied.
+// - A load from a pool is such a load. Its source is a loan, which a lookup has taken, and which is returned
+//   in the poll that learns of it. The worker keeps the pages for as long as it copies them.
 #pragma once
 
 #include <deque>
@@ -55,10 +57,15 @@ class Mover {
   // For these two, the caller has made room on the device, and holds the entries on the host.
   void load(const Range& range);
   void read(const Range& range, bool to_device);
+  // Loads what memory lacks from the pool, if that lookup's loan has it and has not been returned.
+  void load_lent(const Range& range, OrderId lookup);
+  void return_loans();
   // The device blocks that load() and read() would take.
   int64_t lacking(const Range& range) const;
-  OrderId lookup(Node* last, int first);
+  OrderId lookup(Node* last, int first, Asking asking = {});
   void clear_store();
+  // Ends once a chain of stores has passed on all that was written before.
+  void drain();
 
   void cancel(OrderId id);
   void cancel_store_orders();
@@ -70,7 +77,7 @@ class Mover {
   bool in_flight(OrderId id) const { return transfers_.contains(id); }
   size_t orders_in_flight() const { return transfers_.size(); }
   int64_t count(Order::Kind kind) const { return counts_[kind]; }
-  // Whether every write and touch up to this order has ended.
+  // Whether every write, touch and drain up to this order has ended.
   bool stored_through(OrderId id) const { return storing_.empty() || *storing_.begin() > id; }
 
  private:
@@ -82,6 +89,12 @@ class Mover {
     std::array<bool, 2> occupies{};   // By tier.
     std::array<Blocks, 2> targets{};  // Of a read, by tier.
     bool cancelled = false;
+    bool borrows = false;  // Of a lookup.
+  };
+
+  // A pool holds all that the boundary `end` needs of the pages from `first` on.
+  struct Loan {
+    int first, end;
   };
 
   // Host blocks that a failed copy has made useless, and that the writes up to `last_reader` may still read.
@@ -118,8 +131,9 @@ class Mover {
   OrderId last_id_ = 0;
   std::map<OrderId, Transfer> transfers_;
   std::array<int64_t, Order::kCancel> counts_{};  // Of those, by kind.
-  std::set<OrderId> storing_;                     // The writes and touches among them.
+  std::set<OrderId> storing_;                     // The writes, touches and drains among them.
   std::set<OrderId> device_writes_;               // The writes that read the device, and are not cancelled.
+  std::map<OrderId, Loan> loans_;
   std::deque<Discarded> discarded_;
   int64_t prefetching_blocks_ = 0;
 };

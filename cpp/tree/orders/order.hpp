@@ -8,6 +8,13 @@
 
 namespace hicache {
 
+// How a lookup is to go about its work.
+struct Asking {
+  double wait_s = std::numeric_limits<double>::infinity();  // How long its lease will wait for the answer.
+  int max_depth = 255;                                      // The last store of a chain to ask.
+  bool borrow = false;  // A pool is to hold what it has, for loads that follow at once.
+};
+
 // The fields of every kind of order.
 struct Order {
   enum Kind {
@@ -18,6 +25,7 @@ struct Order {
     kWrite,
     kTouch,
     kClear,
+    kDrain,
     kCancel,
     kSnapshot,
     kRestore,
@@ -33,6 +41,8 @@ struct Order {
   bool overwrite = false;
   bool reused = true;
   std::shared_ptr<const std::string> identity{};  // As it was when the order was issued.
+  Asking asking{};
+  OrderId loan = 0;  // For a load from a pool, the lookup that borrowed its pages. `start` counts from there.
 };
 
 enum class Fault { kNone, kMissing, kCorrupt, kDown, kDropped, kCancelled };
@@ -43,6 +53,8 @@ struct Completion {
   Fault fault = Fault::kNone;
   int seen = 0;
   double busy_s = 0;
+  int depth = 0;
+  bool lent = false;
 };
 
 // What an order that has ended was about.

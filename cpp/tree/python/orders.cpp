@@ -35,7 +35,13 @@ std::optional<Completion> read(py::handle completion, OrderId order) {
   const auto seen = field<int>(completion, "seen");
   const auto busy_s = field<double>(completion, "busy_s");
   if (!pages || !fault || !seen || !busy_s || !std::isfinite(*busy_s)) return std::nullopt;
-  return Completion{order, *pages, *fault, *seen, *busy_s};
+  return Completion{order,
+                    *pages,
+                    *fault,
+                    *seen,
+                    *busy_s,
+                    field<int>(completion, "depth").value_or(0),
+                    py::getattr(completion, "lent", py::none()).is(py::bool_(true))};
 }
 
 }  // namespace
@@ -53,6 +59,7 @@ py::object to_python(const Order& order, const py::module_& types, const py::tup
   };
   switch (order.kind) {
     case Order::kLoad:
+      if (order.loan) return make("LoadLent", order.id, name, order.device, order.loan, order.start);
       return make("Load", order.id, name, order.device, order.host);
     case Order::kBackup:
       return make("Backup", order.id, name, order.device, order.host);
@@ -65,6 +72,8 @@ py::object to_python(const Order& order, const py::module_& types, const py::tup
       return make("Touch", order.id, identity(), name, hashes);
     case Order::kClear:
       return make("Clear", order.id, identity());
+    case Order::kDrain:
+      return make("Drain", order.id);
     case Order::kCancel:
       return make("Cancel", order.id);
     case Order::kSnapshot:
@@ -78,7 +87,8 @@ py::object to_python(const Order& order, const py::module_& types, const py::tup
   }
   py::dict resident;
   for (size_t c = 0; c < names.size(); c++) resident[names[c]] = py::bytes(order.resident[c]);
-  return make("Lookup", order.id, identity(), hashes, resident);
+  return make("Lookup", order.id, identity(), hashes, resident, order.asking.wait_s, order.asking.max_depth,
+              order.asking.borrow);
 }
 
 Completions from_python(const py::iterable& completions, const Mover& mover, bool may_repeat) {

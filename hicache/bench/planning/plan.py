@@ -40,7 +40,7 @@ def plan(
     plots.check_path(plot)
     if not options.model:
         raise InputError("plan needs --model, to turn tokens into bytes; only its config is read")
-    if options.store not in (None, "none"):
+    if options.stores:
         raise InputError("plan finds the store's size; leave --store out, or try one size with replay")
     scenario = Scenario.load(context, trace, block_size, options)
     tiers = scenario.tiers(scenario.trace.longest_tokens)

@@ -80,7 +80,7 @@ class Scenario:
         device_size = options.device_size or f"{default_device_tokens + layout.page_size}tok"
         sizes = count_blocks(layout, device_size=device_size, host_size=options.host_size or 0)
         try:
-            store = count_blocks(layout, device_size=device_size, host_size=_size_of("store", options.store))
+            store = count_blocks(layout, device_size=device_size, host_size=_size_of_store(options.stores))
         except InputError as error:
             raise InputError(str(error).replace("host_size", "store", 1)) from None
         return Tiers(sizes.device_blocks, sizes.host_blocks, store.host_blocks, servers)
@@ -125,11 +125,11 @@ def format_size(size: dict[str, Any]) -> str:
     return f"{size['tokens']:,} tokens" if size["bytes"] is None else format_bytes(size["bytes"])
 
 
-def _size_of(flag: str, value: str | None) -> str:
-    """No store is opened, so of its URL only the size counts."""
-    if value is None or (flag == "store" and value == "none"):
+def _size_of_store(stores: list[str]) -> str:
+    """No store is opened, so only a size counts. Of a chain it is the last one's, which gets every page."""
+    if not stores:
         return "0"
-    if flag != "store" or "://" not in value:
+    if "://" not in (value := stores[-1]):
         return value.strip()
     if sizes := parse_qs(value.partition("?")[2]).get("size"):
         return sizes[-1]

@@ -19,7 +19,7 @@ from hicache.bench.planning.routing import Routing, route
 from hicache.bench.traces.reading import Arrival, Trace
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
-from hicache.tiers.lookup import find_boundary
+from hicache.tiers.jobs.lookup import find_boundary
 
 DEFAULT_POLICY: str = inspect.signature(Index).parameters["eviction_policy"].default
 

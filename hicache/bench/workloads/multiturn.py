@@ -187,7 +187,7 @@ def _settled(options: Options, device_size: str, host_size: str) -> Iterator[Opt
         store = options.store
         if store is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="hicache-bench-"))
-            store = f"disk://{quote(folder)}"
+            store = [f"disk://{quote(folder)}"]
         yield replace(
             options,
             device_size=device_size if options.device_size is None else options.device_size,
@@ -197,7 +197,7 @@ def _settled(options: Options, device_size: str, host_size: str) -> Iterator[Opt
 
 
 def _ladder(options: Options) -> list[tuple[str, Options]]:
-    host = replace(options, store="none")
+    host = replace(options, store=["none"])
     device = replace(host, host_size="0")
     return [("none", device), ("device", device), ("host", host), ("store", options)]
 

@@ -101,7 +101,7 @@ def serve(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     arguments = options.cache_arguments()
     if options.store is None:
-        arguments["store"] = f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"
+        arguments["store"] = [f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"]
     prefill = None
     if prefill_url is not None:
         prefill = PrefillClient(prefill_url, prefill_min_tokens, api_key)
@@ -122,7 +122,7 @@ def serve(
             model.open_cache(listener=events, **arguments) as cache,
             Engine(model, cache, speculate=speculate) as engine,
         ):
-            log_tiers(cache.stats(), arguments.get("store"))
+            log_tiers(cache.stats(), arguments.get("store", []))
             service = Service(
                 options.model,
                 model,
@@ -144,7 +144,7 @@ def serve(
 
 def _patient_policy(options: Options) -> str:
     """A decode server loads what was computed for it, even where computing it again would be faster."""
-    if options.store in (None, "none"):
+    if not options.stores:
         raise InputError("--prefill-url needs --store, with the store of the prefill server")
     if options.prefetch_policy in ("auto", "best_effort"):
         raise InputError(

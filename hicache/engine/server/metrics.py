@@ -88,6 +88,25 @@ def _cache_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
         yield _metric("store_dropped_pages_total", "Pages that it did not take.", store["dropped_pages"])
         yield _metric("store_errors_total", "Calls to the store that failed.", store["errors"])
         yield _metric("store_corrupt_pages_total", "Pages with a wrong checksum.", store["corrupt_pages"])
+        yield from _chain_metrics(store.get("stores", []))
+
+
+def _chain_metrics(stores: list[dict[str, Any]]) -> Iterator[Metric]:
+    """Each store is labelled with its place in the chain, from 0, since two may show the same name."""
+    if not stores:
+        return
+    for name, text in (
+        ("up", "Whether a store of the chain answers."),
+        ("taking_writes", "Whether it takes new pages."),
+        ("queued_pages", "Pages that wait to be copied to it."),
+        ("read_pages_total", "Pages that it served."),
+        ("written_pages_total", "Pages that it took."),
+        ("dropped_pages_total", "Pages that it did not take."),
+        ("corrupt_pages_total", "Its pages with a wrong checksum."),
+        ("errors_total", "Calls to it that failed."),
+    ):
+        values = {str(depth): store[name.removesuffix("_total")] for depth, store in enumerate(stores)}
+        yield _metric(f"chain_{name}", text, values, "depth")
 
 
 def _metric(name: str, text: str, values: float | Mapping[str, float], label: str = "") -> Metric:

@@ -32,20 +32,22 @@ def start_logging() -> None:
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
 
 
-def log_tiers(stats: dict[str, Any], store_url: str | None) -> None:
+def log_tiers(stats: dict[str, Any], store_urls: list[str]) -> None:
     for tier in ("device", "host"):
         log.info(
             "%s tier: %s",
             tier.capitalize(),
             _size(stats[tier]["capacity_bytes"], stats[tier]["capacity_tokens"]),
         )
-    if store_url is None:
+    if not store_urls:
         log.info("Store: none")
-    elif size_bytes := stats["store"].get("capacity_bytes"):
-        tokens = size_bytes // stats["token_bytes"] if stats["token_bytes"] else 0
-        log.info("Store: %s, at %s", _size(size_bytes, tokens), redact(store_url))
-    else:
-        log.info("Store: %s, which sets its own size", redact(store_url))
+        return
+    for url, store in zip(store_urls, stats["store"].get("stores", [stats["store"]]), strict=True):
+        if size_bytes := store.get("capacity_bytes"):
+            tokens = size_bytes // stats["token_bytes"] if stats["token_bytes"] else 0
+            log.info("Store: %s, at %s", _size(size_bytes, tokens), redact(url))
+        else:
+            log.info("Store: %s, which sets its own size", redact(url))
 
 
 def _size(size_bytes: int, tokens: int) -> str:

@@ -31,8 +31,12 @@ class Backend(HiCacheStorage):
     def __init__(self, config: Any, _arguments: object = None) -> None:
         options = config.extra_config
         require_known(options, _OPTIONS, WHERE)
-        if not isinstance(url := options.get("store"), str):
-            raise InputError(f'store is {url!r}; set "store" in {WHERE} to a URL such as disk://~/kv-cache')
+        urls = store if isinstance(store := options.get("store"), list) else [store]
+        if not (urls and all(isinstance(url, str) for url in urls)):
+            raise InputError(
+                f'store is no URL; set "store" in {WHERE} to one such as disk://~/kv-cache, '
+                "or to a list of them"
+            )
         if config.dcp_size > 1 or config.unified_suffixes or config.unified_pool_plans:
             raise InputError(
                 "hicache keys pages by rank; drop --dcp-size and --hicache-storage-key-scheme unified"
@@ -44,7 +48,7 @@ class Backend(HiCacheStorage):
         self._pools: dict[str, Pool] = {}
         self._registered: set[int] = set()
         self._warned = False
-        self._store = PageStore(url)
+        self._store = PageStore(urls)
         self._report = Report(self._store)
         self._renewals = Renewals(self._store)
         logger.info("hicache keeps SGLang's pages under the identity %s", self._identity[:24])

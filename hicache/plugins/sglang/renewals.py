@@ -33,8 +33,9 @@ class Renewals(threading.Thread):
             known = bisect_left(before, True, key=lambda key: key not in noted)
             noted.update(dict.fromkeys([*before[known:], *keys]))
         stats = self._store.stats()
-        written_bytes = stats["written_bytes"] - self._written_bytes
-        if written_bytes >= _MOST_OF_STORE * stats.get("capacity_bytes", math.inf):
+        stores = stats.get("stores", [stats])  # Each store of a chain counts every page.
+        written_bytes = (stats["written_bytes"] - self._written_bytes) / len(stores)
+        if written_bytes >= _MOST_OF_STORE * min(store.get("capacity_bytes", math.inf) for store in stores):
             self.renew()
 
     def renew(self) -> None:

@@ -52,7 +52,7 @@ class SchedulerSide:
     ) -> None:
         self.pools = pools
         self.counts: Counter[str] = Counter()
-        self.in_flight = OrdersInFlight(blocks, len(pools), options.store != "none")
+        self.in_flight = OrdersInFlight(blocks, len(pools), bool(options.stores))
         self._blocks = blocks
         self._page_size, self._parts = read_parts(cache)
         self._recurrent = any(part.kind == "recurrent" for part in self._parts)

@@ -22,7 +22,7 @@ from hicache.tiers.memory.plans import Place, Plan, Segments, Table, tensor_runs
 Views: TypeAlias = dict[int, dict[str, torch.Tensor]]
 Buffers: TypeAlias = Mapping[str, Mapping[int, Mapping[str, torch.Tensor]]]
 Blocks: TypeAlias = Sequence[int] | Table
-Where: TypeAlias = Literal["device", "host", "rows"]
+Where: TypeAlias = Literal["device", "host", "rows", "pool", "pool pieces"]
 
 _LONG_RUN_BYTES = 2048
 
@@ -62,10 +62,12 @@ class Memory:
         index = _native.index_of(to, self._places[name, target].columns, of, source_columns)
         return Plan(self.segments(name, target, source), index)
 
-    def spans(self, name: str, where: Literal["device", "host"], blocks: Blocks) -> Table:
-        """`[pages, spans, 2]`: the address and length of each run of each page."""
-        place = self._places[name, where]
-        return _native.spans_of(place.runs, place.columns, blocks)
+    def place(self, name: str, where: Where) -> Place:
+        return self._places[name, where]
+
+    def add_place(self, name: str, where: Where, place: Place) -> None:
+        """Of memory that somebody else keeps alive."""
+        self._places[name, where] = place
 
     def suits_a_store(self, name: str) -> bool:
         """Whether a store could move a component's device pages itself: a CPU's, in long runs with no gap."""

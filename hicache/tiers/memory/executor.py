@@ -5,17 +5,15 @@ generator on a lane: it yields an event to wait for it, and None before each cal
 without threads can stop, resume and interleave all of the worker's work.
 """
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import torch
 
 from hicache.tiers.memory.plans import Plan
 
-Lane: TypeAlias = Literal["load", "backup", "lookup", "read", "write", "clear"]
-
-LANE_WIDTHS: dict[Lane, int] = {"load": 1, "backup": 1, "lookup": 2, "read": 4, "write": 1, "clear": 1}
-"""How many jobs of a lane may be under way. They begin in the order given."""
+Lane: TypeAlias = str
+"""A queue of jobs, which begin in the order given. "load" and "backup" are always there."""
 
 
 class Event(Protocol):
@@ -59,11 +57,13 @@ class Executor(Protocol):
     stage_bytes: int
     """The least that is worth an event of its own, when a load is cut by layers."""
 
-    def attach(self, host: torch.Tensor, device: Sequence[torch.Tensor]) -> None:
-        """Learn all the memory that plans will name. Called once, first."""
+    def attach(
+        self, host: torch.Tensor, device: Sequence[torch.Tensor], pool: torch.Tensor | None = None
+    ) -> bool:
+        """Learn all the memory that plans will name. Return whether they may name the pool. Called first."""
 
-    def open(self, lanes: Iterable[Lane]) -> None:
-        """Make ready the lanes that jobs will be started on. Called once, second."""
+    def open(self, lanes: Mapping[Lane, int]) -> None:
+        """Make the lanes ready, each for so many jobs at a time. Called second."""
 
     def stream(self, name: Literal["model", "load", "backup", "read", "write"]) -> Stream:
         """The model's stream is the one that forwards run in. Only jobs use "read" and "write"."""

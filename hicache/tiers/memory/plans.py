@@ -130,7 +130,15 @@ class Plan:
             return None
         pitch = step.tolist()
         return [
-            (t + row[tc] * ts, pitch[tc] * ts, s + row[sc] * ss, pitch[sc] * ss, width, height)
+            # A pool's blocks are shorter than its pages. CUDA wants a whole width even between no two rows.
+            (
+                t + row[tc] * ts,
+                max(width, pitch[tc] * ts),
+                s + row[sc] * ss,
+                max(width, pitch[sc] * ss),
+                width,
+                height,
+            )
             for row, height in zip(
                 index[starts].tolist(), np.diff(starts, append=len(index)).tolist(), strict=True
             )

@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from hicache.tiers import _native
-from hicache.tiers.memory.executor import LANE_WIDTHS, Event, Job, Lane, Stream
+from hicache.tiers.memory.executor import Event, Job, Lane, Stream
 from hicache.tiers.memory.plans import Plan
 
 _log = logging.getLogger("hicache")
@@ -58,19 +58,23 @@ class ThreadExecutor:
     def __init__(self) -> None:
         self._job_ended = _Bell()
         self._queues: dict[Lane, SimpleQueue[Job | None]] = {}
+        self._widths: dict[Lane, int] = {}
         self._streams: dict[str, Stream] = {
             **dict.fromkeys(("model", "read", "write"), _CallersStream()),
             "load": _LaneStream(partial(self.start, "load"), self._job_ended),
             "backup": _LaneStream(partial(self.start, "backup"), self._job_ended),
         }
 
-    def attach(self, host: torch.Tensor, device: Sequence[torch.Tensor]) -> None:
+    def attach(
+        self, host: torch.Tensor, device: Sequence[torch.Tensor], pool: torch.Tensor | None = None
+    ) -> bool:
         """Native copies need only addresses."""
+        return True
 
-    def open(self, lanes: Iterable[Lane]) -> None:
-        for lane in lanes:
-            self._queues[lane] = SimpleQueue()
-            for _ in range(LANE_WIDTHS[lane]):
+    def open(self, lanes: Mapping[Lane, int]) -> None:
+        for lane, width in lanes.items():
+            self._widths[lane], self._queues[lane] = width, SimpleQueue()
+            for _ in range(width):
                 threading.Thread(
                     target=self._serve, args=(lane,), name=f"hicache-{lane}", daemon=True
                 ).start()
@@ -92,7 +96,7 @@ class ThreadExecutor:
 
     def close(self) -> None:
         for lane, queue in self._queues.items():
-            for _ in range(LANE_WIDTHS[lane]):
+            for _ in range(self._widths[lane]):
                 queue.put(None)
 
     def _serve(self, lane: Lane) -> None:

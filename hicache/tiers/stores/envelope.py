@@ -27,6 +27,8 @@ class CheckingStore(Store):
     """The most keys that a `PageStore` puts in one call."""
     _batch_bytes = 8 << 20
     """How much a worker reads or writes at once. This much stays in the CPU's cache on its way."""
+    _read_jobs = 4
+    """How many reads a worker has under way at once."""
     _skips_stored = False
     """Whether `_write_absent` is there, which spares a write its own call to `contains`."""
     _refusal: str | None = None

@@ -34,6 +34,15 @@ class Keys(Sequence[str]):
     def of(cls, keys: Sequence[str]) -> "Keys":
         return keys if isinstance(keys, Keys) else cls(np.array(keys, np.bytes_))
 
+    @classmethod
+    def join(cls, parts: Sequence["Keys"]) -> "Keys":
+        return cls(np.concatenate([part.text for part in parts]))
+
+    @property
+    def prefix(self) -> str:
+        """Of the first key, which the others of a call share."""
+        return self[0][: self[0].rfind(":") + 1]
+
     def __len__(self) -> int:
         return len(self.text)
 

@@ -2,13 +2,18 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from importlib.metadata import EntryPoint, entry_points
+from typing import TypeAlias
 from urllib.parse import unquote
 
 from hicache.errors import InputError
 from hicache.tiers.stores.protocol import Store
 
+Stores: TypeAlias = str | Store | Sequence[str | Store]
+"""A URL, a store, or a chain of them with the nearest first."""
+
+_LONGEST_CHAIN = 8
 _GROUP = "hicache.stores"
 _BUILT_IN = {
     "disk": "disk.store:DiskStore",
@@ -17,14 +22,42 @@ _BUILT_IN = {
     "redis+sentinel": "redis.store:RedisStore",
     "rediss": "redis.store:RedisStore",
     "rediss+sentinel": "redis.store:RedisStore",
+    "shm": "disk.pool:PoolStore",
     "unix": "redis.store:RedisStore",
 }
+_YIELDING = ("disks", "s3", "shm")
+"""Users could claim these before we did, so an installed entry point wins over ours."""
+
+
+def list_stores(given: Stores | None) -> list[str | Store]:
+    """A `store` argument as a chain, which is empty for None and "none"."""
+    stores = list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+    if stores == ["none"]:
+        return []
+    if len(stores) > _LONGEST_CHAIN:
+        raise InputError(f"store is a chain of {len(stores)}; give at most {_LONGEST_CHAIN}")
+    for number, store in enumerate(stores):
+        if not isinstance(store, str | Store):
+            raise InputError(
+                f"store is a {type(store).__name__}; give a URL such as disk:///path, or a Store, "
+                "or a list of them"
+            )
+        if store == "none":
+            raise InputError("store is a chain that holds 'none'; give 'none' alone, or leave it out")
+        if store in stores[:number]:
+            name = redact(store) if isinstance(store, str) else f"one {type(store).__name__}"
+            raise InputError(f"store is a chain that holds {name} twice; give each store once")
+    return stores  # type: ignore[return-value]
+
+
+def begins_with_pool(stores: Sequence[str | Store]) -> bool:
+    return bool(stores) and isinstance(stores[0], str) and stores[0].strip().lower().startswith("shm://")
 
 
 def open_store(url: str) -> Store:
     """Raise `InputError` for what is wrong for good. A store that is merely down opens, and recovers."""
-    known = {point.name: point for point in entry_points(group=_GROUP)}
-    known |= {name: EntryPoint(name, f"{__package__}.{at}", _GROUP) for name, at in _BUILT_IN.items()}
+    known = {name: EntryPoint(name, f"{__package__}.{at}", _GROUP) for name, at in _BUILT_IN.items()}
+    known |= {p.name: p for p in entry_points(group=_GROUP) if p.name in _YIELDING or p.name not in _BUILT_IN}
     scheme, separator, rest = url.strip().partition("://")
     if not separator or scheme.lower() not in known:
         raise InputError(
@@ -38,7 +71,7 @@ def open_store(url: str) -> Store:
 def redact(url: str) -> str:
     """The URL without its options and credentials, even if they are badly quoted."""
     scheme, rest = re.fullmatch(r"([\w+.-]+:/+|)(.*)", url.strip(), re.DOTALL).groups()  # type: ignore[union-attr]
-    if "@" in rest and not scheme.startswith("disk:"):
+    if "@" in rest and not scheme.startswith(("disk:", "disks:", "shm:")):
         credentials, _, rest = rest.rpartition("@")
         # After a "?", the "@" may as well be inside a password that is given as an option.
         rest = "***" if "?" in credentials else f"***@{rest}"

@@ -25,25 +25,47 @@ _LARGEST_DEFAULT_BYTES = 100 << 30
 _log = logging.getLogger("hicache")
 
 
-def open_folder(path: Path, size_bytes: int | None, timeout_s: float) -> _native.DiskFolder:
+class Medium:
+    """What a folder's pages lie on. This is a disk, and pool.py has shared memory."""
+
+    features: tuple[str, ...] = ()
+
+    def default_size(self, path: Path) -> int:
+        return max(SIZES_BYTES.start, min(_LARGEST_DEFAULT_BYTES, shutil.disk_usage(path).free // 2))
+
+    def check_size(self, path: Path, size_bytes: int) -> None:
+        """A disk store grows as it fills, and stops where the disk ends."""
+
+    def prepare(self, path: Path, before: Header | None, header: Header) -> _native.PoolMapping | None:
+        """Make the page file ready, under the folder's lock. `before` is the header that this start found."""
+        return None
+
+
+def open_folder(path: Path, size_bytes: int | None, timeout_s: float, medium: Medium) -> _native.DiskFolder:
     """`InputError` says that it can never be opened, and `OSError` that it cannot be opened now."""
     _load_lmdb()
+    if medium.features and not (path / "hicache.json").exists():  # A pool that is refused leaves no folder.
+        medium.check_size(path, size_bytes or medium.default_size(path))
     path.mkdir(0o700, parents=True, exist_ok=True)
-    read_header(path)  # What is refused gets no lock file.
+    _read_own_header(path, medium)  # What is refused gets no lock file.
     deadline = time.monotonic() + timeout_s
-    while not (folder := _try_to_open(path, size_bytes, timeout_s)):
+    while not (folder := _try_to_open(path, size_bytes, timeout_s, medium)):
         if time.monotonic() > deadline:
             raise TimeoutError(errno.ETIMEDOUT, f"a write to {path} has not ended in {timeout_s:g} s")
         time.sleep(0.002)
     return folder
 
 
-def _try_to_open(path: Path, size_bytes: int | None, timeout_s: float) -> _native.DiskFolder | None:
+def _try_to_open(
+    path: Path, size_bytes: int | None, timeout_s: float, medium: Medium
+) -> _native.DiskFolder | None:
     """None if the index must be built, and the writes that began under the old one have yet to end."""
     with closing(_native.DiskLocks(os.fsencode(path))) as locks:
         locks.lock(timeout_s)
         alone = locks.join()
-        header = _settle_header(path, size_bytes, alone)
+        before = _read_own_header(path, medium)
+        header = _settle_header(path, before, size_bytes, alone, medium)
+        mapping = medium.prepare(path, before if isinstance(before, Header) else None, header)
         index = path / "index"
         if alone:
             migration.remove_leftovers(path)
@@ -54,7 +76,7 @@ def _try_to_open(path: Path, size_bytes: int | None, timeout_s: float) -> _nativ
         if not index.exists() and locks.is_anyone_writing():
             return None
         try:
-            folder = _native.DiskFolder(os.fsencode(path), header.size_bytes, locks, timeout_s)
+            folder = _native.DiskFolder(os.fsencode(path), header.size_bytes, locks, timeout_s, mapping)
         except _native.DiskDamagedError:
             index.unlink(missing_ok=True)
             raise
@@ -65,21 +87,29 @@ def _try_to_open(path: Path, size_bytes: int | None, timeout_s: float) -> _nativ
     return folder
 
 
-def _settle_header(path: Path, size_bytes: int | None, alone: bool) -> Header:
-    """Leave a whole header of today's format. Only a process that is alone changes the size."""
+def _read_own_header(path: Path, medium: Medium) -> Header | HeaderOfFormat1 | None:
     header = read_header(path)
+    if header is None:
+        return None
+    if (features := header.features if isinstance(header, Header) else ()) != medium.features:
+        kind, scheme = ("pool", "shm") if features else ("disk store", "disk")
+        raise InputError(f"{path} holds a {kind}; open it as {scheme}://{path}, or use another folder")
+    return header
+
+
+def _settle_header(
+    path: Path, header: Header | HeaderOfFormat1 | None, size_bytes: int | None, alone: bool, medium: Medium
+) -> Header:
+    """Leave a whole header of today's format. Only a process that is alone changes the size."""
     if isinstance(header, HeaderOfFormat1):
         old_size_bytes = migration.write_catalog(path, header.state)
-        return write_header(path, size_bytes or old_size_bytes or _default_size(path))
-    if header is None:
-        return write_header(path, size_bytes or _default_size(path))
-    if alone and size_bytes and size_bytes != header.size_bytes:
-        return write_header(path, size_bytes)
-    return write_header(path, header.size_bytes) if header.is_damaged else header
-
-
-def _default_size(path: Path) -> int:
-    return max(SIZES_BYTES.start, min(_LARGEST_DEFAULT_BYTES, shutil.disk_usage(path).free // 2))
+        size_bytes = size_bytes or old_size_bytes
+    elif header and not (alone and size_bytes):
+        size_bytes = header.size_bytes
+    size_bytes = size_bytes or medium.default_size(path)
+    medium.check_size(path, size_bytes)
+    settled = Header(size_bytes, features=medium.features)
+    return settled if header == settled else write_header(path, size_bytes, medium.features)
 
 
 def _load_lmdb() -> None:

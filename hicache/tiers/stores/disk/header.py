@@ -14,6 +14,7 @@ SIZES_BYTES = range(1 << 20, (1 << 50) + 1)
 
 _NAME = "hicache.json"
 _STORE_FILES = ("pages", "index", "owners", "catalog", "models")
+_FEATURES = ("pool",)
 _CATALOG_HEAD = struct.Struct("<16sQ")
 _CATALOG_MAGIC = b"hicache 2".ljust(16, b"\0")
 
@@ -23,6 +24,7 @@ class Header:
     size_bytes: int
     is_damaged: bool = False
     """The file is lost, and the size is the catalog's copy."""
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,11 @@ def read_header(folder: Path) -> Header | HeaderOfFormat1 | None:
             return HeaderOfFormat1(str(fields.get("state")))
         if version != FORMAT:
             raise _too_new(folder, f"has format {version!r}, and this hicache knows only 1 and {FORMAT}")
-        if fields["features"]:
+        if not all(feature in _FEATURES for feature in fields["features"]):
             raise _too_new(folder, f"uses {fields['features']!r}, which this hicache does not know")
         size_bytes = fields["size_bytes"]
         if isinstance(size_bytes, int) and size_bytes in SIZES_BYTES:
-            return Header(size_bytes)
+            return Header(size_bytes, features=tuple(fields["features"]))
     except FileNotFoundError:
         if not taken:
             return None
@@ -57,7 +59,7 @@ def read_header(folder: Path) -> Header | HeaderOfFormat1 | None:
     except (ValueError, TypeError, KeyError):
         pass
     if size_bytes := _size_in_catalog(folder):
-        return Header(size_bytes, is_damaged=True)
+        return Header(size_bytes, is_damaged=True, features=_FEATURES * (folder / "readers").exists())
     raise DamagedHeaderError(f"{folder / _NAME} is damaged; delete the folder")
 
 
@@ -65,14 +67,14 @@ class DamagedHeaderError(OSError):
     """Nothing says whose the files are, so they are left alone, and the cache runs without the store."""
 
 
-def write_header(folder: Path, size_bytes: int) -> Header:
+def write_header(folder: Path, size_bytes: int, features: tuple[str, ...]) -> Header:
     draft = folder / f"{_NAME}.new"
     with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump({"format": FORMAT, "size_bytes": size_bytes, "features": []}, file)
+        json.dump({"format": FORMAT, "size_bytes": size_bytes, "features": features}, file)
     sync_file(draft)
     draft.replace(folder / _NAME)
     sync_file(folder)
-    return Header(size_bytes)
+    return Header(size_bytes, features=features)
 
 
 def _too_new(folder: Path, reason: str) -> InputError:

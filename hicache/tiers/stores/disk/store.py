@@ -20,7 +20,7 @@ from weakref import WeakSet
 from hicache.errors import ClosedError, InputError
 from hicache.sizes import parse_bytes
 from hicache.tiers._native import DiskDamagedError, DiskFolder, DiskStaleError
-from hicache.tiers.stores.disk.folder import open_folder
+from hicache.tiers.stores.disk.folder import Medium, open_folder
 from hicache.tiers.stores.disk.header import SIZES_BYTES
 from hicache.tiers.stores.disk.models import ModelList
 from hicache.tiers.stores.disk.syncing import Syncer, sync_file
@@ -30,9 +30,8 @@ from hicache.tiers.stores.url import parse_seconds, read_options
 
 T = TypeVar("T")
 
-_WRITE_THREADS = min(2, THREADS)  # The kernel lets one write to a file, while the other gathers and sums.
 _EXTENT_BYTES = 4096
-_NO_BUDGET_BYTES = 1 << 62
+NO_BUDGET_BYTES = 1 << 62
 _WRONG_PATH = (
     errno.EACCES,
     errno.EEXIST,
@@ -56,17 +55,21 @@ class DiskStore(CheckingStore):
 
     _batch_keys = 4096
     _skips_stored = True
+    _write_threads = min(2, THREADS)  # The kernel lets one write to a file, while the other gathers and sums.
 
     def __init__(self, url: str) -> None:
         options = read_options(url, ("size", "write_budget", "timeout_s"))
-        self._path = _parse_path(url)
+        budget = options.get("write_budget", "1TB")
+        budget_bytes = (
+            NO_BUDGET_BYTES if budget == "none" else parse_bytes("store option write_budget", budget)
+        )
+        self._start(parse_path(url), options, budget_bytes)
+
+    def _start(self, path: Path, options: dict[str, str], budget_bytes: int) -> None:
+        self._path, self._budget_bytes = path, budget_bytes
         self._size_bytes = parse_bytes("store option size", options["size"]) if "size" in options else None
         if self._size_bytes is not None and self._size_bytes not in SIZES_BYTES:
             raise InputError(f"store option size is {options['size']!r}; give from 1MiB to 1024TiB")
-        budget = options.get("write_budget", "1TB")
-        self._budget_bytes = (
-            _NO_BUDGET_BYTES if budget == "none" else parse_bytes("store option write_budget", budget)
-        )
         self._timeout_s = parse_seconds("timeout_s", options.get("timeout_s", str(TIMEOUT_S)))
         self._models = ModelList(self._path)
         self._folder: DiskFolder | None = None
@@ -100,7 +103,7 @@ class DiskStore(CheckingStore):
 
     def delete(self, keys: Sequence[str]) -> None:
         self._call(lambda folder: folder.remove(keys))
-        self._syncer.note_change()
+        self._note_change()
 
     def clear(self, prefix: str) -> None:
         while self._call(lambda folder: folder.remove_some(prefix)):
@@ -125,7 +128,7 @@ class DiskStore(CheckingStore):
             with suppress(OSError):
                 usage = folder.usage(self._budget_bytes, time.time())
                 stats |= {"capacity_bytes": usage.capacity_bytes, "used_bytes": usage.used_bytes}
-                if self._budget_bytes != _NO_BUDGET_BYTES:
+                if self._budget_bytes != NO_BUDGET_BYTES:
                     stats["write_budget_bytes"] = self._budget_bytes
                     stats["write_budget_left_bytes"] = int(usage.budget_left_bytes)
         return stats
@@ -141,14 +144,25 @@ class DiskStore(CheckingStore):
 
     def _write(self, keys: Sequence[str], spans: Spans, if_stored: bool | None) -> list[bool | None]:
         def write(folder: DiskFolder) -> list[bool | None]:
-            result = folder.write(keys, spans, if_stored, self._budget_bytes, time.time(), _WRITE_THREADS)
+            result = folder.write(
+                keys, spans, if_stored, self._budget_bytes, time.time(), self._write_threads
+            )
             self._over_budget += result.over_budget
             if True in result.answers:
-                self._syncer.note_change()
-                self._models.add(keys[0][: keys[0].rfind(":") + 1], folder.contains_prefix)
+                self._note_write(keys, folder)
             return result.answers
 
         return self._call(write)
+
+    def _note_write(self, keys: Sequence[str], folder: DiskFolder) -> None:
+        self._note_change()
+        self._models.add(keys[0][: keys[0].rfind(":") + 1], folder.contains_prefix)
+
+    def _note_change(self) -> None:
+        self._syncer.note_change()
+
+    def _open_folder(self) -> DiskFolder:
+        return open_folder(self._path, self._size_bytes, self._timeout_s, Medium())
 
     def _call(self, work: Callable[[DiskFolder], T], repairs: bool = True, retries: int = 2) -> T:
         folder = self._opened()
@@ -176,7 +190,7 @@ class DiskStore(CheckingStore):
             if not self._opening.acquire(timeout=(wait_s := 2 * self._timeout_s)):
                 raise TimeoutError(f"another thread has been opening {self._path} for {wait_s:g} s")
             if not (folder := self._folder) and not self._closed:
-                folder = self._folder = open_folder(self._path, self._size_bytes, self._timeout_s)
+                folder = self._folder = self._open_folder()
             if self._closed or not folder:
                 self._drop(folder)
                 raise ClosedError("this store is closed; open a new one")
@@ -209,7 +223,7 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-def _parse_path(url: str) -> Path:
+def parse_path(url: str) -> Path:
     text = unquote(url.partition("://")[2].partition("?")[0])
     if not text.startswith(("/", "~", ".")) or "\0" in text:
         raise InputError(

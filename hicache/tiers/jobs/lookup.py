@@ -4,17 +4,18 @@ Full attention is probed forward to its first gap, and the other components back
 probed twice, and none that is resident.
 """
 
+import sys
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeAlias
 
 from hicache.orders import HASH_BYTES, Lookup
-from hicache.spec import FullAttention, ModelSpec, SlidingWindow
+from hicache.spec import Component, FullAttention, ModelSpec, SlidingWindow
 
 Probe: TypeAlias = Callable[[str, range], Generator[None, None, Sequence[bool]]]
 """Given a component and pages, tells which of them the store has."""
 
 _FIRST_BATCH = 32  # Most lookups miss at once, and a probe can lease the keys that it finds.
-_LARGEST_BATCH = 512
+_LARGEST_BATCH = 2048  # Each batch is a round trip, which takes a far store tens of milliseconds.
 
 
 class _Pages:
@@ -53,6 +54,13 @@ class _Pages:
         self._batch = min(4 * self._batch, _LARGEST_BATCH)
 
 
+def pages_needed(component: Component, page_size: int) -> int:
+    """How many pages before a boundary it needs. A snapshot counts as the last one."""
+    if isinstance(component, FullAttention):
+        return sys.maxsize
+    return component.pages(page_size) if isinstance(component, SlidingWindow) else 1
+
+
 def find_boundary(
     order: Lookup, spec: ModelSpec, page_size: int, probe: Probe
 ) -> Generator[None, None, tuple[int, int]]:
@@ -64,7 +72,7 @@ def find_boundary(
         if isinstance(component, FullAttention):
             boundary = seen = yield from pages.first_gap(boundary)
         else:
-            others.append((pages, component.pages(page_size) if isinstance(component, SlidingWindow) else 1))
+            others.append((pages, pages_needed(component, page_size)))
     while True:
         for pages, needed in others:
             gap = yield from pages.last_gap(max(0, boundary - needed), boundary)

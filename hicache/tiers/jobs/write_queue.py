@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, TypeVar
 
-from hicache.orders import HASH_BYTES, Clear, Lookup, Read, Touch, Write
+from hicache.orders import HASH_BYTES, Clear, Lookup, Read, StoreOrder, Touch, Write
 from hicache.tiers.ledger import Progress
 from hicache.tiers.memory.executor import Event
 
-_Order = TypeVar("_Order", bound=Lookup | Read | Write | Touch | Clear, covariant=True)
+_Order = TypeVar("_Order", bound=StoreOrder, covariant=True)
 
 _ROUND_ORDERS = 256
 _ROUND_TOUCHED_PAGES = 4096

@@ -1,0 +1,94 @@
+"""How a component's pages become a store's objects: each page whole, or one object for each of its heads.
+
+A head's object does not depend on which other heads its rank holds. So ranks of any tensor-parallel size name
+and read the same objects. docs/format.md gives the bytes of both forms.
+"""
+
+from functools import lru_cache, partial
+from typing import Literal
+
+import numpy as np
+
+from hicache.layout import ComponentLayout
+from hicache.orders import HASH_BYTES
+from hicache.tiers import _native
+from hicache.tiers.memory.arenas import Blocks, Memory
+from hicache.tiers.memory.plans import BYTES, SOURCE, TARGET, Place, Segments, Table
+from hicache.tiers.stores.keys import Keys, Scope
+
+_EXTENT_BYTES = 4096
+
+
+class Form:
+    def __init__(self, memory: Memory, name: str, by_head: bool) -> None:
+        layout = memory.layout
+        self.part = part = layout.components[name]
+        heads = part.component._heads() if by_head else None
+        self._head_numbers = None if heads is None else np.array(heads, "<u4").view(np.uint8).reshape(-1, 4)
+        self.objects = len(heads) if heads else 1
+        """To a page."""
+        self._runs: Table = (
+            _runs_of_heads(part, self.objects) if heads else np.array([[0, part.nbytes, 0, 0]])
+        )
+        """Each is (offset in the page, bytes, object, offset in the object), in the order of the page."""
+        self.object_bytes = int(self._runs[:, 1].sum()) // self.objects
+        descriptor = (layout.spec._head_descriptor if heads else layout.spec.descriptor)(
+            name, layout.page_size
+        )
+        self._scope = lru_cache(16)(partial(Scope, descriptor=descriptor))
+        self._places = {where: self._by_object(memory.place(name, where)) for where in ("device", "host")}
+
+    def keys(self, identity: str, hashes: bytes) -> Keys:
+        """Of each object of each page."""
+        table = np.ndarray((len(hashes) // HASH_BYTES, HASH_BYTES), np.uint8, hashes)
+        if self._head_numbers is not None:
+            numbers = np.tile(self._head_numbers, (len(table), 1))
+            table = np.concatenate([np.repeat(table, self.objects, axis=0), numbers], axis=1)
+        return self._scope(identity)._keys(table)
+
+    def spans(self, where: Literal["device", "host"], blocks: Blocks) -> Table:
+        """`[objects, spans, 2]`: the address and length of each run of each object of these pages."""
+        place = self._places[where]
+        spans = _native.spans_of(place.runs, place.columns, blocks)
+        return spans.reshape(len(spans) * self.objects, -1, 2)
+
+    def place_in_pool(self, address: int, piece_bytes: int) -> Place:
+        """A page's place in a pool. Its blocks are the first extents of the pieces of each of its objects."""
+        offsets, lengths, objects, starts = self._runs.T
+        first, pieces = starts // piece_bytes, -(-self.object_bytes // piece_bytes)
+        counts = (starts + lengths - 1) // piece_bytes - first + 1
+        run = np.repeat(np.arange(len(counts)), counts)
+        piece = first[run] + np.arange(len(run)) - (np.cumsum(counts) - counts)[run]
+        begin = np.maximum(starts[run], piece * piece_bytes)
+        end = np.minimum((starts + lengths)[run], (piece + 1) * piece_bytes)
+        columns = (
+            offsets[run] + begin - starts[run],
+            end - begin,
+            address + begin % piece_bytes,
+            _EXTENT_BYTES,
+            objects[run] * pieces + piece,
+        )
+        return Place(np.stack(np.broadcast_arrays(*columns), 1).astype(np.int64), self.objects * pieces)
+
+    def _by_object(self, place: Place) -> Place:
+        """The same bytes, with the runs in the order of the objects."""
+        if self._head_numbers is None:
+            return place
+        joined = self._runs[:, [0, 1, 3, 2, 2]] * [1, 1, 1, 0, 0]
+        joined[:, 2] += self._runs[:, 2] * self.object_bytes
+        table = Segments.between(place, Place(joined, 1), 0, self.part.nbytes).table
+        table = table[np.argsort(table[:, SOURCE])]
+        return Place(table[:, [SOURCE, BYTES, TARGET, TARGET + 1, TARGET + 2]], place.columns)
+
+
+def _runs_of_heads(part: ComponentLayout, heads: int) -> Table:
+    """A page has each token's heads side by side, so a head has one run for each token of each tensor."""
+    runs, start = [], 0
+    for field in part.fields:
+        tokens = field.shape[0]
+        size = field.nbytes // (tokens * heads)
+        token, head = np.divmod(np.arange(tokens * heads), heads)
+        offset = field.group * part.used_bytes[0] + field.offset + (token * heads + head) * size
+        runs.append(np.stack(np.broadcast_arrays(offset, size, head, start + token * size), 1))
+        start += tokens * size
+    return np.concatenate(runs)

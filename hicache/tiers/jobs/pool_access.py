@@ -1,0 +1,148 @@
+"""Lends a pool's memory to the device's own copies, so that pages need no staging.
+
+This only ever takes a short cut. Whatever it cannot do, the caller does in the usual way through the chain,
+which also finds out why. A page counts as loaded only once it is known to be whole, and not to have moved.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from hicache.tiers._native import POOL_PIECE_BYTES, PoolLoan, PoolMapping, PoolReservation
+from hicache.tiers.jobs.form import Form
+from hicache.tiers.memory.arenas import Memory, Where
+from hicache.tiers.memory.plans import Table
+from hicache.tiers.stores.breaker import StoreDownError
+from hicache.tiers.stores.chain.chain import Chain, Wanted
+from hicache.tiers.stores.disk.pool import PoolStore
+from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.member import Member
+from hicache.tiers.stores.protocol import THREADS
+
+_PIECE_EXTENTS = POOL_PIECE_BYTES // 4096
+
+
+def memory_of_pool(chain: Chain) -> PoolMapping | None:
+    """Only a pool at the near end of a chain is lent."""
+    store = chain.members[0].store
+    return store.mapping if isinstance(store, PoolStore) else None
+
+
+def as_tensor(mapping: PoolMapping) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.frombuffer(memoryview(mapping), dtype=torch.uint8)
+
+
+class Loan:
+    """Pages of one component that the pool does not reuse for as long as this object lives."""
+
+    def __init__(self, member: Member, form: Form, keys: Keys, native: PoolLoan, verifies: bool) -> None:
+        self._member, self._form, self._keys, self._native = member, form, keys, native
+        self._verifies = verifies
+        pieces = native.pieces()
+        self.pages = len(pieces) // form.objects
+        self.pieces = pieces[: self.pages * form.objects].reshape(self.pages, form.objects, pieces.shape[1])
+        """`[pages, objects, pieces]`: their first extents."""
+
+    def count_sound(self, first: int, pages: int) -> int:
+        """How many pages from `first` on pass their checksums. This can run while they are being copied."""
+        if not self._verifies:
+            return pages
+        each = self._form.objects
+        try:
+            sound = self._native.count_sound(first * each, pages * each, THREADS)
+        except OSError:
+            return 0
+        return sound // each
+
+    def settle(self, first: int, pages: int) -> int:
+        """The copy of these pages has ended. Return how many of them count as read."""
+        each = self._form.objects
+        try:
+            objects = self._native.count_unmoved(first * each, pages * each) // each * each
+        except OSError:
+            return 0
+        self._member.count(read_pages=objects, read_bytes=objects * self._form.object_bytes)
+        return objects // each
+
+    def discard_if_corrupt(self, first: int, pages: int) -> None:
+        """Delete the first of these objects that is still in its place and fails its checksum."""
+        start, count = first * self._form.objects, pages * self._form.objects
+        with suppress(OSError):
+            sound = self._native.count_sound(start, count, THREADS)
+            if sound < self._native.count_unmoved(start, count):
+                self._member.discard(self._keys[start + sound : start + sound + 1])
+
+
+class Room:
+    """Extents for those of some pages' objects that the pool lacks. They are freed with this object."""
+
+    def __init__(self, chain: Chain, form: Form, keys: Keys, native: PoolReservation) -> None:
+        self._chain, self._form, self._keys, self._native = chain, form, keys, native
+        rows = np.array(native.rows(), np.int64)
+        self.pages = rows[:: form.objects] // form.objects
+        """Which of the pages to fill."""
+        self.has_whole_pages = np.array_equal(
+            rows, (form.objects * self.pages[:, None] + range(form.objects)).ravel()
+        )
+
+    def pieces(self) -> Table:
+        return self._native.pieces().reshape(len(self.pages), self._form.objects, -1)
+
+    def publish(self, wanted: Wanted) -> bool:
+        """Return whether all pages are in the pool now. If so, the other stores will get those they want."""
+        member, size_bytes = self._chain.members[0], self._form.object_bytes
+        try:
+            answers = member.call(self._native.publish, THREADS)
+        except StoreDownError:
+            return False
+        is_whole = False not in answers
+        # The usual way is tried next, and counts what is dropped.
+        member.note_write(answers if is_whole else list(filter(None, answers)), size_bytes)
+        if is_whole:
+            wanted[0] = False
+            self._chain.pass_on(self._keys, size_bytes, wanted)
+        return is_whole
+
+
+class PoolAccess:
+    def __init__(self, chain: Chain, mapping: PoolMapping, memory: Memory, forms: Mapping[str, Form]) -> None:
+        self._chain, self._member, self._mapping, self._forms = chain, chain.members[0], mapping, forms
+        assert isinstance(self._member.store, PoolStore)
+        self._store = self._member.store
+        address = as_tensor(mapping).data_ptr()
+        for name, form in forms.items():
+            memory.add_place(name, "pool", form.place_in_pool(address, form.object_bytes))
+            memory.add_place(name, "pool pieces", form.place_in_pool(address, POOL_PIECE_BYTES))
+
+    def borrow(self, name: str, keys: Keys) -> Loan | None:
+        """The pages up to the first that the pool lacks, if there are any."""
+        form = self._forms[name]
+
+        def borrow() -> Loan | None:
+            native = self._store.borrow(keys, form.object_bytes, self._mapping)
+            return Loan(self._member, form, keys, native, self._store.verifies) if native else None
+
+        with suppress(StoreDownError):
+            if (loan := self._member.call(borrow)) and loan.pages:
+                return loan
+        return None
+
+    def reserve(self, name: str, keys: Keys) -> Room | None:
+        form = self._forms[name]
+        with suppress(StoreDownError):
+            if native := self._member.call(self._store.reserve, keys, form.object_bytes, self._mapping):
+                room = Room(self._chain, form, keys, native)
+                return room if room.has_whole_pages else None
+        return None
+
+
+def blocks_in_pool(parts: list[Table]) -> tuple[Where, Table]:
+    """Join tables of pieces into the blocks of a plan, and say which place those belong to."""
+    pieces = max(part.shape[2] for part in parts)
+    if pieces == 1:
+        return "pool", np.concatenate(parts)
+    steps = _PIECE_EXTENTS * np.arange(pieces)
+    return "pool pieces", np.concatenate([part if part.shape[2] > 1 else part + steps for part in parts])

@@ -1,0 +1,135 @@
+"""Reads from the stores into the device and the host.
+
+Each store of a chain has a lane of its own. A read begins on the nearest one's, and moves on to the next when
+it meets a page that the stores so far lack. So reads from a slow store never hold up those from a quick one.
+
+A CPU's pages come straight from a store that takes any spans, and a GPU's straight from a pool. All others
+pass through host memory.
+"""
+
+import numpy as np
+
+from hicache.orders import HASH_BYTES, Fault, Read
+from hicache.tiers.jobs.pool_access import PoolAccess, blocks_in_pool
+from hicache.tiers.jobs.running import Area, Failing, Site
+from hicache.tiers.jobs.write_queue import Task, page_count
+from hicache.tiers.ledger import FirstComer
+from hicache.tiers.memory.executor import Event, Job
+from hicache.tiers.memory.plans import Table
+from hicache.tiers.stores import page_store
+from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.page_store import Result
+
+
+def read_lane(depth: int) -> str:
+    return f"read {depth}" if depth else "read"
+
+
+class Reads:
+    def __init__(self, site: Site, areas: list[list[Area]]) -> None:
+        self._site = site
+        self._free_areas = [list(of_store) for of_store in areas]
+
+    def start(self, task: Task[Read], earlier_fault: Fault | None = None) -> None:
+        self._site.executor.start(
+            read_lane(task.progress.depth), self._run(task, task.progress.depth, earlier_fault)
+        )
+
+    def _run(self, task: Task[Read], depth: int, earlier_fault: Fault | None) -> Job:
+        progress = task.progress
+        if depth != progress.depth or not progress.begin():
+            return
+        area, pages_before = self._free_areas[depth].pop(), progress.pages
+        try:
+            yield from self._site.attempt([progress], self._read(task, area))
+        finally:
+            self._free_areas[depth].append(area)
+        if earlier_fault == "corrupt" and progress.fault == "missing" and progress.pages == pages_before:
+            progress.fault = "corrupt"  # It is missing now because it was deleted.
+        is_last = depth + 1 == len(self._free_areas)
+        if is_last or not progress.fault or progress.cancelled or progress.raised:
+            self._site.ledger.finish(progress)
+            return
+        # It is queued again, so a cancel can end it at once.
+        fault, progress.fault, progress.depth = progress.fault, None, depth + 1
+        progress.owner = FirstComer()
+        self.start(task, fault)
+
+    def _read(self, task: Task[Read], area: Area) -> Job:
+        order, site = task.order, self._site
+        if not order.host and order.component in site.unstaged:
+            yield from self._read_unstaged(task, area)
+            return
+        if not order.host and site.pool and not task.progress.depth and order.device:
+            yield from self._read_lent(task, site.pool)
+        yield from self._read_through_host(task, area)
+
+    def _read_lent(self, task: Task[Read], pool: PoolAccess) -> Job:
+        order, site, name = task.order, self._site, task.order.component
+        yield None
+        if not (loan := pool.borrow(name, self._keys(order, slice(0, page_count(order))))):
+            return
+        stream, device = site.executor.stream("read"), self._by_page(name, order.device)[: loan.pages]
+        if task.computed:
+            stream.wait(task.computed)
+        try:
+            stream.copy(site.memory.plan(name, "device", device, *blocks_in_pool([loan.pieces])))
+            sound = loan.count_sound(0, loan.pages)
+        finally:
+            yield stream.record()
+        site.advance(task.progress, name, Result(loan.settle(0, sound) * site.forms[name].objects))
+
+    def _read_unstaged(self, task: Task[Read], area: Area) -> Job:
+        order, progress, site, name = task.order, task.progress, self._site, task.order.component
+        device = self._by_page(name, order.device)
+        if task.computed:
+            yield task.computed
+        for batch in area.batches(name, progress.pages, page_count(order), staged=False):
+            if not progress.goes_on():
+                return
+            yield None
+            with Failing([progress]):
+                spans = site.forms[name].spans("device", device[batch])
+                site.advance(progress, name, self._fetch(task, batch, spans))
+            if progress.fault:
+                # Damaged bytes may be NaN, which would spoil attention even from behind a mask.
+                stream = site.executor.stream("read")
+                stream.copy(site.memory.plan(name, "device", device[progress.pages : batch.stop], None, []))
+                yield stream.record()
+
+    def _read_through_host(self, task: Task[Read], area: Area) -> Job:
+        order, progress, site, name = task.order, task.progress, self._site, task.order.component
+        device, own_host = self._by_page(name, order.device), self._by_page(name, order.host)
+        stream = site.executor.stream("read")
+        if task.computed and order.device:
+            stream.wait(task.computed)
+        emptied: dict[int, Event] = {}
+        batches = area.batches(name, progress.pages, page_count(order), staged=bool(order.device))
+        with Failing([progress]):  # And go on, since earlier batches may still be on their way.
+            for turn, batch in enumerate(batches):
+                host = own_host[batch] if order.host else area.blocks_for(name, turn, batch)
+                if host[0, 0] in emptied:
+                    yield emptied[host[0, 0]]
+                if not progress.goes_on():
+                    break
+                yield None
+                result = self._fetch(task, batch, site.forms[name].spans("host", host))
+                good = slice(site.advance(progress, name, result))
+                if order.host:
+                    site.fillers.note(host[good].ravel().tolist(), None)
+                if order.device and good.stop:
+                    stream.copy(site.memory.plan(name, "device", device[batch][good], "host", host[good]))
+                    if not order.host:
+                        emptied[host[0, 0]] = stream.record()
+        if order.device:
+            yield stream.record()
+
+    def _fetch(self, task: Task[Read], batch: slice, spans: Table) -> Result:
+        return page_store.read(self._site.chain, self._keys(task.order, batch), spans, task.progress.depth)
+
+    def _keys(self, order: Read, pages: slice) -> Keys:
+        hashes = order.hashes[pages.start * HASH_BYTES : pages.stop * HASH_BYTES]
+        return self._site.forms[order.component].keys(order.identity, hashes)
+
+    def _by_page(self, name: str, blocks: list[int]) -> Table:
+        return np.array(blocks, np.int64).reshape(-1, self._site.forms[name].part.blocks)
