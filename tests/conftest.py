@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,10 @@ def _can_run(gpu_test, config):
 @pytest.fixture
 def device(request):
     return request.config.option.device
+
+
+@pytest.fixture
+def shared_memory():
+    """An empty folder for a pool."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="hicache-test-") as folder:
+        yield Path(folder)

@@ -260,13 +260,16 @@ class Index:
             self._listener(events)
 
     def flush(self, timeout_s: float = 10.0) -> bool:
-        """Wait for the transfers in flight, and return whether all of them ended."""
+        """Wait for the transfers in flight, and return whether all of them ended.
+
+        With a timeout, it also waits until a chain has passed the written pages on to all of its stores.
+        """
         self._dispatcher.require_open()
         self._core.hurry_orders()
         self.poll()
         clock = self._dispatcher.clock
         deadline_s = clock() + timeout_s
-        must_drain = self._has_chain
+        must_drain = self._has_chain and timeout_s > 0
         while self._core.orders_in_flight or must_drain:
             if not self._core.orders_in_flight:
                 self._core.drain()

@@ -7,7 +7,7 @@ import pytest
 
 from bench.servers import Redis, missing_for_redis, wait_until
 from hicache import HiCache
-from hicache.tiers.stores import breaker, page_store
+from hicache.tiers.stores import breaker, member
 from tests.rig.model import FakeModel, assert_idle, full, prompt, recurrent, spec_of, tiers, window
 from tests.stores.rig import require
 
@@ -19,7 +19,7 @@ SPEC = spec_of(kv=full(width=64), local=window(32), state=recurrent())
 def test_answers_stay_right_few_calls_wait_and_hits_resume(fault, policy, monkeypatch):
     require(missing_for_redis())
     seeds, now_s = iter(range(1, 100_000)), 0.0
-    monkeypatch.setattr(page_store, "Breaker", lambda name, _: breaker.Breaker(name, lambda: now_s))
+    monkeypatch.setattr(member, "Breaker", lambda name, _: breaker.Breaker(name, lambda: now_s))
 
     def hits_the_store():
         nonlocal now_s

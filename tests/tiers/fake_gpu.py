@@ -73,7 +73,9 @@ class FakeGpu:
         self.lock_status = 0
         self.model_stream = _Stream()
         self._current = threading.local()
-        cudart = SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self.page_locked.pop)
+        self.cudart = SimpleNamespace(
+            cudaHostRegister=self._register, cudaHostUnregister=self.page_locked.pop
+        )
         for name, fake in {
             "Stream": _Stream,
             "Event": _Event,
@@ -81,7 +83,7 @@ class FakeGpu:
             "current_stream": lambda device: getattr(self._current, "torch", None) or self.model_stream,
             "device": contextlib.nullcontext,
             "set_device": lambda device: None,
-            "cudart": lambda: cudart,
+            "cudart": lambda: self.cudart,
             "get_device_properties": lambda device: SimpleNamespace(multi_processor_count=20),
         }.items():
             monkeypatch.setattr(torch.cuda, name, fake)

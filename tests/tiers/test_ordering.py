@@ -12,12 +12,14 @@ from functools import partial
 
 import pytest
 
+from hicache import PageStore
 from hicache.orders import Cancel, Clone, LoadLent, Lookup, Restore, Snapshot
 from hicache.tiers import copies
 from hicache.tiers.jobs import reads, writes
 from hicache.tiers.stores.envelope import CheckingStore
 from tests.rig.executor import SimEvent, SimExecutor, SimStream
 from tests.rig.store import FaultyPool, FaultyStore
+from tests.stores.rig import Chain
 from tests.tiers.harness import Harness, hashes, outcome
 
 pytestmark = pytest.mark.kernels
@@ -33,7 +35,7 @@ class WrongBytes(AssertionError):
 class Lazy(Harness):
     def __init__(self, seed, style="own", store=None):
         self.executor, self.store = SimExecutor(seed, lazy_model=True), store or FaultyStore()
-        self.store.any_spans = seed % 4 == 2
+        self.store.any_spans = seed % 4 == 2 and not store
         super().__init__(style, store=self.store, _executor=self.executor)
 
     def forward(self, work, *arguments):
@@ -155,6 +157,20 @@ def pool_pages_go_to_and_from_the_device_in_order(h):
 
 def pool_reads_follow_the_last_reader(h):
     a_read_follows_the_last_reader_and_is_whole_when_it_completes(h)
+
+
+def pool_pages_are_not_reused_under_a_read(h):
+    h.run(h.write("kv", host=h.on_host("kv", 5, NEW)))
+    h.worker.submit([order := h.read("kv", h.blocks("kv", 5))])
+    while h.store.calls[-1][0] != "borrow":
+        assert h.executor.step()
+    h.store.delete(h.store.calls[-1][1])
+    for turn in range(8):
+        h.executor.step()
+        Chain(turn, 100, 2000).write(PageStore(h.store))
+    if outcome(*h.finish(order)) != (5, None):
+        raise WrongBytes
+    h.expect("kv", order.device, NEW)
 
 
 def pool_loads_precede_each_layer_and_keep_their_pages(h):

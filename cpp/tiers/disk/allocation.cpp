@@ -137,8 +137,11 @@ void Allocation::gather_pieces(size_t count, uint64_t extents_each, uint64_t pie
       extents_.add(*run);
     }
     while (extents_.units < wanted && evict()) continue;
-    if (extents_.units == had || !count_missing()) return;
-    for (const Run& run : Runs(extents_.runs.begin() + runs_had, extents_.runs.end())) {
+    if (extents_.units == had) return;
+    // With the short runs beside them, so that those are not left between objects for good.
+    Runs found(extents_.runs.begin() + runs_had, extents_.runs.end());
+    merge(found);
+    for (const Run& run : found) {
       for (const Run& neighbour : change_.take_neighbours(run)) extents_.add(neighbour);
     }
   }

@@ -41,11 +41,12 @@ class Scenario:
     def load(
         cls, context: Context, path: Path, block_size: int | None, options: Options, copies: int = 1
     ) -> "Scenario":
-        for flag in ("device_size", "host_size", "store"):
-            size = _size_of(flag, getattr(options, flag))
+        given = {"device_size": options.device_size, "host_size": options.host_size}
+        for flag, value in (given | {"store": _size_of_store(options.stores)}).items():
+            size = "0" if value is None else value.strip()
             if not options.model and size != "0" and not size.lower().endswith("tok"):
                 raise InputError(
-                    f"{flag} is {getattr(options, flag)!r}, and there is no --model to take shapes from; "
+                    f"{flag} is {value!r}, and there is no --model to take shapes from; "
                     "name one, or give tokens, such as '1000000tok'"
                 )
         source = context.get_parameter_source("page_size")

@@ -13,7 +13,16 @@ from hicache.layout import ComponentLayout
 from hicache.orders import HASH_BYTES
 from hicache.tiers import _native
 from hicache.tiers.memory.arenas import Blocks, Memory
-from hicache.tiers.memory.plans import BYTES, SOURCE, TARGET, Place, Segments, Table
+from hicache.tiers.memory.plans import (
+    BYTES,
+    SOURCE,
+    TARGET,
+    TARGET_COLUMN,
+    TARGET_STRIDE,
+    Place,
+    Segments,
+    Table,
+)
 from hicache.tiers.stores.keys import Keys, Scope
 
 _EXTENT_BYTES = 4096
@@ -74,11 +83,13 @@ class Form:
         """The same bytes, with the runs in the order of the objects."""
         if self._head_numbers is None:
             return place
-        joined = self._runs[:, [0, 1, 3, 2, 2]] * [1, 1, 1, 0, 0]
-        joined[:, 2] += self._runs[:, 2] * self.object_bytes
+        offsets, lengths, objects, starts = self._runs.T
+        joined = np.zeros((len(offsets), 5), np.int64)  # As if the objects lay end to end, from address 0.
+        joined[:, :3] = np.stack([offsets, lengths, objects * self.object_bytes + starts], 1)
         table = Segments.between(place, Place(joined, 1), 0, self.part.nbytes).table
         table = table[np.argsort(table[:, SOURCE])]
-        return Place(table[:, [SOURCE, BYTES, TARGET, TARGET + 1, TARGET + 2]], place.columns)
+        runs: Table = table.take([SOURCE, BYTES, TARGET, TARGET_STRIDE, TARGET_COLUMN], axis=1)
+        return Place(runs, place.columns)
 
 
 def _runs_of_heads(part: ComponentLayout, heads: int) -> Table:

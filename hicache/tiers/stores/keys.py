@@ -57,6 +57,10 @@ class Keys(Sequence[str]):
         picked = self.text[at]
         return picked.decode() if isinstance(picked, bytes) else Keys(picked)
 
+    def distinct(self) -> "Keys":
+        """Each key where it first stands."""
+        return self[np.sort(np.unique(self.text, return_index=True)[1])]
+
     def batches(self, size: int) -> Iterator[slice]:
         """Consecutive batches, none of which holds a key twice."""
         start = 0

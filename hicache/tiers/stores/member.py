@@ -48,6 +48,10 @@ class Member:
         self._registered: list[int] = []
         self._closed = False
 
+    @property
+    def is_taking_writes(self) -> bool:
+        return self._breaker.up and self._health.taking_writes and not self.checked._refusal
+
     def register(self, address: int, size_bytes: int) -> None:
         self.store.register(address, size_bytes)
         self._registered.append(address)
@@ -152,8 +156,7 @@ class Member:
         stats = self._stats_of_store()
         if self._held_back:
             stats["over_budget_pages"] = stats.get("over_budget_pages", 0) + self._held_back
-        up = self._breaker.up
-        taking_writes = up and self._health.taking_writes and not self.checked._refusal
+        up, taking_writes = self._breaker.up, self.is_taking_writes
         return (
             stats | self._counts | {"errors": self._breaker.errors, "up": up, "taking_writes": taking_writes}
         )

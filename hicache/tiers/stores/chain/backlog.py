@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hicache.errors import ClosedError
 from hicache.tiers.stores.admission import budget_is_low, longest_chain
@@ -110,9 +111,9 @@ class Backlog:
             try:
                 with suppress(ClosedError):
                     for kind, keys in writes.items():
-                        self._copy(Keys.join(keys), kind)
+                        self._copy(Keys.join(keys).distinct(), kind)
                     for keys_of_prefix in touches.values():
-                        self._renew(Keys.join(keys_of_prefix))
+                        self._renew(Keys.join(keys_of_prefix)[::-1].distinct()[::-1])
             except Exception:
                 _log.exception("pages did not reach store %s", self._member.name)
             with self._changed:
@@ -182,7 +183,7 @@ class Backlog:
                 return keys[:0]
         return Keys.join([keys[:0], *others])
 
-    def _read_back(self, keys: Keys, spans: Spans) -> "np.ndarray[tuple[int], np.dtype[np.float64]]":
+    def _read_back(self, keys: Keys, spans: Spans) -> NDArray[np.float64]:
         """Each object's size in the first store that has it, or 0."""
         sizes = np.zeros(len(keys))
         for source in self._sources():

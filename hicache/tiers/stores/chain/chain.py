@@ -67,11 +67,12 @@ class Chain:
         return Search(self._askers[: max_depth + 1], objects, wait_s)
 
     def touch(self, keys: Keys) -> Answers[bool]:
-        """Renew the keys in every store. The answer is that of the first one that gives any."""
+        """Renew the keys in every store. The answer is that of the one that a write would land in."""
         if self.is_single:
             return self.members[0].touch(keys)
         answers = Answers([False] * len(keys), is_down=True)
-        for depth in _in_turn(self._paces, "write"):
+        depths = _in_turn(self._paces, "write")
+        for depth in sorted(depths, key=lambda depth: not self.members[depth].is_taking_writes):
             if answers.is_down:
                 answers = self.members[depth].touch(keys)
             elif keys:

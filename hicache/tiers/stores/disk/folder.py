@@ -44,7 +44,7 @@ class Medium:
 def open_folder(path: Path, size_bytes: int | None, timeout_s: float, medium: Medium) -> _native.DiskFolder:
     """`InputError` says that it can never be opened, and `OSError` that it cannot be opened now."""
     _load_lmdb()
-    if medium.features and not (path / "hicache.json").exists():  # A pool that is refused leaves no folder.
+    if medium.features and not path.exists():  # A pool that is refused leaves no folder.
         medium.check_size(path, size_bytes or medium.default_size(path))
     path.mkdir(0o700, parents=True, exist_ok=True)
     _read_own_header(path, medium)  # What is refused gets no lock file.
