@@ -174,13 +174,15 @@ def pool_pages_are_not_reused_under_a_read(h):
 
 
 def pool_loads_precede_each_layer_and_keep_their_pages(h):
-    for name, pages in (("kv", 3), ("local", 3), ("state", 1)):
+    for name, pages in (("kv", 3), ("local", 2), ("state", 1)):
         h.run(h.write(name, host=h.on_host(name, pages, NEW), first=3 - pages))
     resident = dict.fromkeys(h.layout.components, bytes(3))
     [found] = h.run(lookup := Lookup(next(h.ids), h.identity, hashes(3), resident, borrow=True))
     assert (found.pages, found.lent) == (3, True)
     device = h.blocks("kv", 3)
     h.fill("kv", device, OLD)
+    h.run(LoadLent(next(h.ids), "local", local := h.blocks("local", 2), lookup.id, 0))
+    h.expect("local", local, NEW)
     h.forward(h.expect, "kv", device, OLD)
     h.worker.submit([LoadLent(next(h.ids), "kv", device, lookup.id, 0), Cancel(lookup.id)])
     for layer in range(8):

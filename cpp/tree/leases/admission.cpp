@@ -71,6 +71,8 @@ void Admission::advance(Lease& lease) {
     progress.lookups++;
     await(lease, progress.lookup);
   }
+  // Only now, or the lease would share these slow reads, and wait for them.
+  if (!progress.lookup && progress.refused) leases_.prefetch(lease, std::exchange(progress.refused, 0));
   if (!progress.lookup && progress.reads.empty()) {
     set_deadline(lease, kNever);
     start_if_ready(lease);
@@ -175,7 +177,7 @@ void Admission::stop_asking_store(Lease& lease) {
     awaited_.erase({lookup, lease.id});
     mover_.cancel(lookup);
   }
-  progress.found = 0;
+  progress.found = progress.refused = 0;
   progress.should_look_up = false;
   set_deadline(lease, kNever);
 }
@@ -259,9 +261,9 @@ void Admission::after_lookup(Lease& lease, const Completion& done, const Outcome
     return;
   }
   progress.trouble = Miss::kStoreSlow;
-  leases_.prefetch(lease, outcome.good_end);
+  if (done.depth <= 0 || done.depth > progress.max_depth) return leases_.prefetch(lease, outcome.good_end);
   // A slow store costs only its own hits, and a nearer one may have part of this one.
-  if (done.depth <= 0 || done.depth > progress.max_depth) return;
+  progress.refused = std::max(progress.refused, outcome.good_end);
   progress.max_depth = done.depth - 1;
   progress.should_look_up = true;
 }
