@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import pool as pool_hits
 import torch
 import transformers
 import typer
@@ -126,6 +127,16 @@ def copies_alone(scale: Scale, device: torch.device) -> Iterator[Figure]:
         own = [row for row in rows if row["page_size"] == page_size]
         slowest = min(row["load"]["ratio"] for row in own)
         yield Figure(f"slowest load / plain copy, page {page_size}", slowest, {"rows": own}, least=0.9)
+
+
+def pool_hit(scale: Scale, device: torch.device) -> Iterator[Figure]:
+    component = SHAPES["Llama 3 8B"]
+    tokens = max(PAGE_SIZE, scale.copy_bytes // component.nbytes // PAGE_SIZE * PAGE_SIZE)
+    rows = {
+        row["from"]: row
+        for row in pool_hits.measure(component, tokens, scale.repeats, device, layerwise=True)
+    }
+    yield Figure("pool hit / host hit", rows["pool"]["of_host"], rows, least=0.8)
 
 
 def decode(model: Model, weight_bytes: int, scale: Scale) -> Iterator[Figure]:
@@ -317,6 +328,7 @@ def parts(scale: Scale, device: torch.device) -> dict[str, Callable[[], Iterator
         "dense-decode": lambda: decode(*random_model(DENSE, scale, device), scale),
         "multiturn": lambda: multiturn(model(DENSE), scale, long=False),
         "copies": lambda: copies_alone(scale, device),
+        "pool": lambda: pool_hit(scale, device),
         "hybrid-hit": lambda: long_hit(model(HYBRID), scale),
         "multiturn-long": lambda: multiturn(model(DENSE), scale, long=True),
         "hybrid-decode": lambda: decode(*random_model(HYBRID, scale, device), scale),

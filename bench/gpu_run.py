@@ -30,6 +30,7 @@ PARTS = {
     "dense-decode": 60,
     "multiturn": 200,
     "copies": 70,
+    "pool": 40,
     "hybrid-hit": 90,
     "multiturn-long": 130,
     "hybrid-decode": 90,

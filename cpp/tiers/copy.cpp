@@ -11,7 +11,9 @@
 #include <thread>
 #include <vector>
 
+#include "crc32c.hpp"
 #include "gil.hpp"
+#include "parallel.hpp"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -98,6 +100,18 @@ struct Plan {
   int64_t pages, columns;
   bool streamed = false;
 
+  Move move(const Segment& s, int64_t page) const {
+    const int64_t* blocks = index + page * columns;
+    return {reinterpret_cast<char*>(s.target + blocks[s.target_column] * s.target_stride),
+            reinterpret_cast<const char*>(s.source + blocks[s.source_column] * s.source_stride), s.bytes};
+  }
+
+  int64_t bytes() const {
+    int64_t page_bytes = 0;
+    for (const Segment& segment : segments) page_bytes += segment.bytes;
+    return page_bytes * pages;
+  }
+
   // A piece is one segment of one page. A streamed plan goes tensor by tensor, which is kinder to the TLB.
   void copy(int64_t first_piece, int64_t end_piece) const {
     const int64_t count = std::ssize(segments);
@@ -105,9 +119,7 @@ struct Plan {
     size_t ways = 0;
     for (int64_t piece = first_piece; piece < end_piece; ++piece) {
       const Segment& s = segments[streamed ? piece / pages : piece % count];
-      const int64_t* blocks = index + (streamed ? piece % pages : piece / count) * columns;
-      auto* target = reinterpret_cast<char*>(s.target + blocks[s.target_column] * s.target_stride);
-      auto* source = reinterpret_cast<const char*>(s.source + blocks[s.source_column] * s.source_stride);
+      const auto [target, source, _] = move(s, streamed ? piece % pages : piece / count);
       if (!source) {
         std::memset(target, 0, s.bytes);
       } else if (!streamed) {
@@ -124,18 +136,20 @@ struct Plan {
   }
 };
 
-void copy_plan(const Table& segments, const Table& index, int64_t most_threads) {
+Plan plan_of(const Table& segments, const Table& index) {
   if (segments.ndim() != 2 || segments.shape(1) * sizeof(int64_t) != sizeof(Segment) || index.ndim() != 2) {
     throw py::value_error("segments must be [segments, 7], and index [pages, columns]");
   }
-  Plan plan{{reinterpret_cast<const Segment*>(segments.data()), size_t(segments.shape(0))},
-            index.data(),
-            index.shape(0),
-            index.shape(1)};
-  const int64_t pieces = index.shape(0) * segments.shape(0);
+  return {{reinterpret_cast<const Segment*>(segments.data()), size_t(segments.shape(0))},
+          index.data(),
+          index.shape(0),
+          index.shape(1)};
+}
+
+void copy_plan(const Table& segments, const Table& index, int64_t most_threads) {
+  Plan plan = plan_of(segments, index);
+  const int64_t pieces = index.shape(0) * segments.shape(0), bytes = plan.bytes();
   if (pieces == 0) return;
-  int64_t bytes = 0;
-  for (const Segment& segment : plan.segments) bytes += segment.bytes * index.shape(0);
   plan.streamed =
       bytes >= kLeastStreamedBytes && bytes / pieces >= kLeastStreamedSegmentBytes && can_stream();
   const int64_t threads =
@@ -158,8 +172,29 @@ void copy_plan(const Table& segments, const Table& index, int64_t most_threads) 
   for (std::thread& helper : helpers) helper.join();
 }
 
+// Continues each page's CRC-32C over its segments. The sum hides behind the copy's wait for memory.
+void copy_and_sum(const Table& segments, const Table& index,
+                  py::array_t<uint32_t, py::array::c_style> page_sums, size_t most_threads) {
+  const Plan plan = plan_of(segments, index);
+  if (page_sums.size() != plan.pages) throw py::value_error("give one sum for each page");
+  uint32_t* sums = page_sums.mutable_data();
+  const hicache::WithoutGil released(plan.bytes() > kMostBytesWithGil);
+  const size_t threads = hicache::useful_threads(most_threads, plan.pages, plan.bytes());
+  hicache::in_parallel(threads, threads, [&](size_t share, size_t) {
+    for (size_t page = plan.pages * share / threads; page < plan.pages * (share + 1) / threads; ++page) {
+      for (const Segment& segment : plan.segments) {
+        const Move move = plan.move(segment, page);
+        sums[page] = hicache::crc32c_stream(sums[page], move.target, move.source, move.bytes);
+      }
+    }
+    hicache::end_streams();
+  });
+}
+
 }  // namespace
 
 void bind_copy(py::module_& module) {
+  module.def("copy_and_sum", &copy_and_sum, py::arg("segments"), py::arg("index"),
+             py::arg("sums").noconvert(), py::arg("threads"));
   module.def("copy_plan", &copy_plan, py::arg("segments"), py::arg("index"), py::arg("threads"));
 }

@@ -9,11 +9,13 @@ import sys
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from operator import getitem, setitem
 from typing import Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hicache.orders import Backup, Clone, Load, LoadLent, Restore, Snapshot
 from hicache.sizes import Sizes
@@ -92,12 +94,16 @@ class Transfer:
         """Of a load."""
         return "host", self.blocks[name][1]
 
+    def start_sums(self, name: str) -> NDArray[np.uint32] | None:
+        """The checksums that a copy of all of a component's bytes is to continue, if any."""
+        return None
+
 
 class _Lent(NamedTuple):
     component: str
     loan: Loan
-    first: int
-    pages: int
+    pages: slice
+    """Of the loan."""
 
 
 class LentTransfer(Transfer):
@@ -106,27 +112,51 @@ class LentTransfer(Transfer):
     def __init__(self, orders: Sequence[LoadLent], memory: Memory, loans: Mapping[int, Mapping[str, Loan]]):
         super().__init__("load", orders, memory)
         self.checker = FirstComer()
-        self.lent = [
-            _Lent(order.component, loans[order.lookup][order.component], order.first, progress.pages)
+        self._lent = [
+            _Lent(
+                order.component,
+                loans[order.lookup][order.component],
+                slice(order.first, order.first + progress.pages),
+            )
             for order, progress in zip(orders, self.orders, strict=True)
         ]
+        self._summed: dict[int, NDArray[np.uint32]] = {}
+        """By the number of the order, the checksums that its copy makes."""
 
     def source(self, name: str) -> tuple[Where, Blocks]:
         return blocks_in_pool(
-            [
-                loan.pieces[first : first + pages]
-                for component, loan, first, pages in self.lent
-                if component == name
-            ]
+            [loan.pieces[pages] for component, loan, pages in self._lent if component == name]
         )
 
+    def start_sums(self, name: str) -> NDArray[np.uint32] | None:
+        starts = {
+            number: loan.sums[pages, 0]
+            for number, (component, loan, pages) in enumerate(self._lent)
+            if component == name and loan.sums is not None
+        }
+        if not starts:
+            return None
+        sums = np.concatenate(list(starts.values()))
+        ends = np.cumsum([len(part) for part in starts.values()])
+        self._summed |= zip(starts, np.split(sums, ends[:-1]), strict=True)
+        return sums
+
+    def check_beside_copy(self) -> list[bool]:
+        """Whether each order's pages pass their checksums, as far as its copy does not make those."""
+        return [
+            number in self._summed or loan.is_sound(pages)
+            for number, (_, loan, pages) in enumerate(self._lent)
+        ]
+
     def settle(self, sound: list[bool]) -> None:
-        """The copy has ended, and `sound` says whose checksums held. This gives up the loans."""
-        lent, self.lent = self.lent, []
-        for progress, is_sound, (_, loan, first, pages) in zip(self.orders, sound, lent, strict=True):
-            if not is_sound:
-                loan.discard_if_corrupt(first, pages)
-            if not is_sound or self.outcome.error or loan.settle(first, pages) < pages:
+        """The copy has ended. This fails the orders that have a bad page, and gives up the loans."""
+        lent, self._lent = self._lent, []
+        for number, (progress, (_, loan, pages)) in enumerate(zip(self.orders, lent, strict=True)):
+            if loan.sums is not None and number in self._summed:
+                sound[number] = np.array_equal(self._summed[number], loan.sums[pages, 1])
+            if not sound[number]:
+                loan.discard_if_corrupt(pages)
+            if self.outcome.error or not (sound[number] and loan.settle(pages)):
                 progress.pages, progress.fault = 0, "corrupt"
 
 
@@ -219,6 +249,11 @@ class Copies:
         for name, (device, _) in transfer.blocks.items():
             sources[name], blocks = transfer.source(name)
             plan = self._memory.plan(name, "device", device, sources[name], blocks)
+            if (
+                self._executor.sums_copies
+                and plan.segments.nbytes == self._memory.layout.components[name].nbytes
+            ):
+                plan = replace(plan, sums=transfer.start_sums(name))
             if isinstance(self._components[name], Paged):
                 paged[name] = plan
             else:
@@ -234,7 +269,8 @@ class Copies:
         for first in range(0, depth, step):
             for name, plan in paged.items():
                 if span := range(bisect_left(layers[name], first), bisect_left(layers[name], first + step)):
-                    stream.copy(Plan(self._memory.segments(name, "device", sources[name], span), plan.index))
+                    segments = self._memory.segments(name, "device", sources[name], span)
+                    stream.copy(Plan(segments, plan.index, plan.sums))
             outcome.events.append(stream.record())
             stages.append((first + step - 1, outcome.events[-1]))
         for name, plan in paged.items():
@@ -257,7 +293,7 @@ class Copies:
         """The pages are summed while they are copied, so the model waits for neither but its own layers."""
         if not transfer.checker.goes_to(object()):
             return
-        sound = [loan.count_sound(first, pages) == pages for _, loan, first, pages in transfer.lent]
+        sound = transfer.check_beside_copy()
         yield from _await(transfer)
         transfer.settle(sound)
         self._end(transfer)

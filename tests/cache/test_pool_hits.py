@@ -1,7 +1,7 @@
 """A pool in a cache: pages go straight between it and the device, layer by layer if that is asked for."""
 
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -9,6 +9,7 @@ import pytest
 from hicache import HiCache, InputError, LoadError
 from hicache.orders import LoadLent
 from hicache.tiers.memory import copiers
+from hicache.tiers.memory.threads import ThreadExecutor
 from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle, full, prompt, recurrent, spec_of, tiers, window
 from tests.rig.ranks import Lockstep, by_heads
@@ -120,6 +121,29 @@ def test_a_corrupt_page_fails_only_its_own_lease_which_then_hits_up_to_it(make, 
     assert model.cache.stats()["store"]["corrupt_pages"] == 1
     model.cache.evict(["device"])
     assert model.serve(TOKENS).by_tier == tiers(store=96)
+
+
+@pytest.mark.parametrize("harmed", [0, 5, -1], ids=["first page", "last page", "snapshot"])
+@pytest.mark.parametrize("way", ["CPU", "CPU, by head", "GPU", "GPU, not layerwise"])
+def test_a_corrupt_page_is_found_on_every_way_to_the_device(pool, monkeypatch, way, harmed):
+    monkeypatch.setattr(ThreadExecutor, "stage_bytes", 1)
+    options = {"layerwise": "not" not in way, "reuse_across_tp": "head" in way, "max_running": 2}
+    options["_executor"] = FakeGpu(monkeypatch).executor() if "GPU" in way else None
+    with HiCache(
+        WIDE, store=pool, device_size="8MiB", host_size=0, prefetch_policy="timeout", **options
+    ) as cache:
+        model = FakeModel(cache, WIDE, waits=True)
+        model.loads_may_fail = True
+        model.serve(TOKENS)
+        cache.evict(["device"])
+        assert model.serve(TOKENS).by_tier == tiers(store=96)
+        cache.evict(["device"])
+        pages, snapshots = [keys for method, keys in pool.calls if method == "borrow"][-2:]
+        pool.flip(sorted([pages, snapshots], key=len)[harmed >= 0][harmed])
+        request = model.open(TOKENS)
+        with request.lease, suppress(LoadError):
+            model.finish(request)
+        assert request.lease.hit.tokens < 96 and cache.stats()["store"]["corrupt_pages"] == 1
 
 
 def test_a_page_that_is_still_arriving_is_not_written(make, pool):

@@ -83,7 +83,7 @@ def test_it_builds_tests_and_measures_with_no_other_package(tmp_path, bench):
 
 
 def check_figures(figures):
-    assert len(figures) == 17
+    assert len(figures) == 18
     assert all((figure.value == 0) == ("numbers differ" in name) for name, figure in figures.items())
 
     for label in ("multi-turn", "long multi-turn"):

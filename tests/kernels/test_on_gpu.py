@@ -11,6 +11,7 @@ from hicache import FullAttention, ModelSpec
 from hicache.engine import Model
 from hicache.engine.execution import attention as plain
 from hicache.engine.execution.kernels.attention import paged_attention
+from hicache.orders import LoadLent, Lookup
 from tests.engine.models import random_tokens, tiny_model
 from tests.engine.rig import generate_with_logits, only, pair, running, stock_logits
 from tests.kernels.cases import CASES, attend, check, serve_every_kind_of_step, two_sequences
@@ -105,6 +106,23 @@ def test_pages_cross_four_gibibytes_in_both_tiers(scattered, device):
     h.run(h.load("kv", low, low))
     assert h.holds("kv", low, 1)
     assert h.worker.close()
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_pages_go_straight_to_and_from_a_pool(layerwise, device, shared_memory):
+    kv = FullAttention(layers=4, kv_heads=8, head_dim=128, dtype=torch.half)
+    url = f"shm://{shared_memory}?size=16MiB"
+    h = Harness("layer_first", ModelSpec("m", {"kv": kv}), 64, device, 16, store=url, host_blocks=0)
+    assert h.worker._lends, "the pool could not be page-locked"
+    source, target = h.blocks("kv", 32), h.blocks("kv", 32)
+    h.fill("kv", source, 0)
+    assert outcome(*h.run(h.write("kv", source))) == (32, None)
+    order = h.read("kv", target)
+    if layerwise:
+        h.run(lookup := Lookup(next(h.ids), "m", order.hashes, {"kv": bytes(32)}, borrow=True))
+        order = LoadLent(order.id, "kv", target, lookup.id, 0)
+    assert outcome(*h.run(order)) == (32, None) and h.holds("kv", target, 0)
+    assert not h.worker._memory.host.any() and h.worker.close()
 
 
 @pytest.mark.parametrize("attention", [paged_attention, plain.paged_attention], ids=["triton", "torch"])

@@ -118,6 +118,7 @@ class SimExecutor:
     """
 
     stage_bytes = 1
+    sums_copies = False
 
     def __init__(self, seed=0, *, store=None, lazy_model=False, step_s=1e-5):
         self.random = random.Random(seed)

@@ -137,6 +137,11 @@ void bind_pool(py::module_& module) {
 
   py::class_<OpenLoan>(module, "PoolLoan")
       .def("pieces", pieces_of<Loan>)
+      .def("sums",
+           [](const OpenLoan& loan) {
+             const std::vector<uint32_t> sums = loan.get()->sums();
+             return py::array_t<uint32_t>({sums.size() / 2, size_t{2}}, sums.data());
+           })
       .def("count_sound", [](const OpenLoan& loan, size_t first, size_t count,
                              size_t threads) { return loan.call(&Loan::count_sound, first, count, threads); })
       .def("count_unmoved", [](const OpenLoan& loan, size_t first,

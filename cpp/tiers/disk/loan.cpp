@@ -49,6 +49,14 @@ Pieces Loan::pieces() const {
   return pieces_of(objects, located_.object_bytes);
 }
 
+std::vector<uint32_t> Loan::sums() const {
+  std::vector<uint32_t> sums;
+  for (const Store::Source& source : std::span(located_.sources).first(size_)) {
+    sums.insert(sums.end(), {source.key_sum, source.checksum});
+  }
+  return sums;
+}
+
 size_t Loan::count_sound(size_t first, size_t count, size_t threads) const {
   require_range(first, count, size_);
   store_->check_files();

@@ -22,6 +22,8 @@ class Loan {
 
   size_t size() const { return size_; }
   Pieces pieces() const;
+  // For each object, the sum of its key and then its checksum, which continues that over its bytes.
+  std::vector<uint32_t> sums() const;
   // How many objects from `first` on have the right checksum.
   size_t count_sound(size_t first, size_t count, size_t threads) const;
   // How many objects from `first` on have stayed in place until now. Only damage to the pool's other files

@@ -34,6 +34,7 @@ class Form:
         self.part = part = layout.components[name]
         heads = part.component._heads() if by_head else None
         self._head_numbers = None if heads is None else np.array(heads, "<u4").view(np.uint8).reshape(-1, 4)
+        self.is_whole = heads is None
         self.objects = len(heads) if heads else 1
         """To a page."""
         self._runs: Table = (
@@ -81,7 +82,7 @@ class Form:
 
     def _by_object(self, place: Place) -> Place:
         """The same bytes, with the runs in the order of the objects."""
-        if self._head_numbers is None:
+        if self.is_whole:
             return place
         offsets, lengths, objects, starts = self._runs.T
         joined = np.zeros((len(offsets), 5), np.int64)  # As if the objects lay end to end, from address 0.

@@ -4,6 +4,7 @@ This only ever takes a short cut. Whatever it cannot do, the caller does in the 
 which also finds out why. A page counts as loaded only once it is known to be whole, and not to have moved.
 """
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -19,9 +20,9 @@ from hicache.tiers.stores.chain.chain import Chain, Wanted
 from hicache.tiers.stores.disk.pool import PoolStore
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.member import Member
-from hicache.tiers.stores.protocol import THREADS
 
 _PIECE_EXTENTS = POOL_PIECE_BYTES // 4096
+_SUM_THREADS = max(1, min(8, len(os.sched_getaffinity(0)) // 2))  # The copy and the model need the others.
 
 
 def memory_of_pool(chain: Chain) -> PoolMapping | None:
@@ -45,35 +46,36 @@ class Loan:
         self.pages = len(pieces) // form.objects
         self.pieces = pieces[: self.pages * form.objects].reshape(self.pages, form.objects, pieces.shape[1])
         """`[pages, objects, pieces]`: their first extents."""
+        self.sums = native.sums() if verifies and form.is_whole else None
+        """For each page, where its checksum starts and ends, if a copy in the page's order can check it."""
 
-    def count_sound(self, first: int, pages: int) -> int:
-        """How many pages from `first` on pass their checksums. This can run while they are being copied."""
-        if not self._verifies:
-            return pages
-        each = self._form.objects
-        try:
-            sound = self._native.count_sound(first * each, pages * each, THREADS)
-        except OSError:
-            return 0
-        return sound // each
-
-    def settle(self, first: int, pages: int) -> int:
-        """The copy of these pages has ended. Return how many of them count as read."""
-        each = self._form.objects
-        try:
-            objects = self._native.count_unmoved(first * each, pages * each) // each * each
-        except OSError:
-            return 0
-        self._member.count(read_pages=objects, read_bytes=objects * self._form.object_bytes)
-        return objects // each
-
-    def discard_if_corrupt(self, first: int, pages: int) -> None:
-        """Delete the first of these objects that is still in its place and fails its checksum."""
-        start, count = first * self._form.objects, pages * self._form.objects
+    def is_sound(self, pages: slice) -> bool:
+        """Whether these pages pass their checksums. This can run while they are being copied."""
+        first, count = self._objects(pages)
         with suppress(OSError):
-            sound = self._native.count_sound(start, count, THREADS)
-            if sound < self._native.count_unmoved(start, count):
-                self._member.discard(self._keys[start + sound : start + sound + 1])
+            return not self._verifies or self._native.count_sound(first, count, _SUM_THREADS) == count
+        return False
+
+    def settle(self, pages: slice) -> bool:
+        """Their copy has ended. Return whether they stayed in their places, and so count as read."""
+        first, count = self._objects(pages)
+        with suppress(OSError):
+            if self._native.count_unmoved(first, count) == count:
+                self._member.count(read_pages=count, read_bytes=count * self._form.object_bytes)
+                return True
+        return False
+
+    def discard_if_corrupt(self, pages: slice) -> None:
+        """Delete the first of their objects that is still in its place and fails its checksum."""
+        first, count = self._objects(pages)
+        with suppress(OSError):
+            sound = self._native.count_sound(first, count, _SUM_THREADS)
+            if sound < self._native.count_unmoved(first, count):
+                self._member.discard(self._keys[first + sound : first + sound + 1])
+
+    def _objects(self, pages: slice) -> tuple[int, int]:
+        """The first of them, and how many there are."""
+        return pages.start * self._form.objects, (pages.stop - pages.start) * self._form.objects
 
 
 class Room:
@@ -95,7 +97,7 @@ class Room:
         """Return whether all pages are in the pool now. If so, the other stores will get those they want."""
         member, size_bytes = self._chain.members[0], self._form.object_bytes
         try:
-            answers = member.call(self._native.publish, THREADS)
+            answers = member.call(self._native.publish, _SUM_THREADS)
         except StoreDownError:
             return False
         is_whole = False not in answers

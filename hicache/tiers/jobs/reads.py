@@ -74,10 +74,11 @@ class Reads:
             stream.wait(task.computed)
         try:
             stream.copy(site.memory.plan(name, "device", device, *blocks_in_pool([loan.pieces])))
-            sound = loan.count_sound(0, loan.pages)
+            is_sound = loan.is_sound(pages := slice(0, loan.pages))
         finally:
             yield stream.record()
-        site.advance(task.progress, name, Result(loan.settle(0, sound) * site.forms[name].objects))
+        if is_sound and loan.settle(pages):
+            site.advance(task.progress, name, Result(loan.pages * site.forms[name].objects))
 
     def _read_unstaged(self, task: Task[Read], area: Area) -> Job:
         order, progress, site, name = task.order, task.progress, self._site, task.order.component

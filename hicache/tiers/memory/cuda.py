@@ -25,6 +25,7 @@ _PORTABLE_AND_MAPPED = 3
 
 class CudaExecutor(ThreadExecutor):
     stage_bytes = 8 << 20  # Takes longer to cross PCIe than to launch.
+    sums_copies = False
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

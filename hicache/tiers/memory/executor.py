@@ -56,6 +56,8 @@ class Executor(Protocol):
 
     stage_bytes: int
     """The least that is worth an event of its own, when a load is cut by layers."""
+    sums_copies: bool
+    """Whether it takes plans that have `sums`."""
 
     def attach(
         self, host: torch.Tensor, device: Sequence[torch.Tensor], pool: torch.Tensor | None = None

@@ -107,6 +107,8 @@ class Plan:
 
     segments: Segments
     index: Table
+    sums: NDArray[np.uint32] | None = None
+    """Each page's CRC-32C so far, which the copy continues. Only for an executor that `sums_copies`."""
 
     @property
     def nbytes(self) -> int:

@@ -54,6 +54,7 @@ class _Bell:
 
 class ThreadExecutor:
     stage_bytes = 64 << 20  # Each stage takes the GIL again, which can cost 5 ms.
+    sums_copies = True
 
     def __init__(self) -> None:
         self._job_ended = _Bell()
@@ -149,11 +150,18 @@ def _wait_for(event: Event) -> None:
         bell.wait_until(event.query)
 
 
+def _copy(plan: Plan, threads: int) -> None:
+    if plan.sums is None:
+        _native.copy_plan(plan.segments.table, plan.index, threads)
+    else:
+        _native.copy_and_sum(plan.segments.table, plan.index, plan.sums, threads)
+
+
 class _CallersStream:
     """Works at once, in the calling thread, whose cache may still hold the bytes."""
 
     def copy(self, plan: Plan) -> None:
-        _native.copy_plan(plan.segments.table, plan.index, _COPY_THREADS)
+        _copy(plan, _COPY_THREADS)
 
     def record(self) -> Event:
         return _Event()
@@ -174,9 +182,9 @@ class _LaneStream:
 
     def copy(self, plan: Plan) -> None:
         if self._is_idle() and plan.nbytes <= _INLINE_BYTES:
-            _native.copy_plan(plan.segments.table, plan.index, 1)
+            _copy(plan, 1)
         else:
-            self._queue(lambda: _native.copy_plan(plan.segments.table, plan.index, _COPY_THREADS))
+            self._queue(lambda: _copy(plan, _COPY_THREADS))
 
     def record(self) -> Event:
         if self._is_idle() and not self._error:
