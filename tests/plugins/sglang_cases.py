@@ -62,6 +62,15 @@ class Cases(unittest.TestCase):
                         ours, theirs = target.get_data_page((page + 3) * 16), source.get_data_page(page * 16)
                         self.assertTrue(torch.equal(ours.view(torch.int16), theirs.view(torch.int16)))
 
+    def test_a_list_of_stores_is_a_chain(self):
+        near, far = (f"disk://{self.folder}/{name}?size=16MiB" for name in ("near", "far"))
+        chained = self.driver(options={"store": [near, far]})
+        self.assertTrue(chained.write(KEYS))
+        chained.storage_backend.close()
+        for url in (near, far):
+            backend = self.driver(options={"store": url}).storage_backend
+            self.assertEqual(backend.batch_get_v1(KEYS, slots(0, 6)), [True] * 6)
+
     def test_equally_long_pages_of_another_dtype_layout_or_shape_miss(self):
         kinds = [
             {},
@@ -183,7 +192,8 @@ class Cases(unittest.TestCase):
     def test_mistakes_get_one_clear_error(self):
         for message, options, config in (
             ("unknown option 'stor'", {"stor": "disk:///tmp"}, {}),
-            ('store is None; set "store"', {"store": None}, {}),
+            ('store is no URL; set "store"', {"store": None}, {}),
+            ('store is no URL; set "store"', {"store": ["disk://~/a", 5]}, {}),
             ("no known scheme", {"store": "/var/cache"}, {}),
             ("identity is 7", {"identity": 7}, {}),
             ("no weight files .* 'dummy'; set \"identity\"", {"identity": None}, {}),

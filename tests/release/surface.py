@@ -152,6 +152,9 @@ def json_paths(value, path=""):
 
 def server(folder):
     model = load_model(save_tiny_model(folder / "model", num_hidden_layers=1), device="cpu")
+    with serving(model, store=[f"disk://{folder}/{name}?size=16MiB" for name in ("near", "far")]) as client:
+        yield from (f"GET /cache gives {key}" for key in json_paths(client.stats()) if ".stores[]" in key)
+        yield from (line for line in metrics(client) if "_chain_" in line)
     with serving(model, store=f"disk://{folder}/store?size=16MiB") as client:
         for route in client.server.config.app.routes:
             yield f"{' '.join(route.methods)} {route.path}"
@@ -162,10 +165,14 @@ def server(folder):
         for path in ("/cache", "/health", "/server_info", "/v1/models"):
             yield from (f"GET {path} gives {key}" for key in json_paths(client.http.get(path).json()))
         yield from (f"an error gives {key}" for key in json_paths(client.http.get("/nowhere").json()))
-        for family in text_string_to_metric_families(client.http.get("/metrics").text):
-            if family.name.startswith("hicache") and not family.name.endswith("_created"):
-                labels = {f"{k}={v}" for s in family.samples for k, v in s.labels.items() if k != "le"}
-                yield " ".join(["metric", family.type, family.name, *sorted(labels)])
+        yield from metrics(client)
+
+
+def metrics(client):
+    for family in text_string_to_metric_families(client.http.get("/metrics").text):
+        if family.name.startswith("hicache") and not family.name.endswith("_created"):
+            labels = {f"{k}={v}" for s in family.samples for k, v in s.labels.items() if k != "le"}
+            yield " ".join(["metric", family.type, family.name, *sorted(labels)])
 
 
 def reports(folder):

@@ -15,7 +15,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from bench.peers import SGLANG
-from hicache.engine.options import run_program
+from hicache.engine.options import Options, run_program
 from hicache.engine.server import cli
 from tests.engine.models import random_tokens
 from tests.server.rig import NO_HIT, ROOT, cold, details, program, until
@@ -47,6 +47,34 @@ def test_sigterm_finishes_open_requests_and_a_restart_hits(folder, tmp_path):
         assert reply.choices[0].message.content == text
         assert details(reply).cached_by_tier == NO_HIT | {"store": (reply.usage.prompt_tokens - 1) // 16 * 16}
         assert details(server.chat(CHAT, {"cache_salt": "salt"})).cached_by_tier == NO_HIT
+
+
+@pytest.mark.parametrize(
+    ("given", "chain"),
+    [(None, None), ("a b", "a b"), ("a b a", "b a"), ("a none", None), ("a none b c", "b c")],
+)
+def test_repeated_store_flags_make_a_chain(given, chain):
+    arguments = Options(store=given and given.split()).cache_arguments()
+    assert arguments.get("store") == (chain and chain.split())
+
+
+@pytest.mark.slow
+def test_a_pool_outlives_kill_9_and_the_disk_behind_it_outlives_the_pool(folder, tmp_path, shared_memory):
+    flags = ["--device-size", "4096tok", "--store", f"shm://{shared_memory}?size=8MiB"]
+    flags += ["--store", f"disk://{tmp_path}/far?size=8MiB"]
+    with program(folder, tmp_path, *flags) as server:
+        first = server.chat(CHAT)
+        pages = (first.usage.prompt_tokens - 1) // 16
+        until(lambda: server.stats()["store"]["stores"][1]["written_pages"] >= pages)
+        assert re.search(r"Host tier: 0B.*at shm://.*at disk://", server.log.read_text(), re.S)
+    for depth in (0, 1):
+        with program(folder, tmp_path, *flags) as server:
+            reply = server.chat(CHAT)
+            assert details(reply).cached_by_tier == NO_HIT | {"store": pages * 16}
+            assert reply.choices[0].message.content == first.choices[0].message.content
+            metric = f'hicache_chain_read_pages_total{{depth="{depth}"}} {pages}.0'
+            until(lambda metric=metric: metric in server.http.get("/metrics").text)
+        shutil.rmtree(shared_memory)
 
 
 @pytest.mark.slow

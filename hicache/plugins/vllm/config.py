@@ -62,6 +62,7 @@ class Options:
 
     @property
     def stores(self) -> list[str]:
+        """The chain. Each worker checks it as it opens it."""
         stores = self.store if isinstance(self.store, list) else [self.store]
         return [] if stores == ["none"] else stores
 
@@ -92,10 +93,6 @@ def read_options(config: VllmConfig) -> Options:
     if "host_size" not in given:
         raise InputError(f'{WHERE} has no host_size; give each worker\'s host memory, such as "64GiB"')
     options = Options(**given)
-    if not all(isinstance(url, str) for url in options.stores):
-        raise InputError(
-            f"store in {WHERE} is no text; give a URL such as disk://~/kv-cache, or a list of them"
-        )
     for name, served in _POLICIES.items():
         if (policy := getattr(options, name)) not in served:
             raise InputError(f"{name} is {policy!r}; in vLLM, use {' or '.join(served)}")

@@ -108,7 +108,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
-        on_disk = all(url.startswith(("disk:", "disks:")) for url in self._options.stores)
+        on_disk = all(str(url).startswith(("disk:", "disks:")) for url in self._options.stores)
         store = CacheHitSource.DISK if on_disk else CacheHitSource.EXTERNAL_UNSPECIFIED
         tiers = self.scheduler.tiers(request, num_external_tokens)
         return {CacheHitSource.HOST if tier == "host" else store: n for tier, n in tiers.items() if n}
