@@ -11,7 +11,7 @@ setup: build/.native
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,grammar,mooncake]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,grammar,mooncake,s3]'
 	mkdir -p build && touch $@ build/.native
 
 # Installing has just built them, unless a source is newer.
@@ -21,6 +21,7 @@ build/.native: $(VENV)/.installed setup.py $(NATIVE)
 
 system:
 	.ci/system-packages
+	.ci/minio
 
 demo: setup
 	$(BIN)/hicache-bench multiturn --clients 10 --rounds 6 --input-len 48 --output-len 2 --concurrency 1

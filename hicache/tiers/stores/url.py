@@ -22,6 +22,7 @@ _BUILT_IN = {
     "redis+sentinel": "redis.store:RedisStore",
     "rediss": "redis.store:RedisStore",
     "rediss+sentinel": "redis.store:RedisStore",
+    "s3": "s3.store:S3Store",
     "shm": "disk.pool:PoolStore",
     "unix": "redis.store:RedisStore",
 }
