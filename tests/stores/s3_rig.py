@@ -128,6 +128,7 @@ class Proxy:
         return f"{self._scheme}://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
 
     def count_round_trips(self, silence_s):
+        """None goes back to the plain delay."""
         self._silence_s = silence_s
 
     def take_counts(self):

@@ -158,6 +158,7 @@ class TestOpening:
             ("s3://bucket?endpoint=127.0.0.1:9", "'127.0.0.1:9'; give https://"),
             ("s3://bucket?endpoint=http://key:hunter2@127.0.0.1", "no user or password"),
             ("s3://bucket?endpoint=http://127.0.0.1:99999", "give https://"),
+            ("s3://bucket?endpoint=http://127.0.0.999", "give https://"),
             ("s3://bucket?region=eu/west", "region is 'eu/west'"),
             ("s3://bucket?timeout_s=0", "timeout_s is '0'"),
             ("s3://bucket?connections=0", "from 1 to 1024"),
@@ -177,6 +178,7 @@ class TestOpening:
             ("AWS_SECRET_ACCESS_KEY", "", "missing: AWS_SECRET_ACCESS_KEY"),
             ("AWS_ACCESS_KEY_ID", "", "no credentials were found"),
             ("AWS_CA_BUNDLE", "/no/such.pem", "/no/such.pem"),
+            ("AWS_UNSIGNED_PAYLOAD", "hunter2", "rejects its settings"),
         ],
     )
     def test_bad_credentials_are_refused(self, site, monkeypatch, variable, value, message):
@@ -233,6 +235,7 @@ class TestOpening:
         assert objects.read(store) == [False] * 6 + [True]
 
 
+@pytest.mark.slow
 class TestCredentials:
     @pytest.fixture(autouse=True)
     def without_keys(self, monkeypatch, tmp_path):
@@ -319,6 +322,7 @@ class TestCredentials:
 
 
 class TestPermissions:
+    @pytest.mark.slow
     def test_the_manuals_policy_is_enough_and_its_rule_covers_the_pages(self, site, monkeypatch):
         manual = (ROOT / "docs/stores/s3.md").read_text().replace("my-bucket", site.bucket)
         policy, rules = map(json.loads, re.findall(r"```json\n(.*?)```", manual, re.S))
@@ -357,6 +361,7 @@ class TestPermissions:
         assert chain.read(store) == Result(0, "missing") and chain.stored(store) == (False,) * 4
         assert chain.round_trips(store) and not store.stats()["errors"]
 
+    @pytest.mark.slow
     def test_a_corrupt_page_is_written_over_without_the_right_to_delete(self, site, monkeypatch):
         use_keys(monkeypatch, site.server.temporary_keys(allowing("GetObject", "PutObject")))
         store, chain = site.pages(), Chain("a")
@@ -375,7 +380,7 @@ class TestRequests:
         for first, end, round_trips, requests in [
             (150, 182, 1, 2),
             (0, 150, 1, 6),
-            (0, 200, 2, 39),
+            (0, 200, 2, 38),
             (149, 182, 2, 33),
         ]:
             assert store._contains_run(chain.keys[first:end]) == [page < 150 for page in range(first, end)]
@@ -414,6 +419,7 @@ class TestRequests:
         seen.note((key, False) for key in "abac")
         assert seen.gaps("abc") == [0, 2]
 
+    @pytest.mark.slow
     def test_requests_in_flight_are_bounded_by_connections_and_by_bytes(self, site):
         objects, before = Objects(16, 1000), senders()
         store = site.store(connections=8)
@@ -529,6 +535,17 @@ class TestFaults:
         wait_until(lambda: all(chain.stored(pages)), "the upload")
         assert chain.read(pages) == chain.whole
 
+    def test_a_store_that_nobody_closes_ends_its_threads(self, site):
+        before = senders()
+        assert all(Objects(4, 100).write(open_store(site.url())))
+        wait_until(lambda: senders() <= before, "the threads to end", 10)
+
+    def test_a_server_that_is_silent_at_start_opens_and_times_out(self, site, caplog):
+        site.proxy.alter = lambda *_: None
+        store = site.pages(timeout_s=0.1)
+        assert Chain("a").read(store) == DOWN and not store.stats()["up"]
+        assert "does not answer yet" in log_lines(caplog)[0] and "TimeoutError" in log_lines(caplog)[1]
+
     def test_a_server_that_is_down_is_logged_and_opens(self, caplog):
         with PageStore(f"s3://bucket?endpoint=http://127.0.0.1:{free_port()}") as store:
             assert Chain("a").read(store) == DOWN
@@ -558,6 +575,7 @@ class TestFaults:
         assert run_python(program, site.url()) == ["down down", "True", "0 4"]
 
 
+@pytest.mark.slow
 class TestThroughACache:
     @staticmethod
     def model(site, spec, tokens=4096, **options):
@@ -565,7 +583,6 @@ class TestThroughACache:
         cache = HiCache(spec, store=site.url(**options), prefetch_policy="wait_complete", **sizes)
         return FakeModel(site.enter_context(cache), spec)
 
-    @pytest.mark.slow
     def test_a_hit_of_32k_tokens_and_a_miss_take_few_round_trips(self, site):
         spec, tokens = spec_of(), prompt(32768 + 1)
         writer = self.model(site, spec, 40000, endpoint=site.server.endpoint)
@@ -601,7 +618,27 @@ class TestThroughACache:
             assert model.serve(tokens).by_tier == tiers(store=expected)
             assert_idle(model.cache)
 
-    @pytest.mark.slow
+    def test_expired_pages_that_are_still_in_memory_are_written_again(self, site, monkeypatch):
+        monkeypatch.setattr(sightings, "_FRESH_S", 0)
+        spec, tokens = spec_of(), prompt(40 * 16 + 1)
+        model = self.model(site, spec)
+        model.serve(tokens)
+        assert_idle(model.cache)
+        assert site.direct().clear(spec.identity) == Result(0)
+        # A request with this many new pages is followed by a touch at once.
+        assert model.serve(tokens + prompt(10 * 16, seed=1)).by_tier == tiers(device=40 * 16)
+        assert_idle(model.cache)
+        assert self.model(site, spec).serve(tokens).by_tier == tiers(store=40 * 16)
+
+    def test_a_bucket_serves_at_the_far_end_of_a_chain(self, site, tmp_path):
+        spec, tokens = spec_of(), prompt(40 * 16 + 1)
+        for node, expected in (("first", 0), ("second", 40 * 16)):
+            chain = [f"disk://{tmp_path / node}?size=16MiB", site.url()]
+            sizes = {"device_size": "1024tok", "host_size": 0}
+            with HiCache(spec, store=chain, prefetch_policy="wait_complete", **sizes) as cache:
+                assert FakeModel(cache, spec).serve(tokens).by_tier == tiers(store=expected)
+                assert_idle(cache)
+
     @pytest.mark.parametrize("fault", ["absent", "frozen", "killed"])
     def test_answers_stay_right_in_an_outage_and_hits_resume(self, minio, fault):
         spec, seeds = spec_of(kv=full(width=64), local=window(32), state=recurrent()), iter(range(100_000))

@@ -117,12 +117,12 @@ class Bucket:
     def _client(self, limit_s: float | None = None) -> Iterator[S3Store]:
         """A client whose requests may take `limit_s` in all, or else may not fall silent."""
         credentials = self._account.credentials()
+        with self._lock:
+            if credentials != self._credentials:
+                self._credentials, self._clients = credentials, {}
+            if (client := self._clients.get(limit_s)) is None:
+                client = self._clients[limit_s] = self._new_client(credentials, limit_s)
         try:
-            with self._lock:
-                if credentials != self._credentials:
-                    self._credentials, self._clients = credentials, {}
-                if (client := self._clients.get(limit_s)) is None:
-                    client = self._clients[limit_s] = self._new_client(credentials, limit_s)
             yield client
         except (BaseError, OSError, ValueError) as error:
             failure = _reworded(str(error))
@@ -159,14 +159,19 @@ class Bucket:
             "token": credentials.token,
             "expires_at": None,
         }
-        return S3Store(
-            self._settings.bucket,
-            config=config,
-            client_options=options,
-            retry_config=retries,
-            # Keys that are given as options would be mixed with a session token from the environment.
-            credential_provider=lambda: keys,
-        )
+        try:
+            return S3Store(
+                self._settings.bucket,
+                config=config,
+                client_options=options,
+                retry_config=retries,
+                # Keys that are given as options would be mixed with a session token from the environment.
+                credential_provider=lambda: keys,
+            )
+        except (BaseError, ValueError):
+            raise SettingsError(
+                "the client rejects its settings; check AWS_CA_BUNDLE's file and the other AWS_* variables"
+            ) from None
 
 
 def _reworded(message: str) -> OSError:

@@ -31,7 +31,7 @@ class Senders:
         self._name = name
         self._width = width
         self._requests: SimpleQueue[tuple[_Call, int, Callable[[], Any]] | None] = SimpleQueue()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may call `close` on any thread.
         self._calls: set[_Call] = set()
         self._threads = 0
         self._unfinished = 0
@@ -140,6 +140,8 @@ class Senders:
             answer = number, request()
         except Exception as error:
             answer = error
+        except BaseException as panic:  # That is how native code in Rust fails.
+            answer = OSError(f"the client failed with a {type(panic).__name__}")
         with self._lock:
             call.running -= 1
             self._unfinished -= 1

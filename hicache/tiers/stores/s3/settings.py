@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from ipaddress import ip_address
 from urllib.parse import unquote, urlsplit
 
 from hicache.errors import InputError
@@ -50,14 +51,7 @@ def parse_url(url: str) -> Settings:
 
 
 def check_endpoint(endpoint: str) -> str:
-    try:
-        is_sound = bool(
-            re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?[\w./-]*", endpoint, re.ASCII)
-        )
-        is_sound = is_sound and urlsplit(endpoint).port != 0
-    except ValueError:
-        is_sound = False
-    if not is_sound:
+    if not _is_sound(endpoint):
         raise InputError(
             f"the S3 endpoint is {redact(endpoint)!r}; give https://HOST[:PORT] or http://HOST[:PORT], "
             "with no user or password"
@@ -69,6 +63,20 @@ def check_region(region: str) -> str:
     if not re.fullmatch(r"[\w-]{1,63}", region, re.ASCII):
         raise InputError(f"the S3 region is {region!r}; give a name such as us-east-1")
     return region
+
+
+def _is_sound(endpoint: str) -> bool:
+    if not re.fullmatch(
+        r"https?://([\w-]+(\.[\w-]+)*\.?|\[[\da-fA-F:.]+\])(:\d+)?(/[\w./-]*)?", endpoint, re.ASCII
+    ):
+        return False
+    try:
+        parts = urlsplit(endpoint)
+        if re.fullmatch(r"(.*\.)?\d+", host := parts.hostname or ""):
+            ip_address(host)
+        return parts.port != 0
+    except ValueError:
+        return False
 
 
 def _parse_prefix(name: str, prefix: str) -> str:

@@ -11,6 +11,7 @@ a slow upload harms nothing.
 import logging
 import os
 import re
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -36,8 +37,8 @@ except ModuleNotFoundError as absent:
         f"an s3:// store needs {absent.name}; in hicache's folder, run: pip install '.[s3]'"
     ) from None
 
-_STRIDE = 32
-"""One page in this many is a sample."""
+_STRIDE = 31
+"""One key in this many is a sample. Where a page has an object for each head, a prime visits them all."""
 _SHORTEST_STRETCH = 4
 """Fewer pages than this between two that are missing are asked for, since little would be saved."""
 _SLICE_BYTES = 8 << 20
@@ -71,6 +72,9 @@ class S3Store(CheckingStore):
         except SettingsError as error:
             raise InputError(f"store {settings.name} cannot be used: {error}") from None
         _client_pid = os.getpid()
+        # The threads do not refer to the store, so one that nobody closes still ends them.
+        self._end = weakref.finalize(self, _end, self._bucket, self._readers, self._askers, self._writers)
+        self._end.atexit = False
         try:
             self._askers.collect([self._bucket.sign_in], max(_SIGN_IN_S, settings.timeout_s))
             self._askers.collect([self._check_access], settings.timeout_s)
@@ -211,10 +215,7 @@ class S3Store(CheckingStore):
         return True
 
     def close(self) -> None:
-        if _client_pid == os.getpid():  # A forked child may have inherited a lock that is held.
-            for senders in (self._readers, self._askers, self._writers):
-                senders.close()
-            self._bucket.close()
+        self._end()
 
     def _check_access(self) -> None:
         """Raise `SettingsError` if no page could ever be read."""
@@ -282,6 +283,13 @@ class S3Store(CheckingStore):
 
     def _folder(self, prefix: str) -> str:
         return self._settings.prefix + _folders(prefix)
+
+
+def _end(bucket: Bucket, *all_senders: Senders) -> None:
+    if _client_pid == os.getpid():  # A forked child may have inherited a lock that is held.
+        for senders in all_senders:
+            senders.close()
+        bucket.close()
 
 
 def _refuse_after_fork() -> None:
