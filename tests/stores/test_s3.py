@@ -587,6 +587,7 @@ class TestThroughACache:
         spec, tokens = spec_of(), prompt(32768 + 1)
         writer = self.model(site, spec, 40000, endpoint=site.server.endpoint)
         writer.serve(tokens)
+        assert writer.cache.flush(120)  # On a busy machine, so many writes outlast the usual wait.
         assert_idle(writer.cache)
         reader = self.model(site, spec, 40000)
         site.proxy.count_round_trips(2 * SILENCE_S)
