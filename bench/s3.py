@@ -104,7 +104,8 @@ def main():
     os.environ.update(environment)
     with Minio() as server, Elsewhere() as elsewhere, ExitStack() as stack:
         proxy = stack.enter_context(closing(elsewhere.Proxy(server.port)))
-        url = f"s3://{server.new_bucket()}?endpoint={proxy.endpoint()}"
+        # While round trips are counted, a reply may be held for longer than the default allows.
+        url = f"s3://{server.new_bucket()}?endpoint={proxy.endpoint()}&timeout_s=20"
         store = stack.enter_context(closing(open_store(url)))
         run(proxy, {size: partial(new_cache, store, size, options) for size in options.page_sizes}, options)
 
