@@ -89,7 +89,7 @@ def test_a_bad_option_is_named(make, option):
         ({"write_policy": "x"}, "'x'; use one of write_through"),
         ({"prefetch_policy": "x"}, "'x'; use one of auto"),
         ({"eviction_policy": "x"}, "'x'; use one of learned"),
-        ({"store": "s3://bucket"}, "s3"),
+        ({"store": "floppy://a"}, "floppy"),
         ({"store": "disk:///proc/no/such"}, "/proc/no/such"),
         ({"store": "disk:///tmp/x", "page_size": 8}, "page_size is 8, and a store needs 16"),
         ({"page_size": 0}, "page_size is 0"),

@@ -55,7 +55,8 @@ class S3Store(CheckingStore):
     """`s3://BUCKET/PREFIX?endpoint=https://HOST:PORT&region=NAME&profile=NAME&timeout_s=2&connections=256`"""
 
     _batch_keys = 4096
-    _batch_bytes = 64 << 20
+    _batch_bytes = 32 << 20  # As much as an index puts in one order.
+    _read_jobs = 8
     _skips_stored = True
 
     def __init__(self, url: str) -> None:
