@@ -1,18 +1,25 @@
 """Run by test_mooncake.py, in a network namespace of their own."""
 
+import os
+import signal
 import subprocess
 import sys
+import textwrap
 from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 
 from bench.servers import Mooncake, wait_until
-from hicache import InputError
-from hicache.tiers.stores import mooncake, open_store
+from hicache.tiers import _native
+from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
+from hicache.tiers.stores.mooncake import process, waves
+from hicache.tiers.stores.mooncake import store as mooncake
 from hicache.tiers.stores.page_store import PageStore, Result
-from tests.stores.rig import SCOPE, Chain, assert_multiturn_reaches_its_ceiling, log_lines
+from tests.stores.rig import SCOPE, Chain, assert_multiturn_reaches_its_ceiling, log_lines, spans_of
 
 
 @pytest.fixture(scope="module")
@@ -35,49 +42,99 @@ class TestConformance(StoreConformance):
         with closing(open_store(shared.url)) as store:
             yield store
 
-    @pytest.fixture(params=["staged", "direct"])
+    @pytest.fixture
     def store(self, shared, kept, request, monkeypatch):
+        monkeypatch.setattr(waves, "_WAVE_OBJECTS", 50)  # A full batch then uses each channel thrice.
         store = open_store(shared.url) if "closing" in request.node.name else kept
-        if request.param == "direct":
-            # The suite's memory is in no pool, but TCP needs none.
-            monkeypatch.setattr(store, "_direct_spans", lambda spans: min(spans.shape[1], 2))
         yield store
         if store is not kept:
             store.close()
 
 
-class Spy:
-    """The real client, with a record of the memory that was registered and moved."""
+@pytest.fixture
+def moved(monkeypatch):
+    """The keys of each transfer that is started."""
+    transfers, start = [], waves.Wave.start
 
-    def __init__(self, client):
-        self.client, self.registered, self.moved = client, [], []
+    def spy(wave, request):
+        transfers.append(wave.names)
+        start(wave, request)
 
-    def __getattr__(self, name):
-        def call(*arguments, **options):
-            if name == "register_buffer":
-                self.registered.append(arguments)
-            if name.endswith("multi_buffers"):
-                self.moved += zip(np.ravel(arguments[1]), np.ravel(arguments[2]), strict=True)
-            return getattr(self.client, name)(*arguments, **options)
-
-        return call
+    monkeypatch.setattr(waves.Wave, "start", spy)
+    return transfers
 
 
-def test_pages_move_in_the_pool_itself_and_only_in_registered_memory(shared):
-    """TCP takes any memory, but RDMA would not."""
-    store = open_store(shared.url)
-    store._client = spy = Spy(store._client)
-    chain, pages = Chain("pool", 20), PageStore(store)
-    pool = np.zeros_like(chain.data)
-    pages.register(pool.ctypes.data, pool.nbytes)
-    assert chain.write(pages) == chain.read(pages, into=pool) == chain.read(pages, into=pool) == chain.whole
-    assert spy.registered.count((pool.ctypes.data, pool.nbytes)) == 1
-    assert {(page.ctypes.data, page.nbytes) for page in pool} <= set(spy.moved)
-    for address, size in spy.moved:
-        assert any(start <= address and address + size <= start + length for start, length in spy.registered)
-    pages.close()
-    assert not store._pools and spy.unregister_buffer(pool.ctypes.data) < 0
-    store.close()
+def test_pages_have_the_released_form_and_a_damaged_one_is_replaced(shared):
+    from mooncake.store import MooncakeDistributedStore
+
+    raw, theirs, ours = MooncakeDistributedStore(), Chain("released"), Chain("today")
+    assert raw.setup("127.0.0.1", "P2PHANDSHAKE", 0, 1 << 20, "tcp", "", shared.url.partition("//")[2]) == 0
+
+    def values(chain):
+        sums = _native.checksums(chain.keys, spans_of(chain.data)).astype("<u4")
+        return [page.tobytes() + checksum.tobytes() for page, checksum in zip(chain.data, sums, strict=True)]
+
+    with closing(raw), PageStore(shared.url) as pages:
+        assert ours.write(pages) == ours.whole
+        assert list(map(raw.get, ours.keys)) == values(ours)
+        *whole, last = values(theirs)
+        assert raw.put_batch(theirs.keys, [*whole, bytes([last[0] ^ 1]) + last[1:]]) == 0
+        assert theirs.read(pages) == Result(3, "corrupt")
+        assert theirs.round_trips(pages)
+
+
+def test_our_settings_reach_our_client_alone(shared, monkeypatch):
+    monkeypatch.setenv("MC_RPC_TIMEOUT_MS", "2345")
+    before = dict(os.environ)
+    with closing(open_store(shared.url)) as store:
+        assert Chain("settings").round_trips(PageStore(store))
+        ours = psutil.Process(store._client._process.pid).environ()
+        assert (ours["MC_TCP_PROGRESS_TIMEOUT_SEC"], ours["MC_RPC_TIMEOUT_MS"]) == ("1", "2345")
+        assert os.environ == before and "MC_TCP_PROGRESS" not in subprocess.check_output("env", text=True)
+
+
+@pytest.mark.parametrize("first", ["engine", "store"])
+def test_an_engines_transfer_outwaits_a_pause_that_ours_gives_up_on(servers, first):
+    """The engine's peer is frozen until two of our reads have timed out, which takes longer than one."""
+    peer = """
+import ctypes, sys
+from mooncake.engine import TransferEngine
+engine, data = TransferEngine(), ctypes.create_string_buffer(b"theirs")
+engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+engine.register_memory(ctypes.addressof(data), 6)
+print(engine.get_rpc_port(), ctypes.addressof(data), flush=True)
+sys.stdin.read()
+"""
+    program = f"""
+        import ctypes, os, signal, subprocess, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from hicache.tiers.stores.mooncake import store
+        from hicache.tiers.stores.page_store import PageStore, Result
+        from tests.stores.rig import Chain
+
+        pages = PageStore({servers.url!r}) if {first == "store"} else None
+        from mooncake.engine import TransferEngine
+        engine, data = TransferEngine(), ctypes.create_string_buffer(6)
+        engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "")
+        engine.register_memory(ctypes.addressof(data), 6)
+        pages, chain, store._OWNER_PAUSE_S = pages or PageStore({servers.url!r}), Chain("beside"), 0
+        assert chain.round_trips(pages)
+        with subprocess.Popen([sys.executable, "-c", {peer!r}], stdin=-1, stdout=-1) as peer:
+            port, address = map(int, peer.stdout.readline().split())
+            name = f"127.0.0.1:{{port}}"
+            read = lambda: engine.transfer_sync_read(name, ctypes.addressof(data), address, 6)
+            assert read() == 0
+            data.raw = bytes(6)
+            for pid in (peer.pid, {servers.owner.process.pid}):
+                os.kill(pid, signal.SIGSTOP)
+            theirs = ThreadPoolExecutor().submit(read)
+            ours = [chain.read(pages) for _ in range(2)]
+            waited = not theirs.done()
+            peer.send_signal(signal.SIGCONT)
+            print(ours == [Result(0, "missing")] * 2, waited, theirs.result(), data.raw.decode())
+    """
+    output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], text=True, timeout=100)
+    assert output.split() == ["True", "True", "0", "theirs"]
 
 
 def test_a_page_given_twice_fills_both_buffers(shared):
@@ -110,32 +167,61 @@ def test_absent_at_start_killed_and_restarted(servers, caplog):
 
 
 @pytest.mark.parametrize(("frozen", "fault"), [("master", "down"), ("owner", "missing")])
-def test_a_frozen_server_costs_one_transfer_and_writes_nothing_late(servers, frozen, fault):
-    chain = Chain("frozen", 64, 100_000)
+def test_a_frozen_server_costs_one_wave_and_writes_nothing_late(servers, frozen, fault, moved):
+    """A timeout for every 16 of a wave's objects would outlast the wait for the client, which is "down"."""
+    chain = Chain("frozen", 256, 10_000)
     pool = np.zeros_like(chain.data)
-    with PageStore(servers.url) as pages:
-        pages.register(pool.ctypes.data, pool.nbytes)
+    with PageStore(servers.url) as pages, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(process, "_GIVES_UP_S", 6)
         assert chain.round_trips(pages)
         getattr(servers, frozen).freeze()
-        pages._chain.members[0].store._client = spy = Spy(pages._chain.members[0].store._client)
+        moved.clear()
         assert chain.read(pages, into=pool) == Result(0, fault)
-        assert 0 < len(spy.moved) <= mooncake._WAVE_SPANS
+        assert moved == [chain.keys[:128]] and pages._store._client.is_running()
         pool[:] = 7
         getattr(servers, frozen).thaw()
         wait_until(lambda: chain.read(pages) == chain.whole, "hits")
         assert (pool == 7).all()
 
 
-def test_a_client_that_gave_up_on_a_transfer_is_closed_and_replaced(servers, monkeypatch):
-    chain, store = Chain("given up"), open_store(servers.url)
-    pages = PageStore(store)
-    assert chain.round_trips(pages)
-    monkeypatch.setattr(mooncake, "_GIVES_UP_S", 0.5)
-    servers.owner.freeze()
-    assert chain.read(pages) == Result(0, "down") and store._client is None
-    servers.owner.thaw()
-    wait_until(lambda: chain.read(pages) == chain.whole, "hits")
-    store.close()
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_client_that_hangs_or_dies_is_replaced(shared, monkeypatch, fault):
+    chain, start = Chain(f"client {fault}"), waves.Wave.start
+    with PageStore(shared.url) as pages:
+        assert chain.round_trips(pages)
+        first = pages._store._client._process
+
+        def stop_and_start(wave, request):
+            first.send_signal(fault)
+            os.waitid(os.P_PID, first.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            start(wave, request)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(process, "_GIVES_UP_S", 0.2)
+            patch.setattr(waves.Wave, "start", stop_and_start)
+            assert chain.read(pages) == Result(0, "down")
+        wait_until(lambda: chain.read(pages) == chain.whole, "hits")
+        assert first.poll() == -signal.SIGKILL
+
+
+def test_an_interrupted_read_leaves_no_answer_for_the_next_call(shared, monkeypatch):
+    chain = Chain("interrupted")
+    with PageStore(shared.url) as pages:
+        assert chain.round_trips(pages)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(process.Channel, "receive", Mock(side_effect=KeyboardInterrupt))
+            chain.read(pages)
+        assert chain.stored(pages) == (True,) * 4
+
+
+def test_lent_memory_holds_pages_and_is_taken_back_at_close(servers):
+    servers.owner.kill()
+    chain = Chain("lent")
+    with PageStore(servers.url) as other:
+        with PageStore(f"{servers.url}?segment_size=64MiB") as lender:
+            wait_until(lambda: chain.round_trips(lender), "hits")
+            assert chain.read(other) == chain.whole
+        assert not any(chain.stored(other))
 
 
 def test_a_dead_owner_is_a_miss(servers):
@@ -148,18 +234,19 @@ def test_a_dead_owner_is_a_miss(servers):
         wait_until(lambda: chain.round_trips(pages), "hits")
 
 
-def test_one_dead_owner_of_two_loses_only_its_own_pages(servers, caplog, monkeypatch):
+def test_one_dead_owner_of_two_loses_only_its_own_pages(servers, caplog, monkeypatch, moved):
     monkeypatch.setattr(mooncake, "_OWNER_PAUSE_S", 600)
     chains = [Chain(i, 1) for i in range(40)]
     with servers.new_owner() as second, closing(open_store(servers.url)) as store:
         pages = PageStore(store)
         assert all(chain.round_trips(pages) for chain in chains)
-        owners = mooncake._owners(store._client, [chain.keys[0] for chain in chains])
+        with store._client.channel() as channel:
+            owners = channel.ask("owners", [chain.keys[0] for chain in chains])
         second.kill()
-        store._client = spy = Spy(store._client)
+        moved.clear()
         hits = [chain.keys[0] for chain in chains if chain.read(pages) == chain.whole]
         assert hits == [key for key in (chain.keys[0] for chain in chains) if owners[key] == owners[hits[0]]]
-        assert len(spy.moved) == len(hits) + 1 < 40
+        assert len(moved) == len(hits) + 1 < 40
         assert pages.stats()["errors"] == 0 and "does not answer" in log_lines(caplog)[0]
 
 
@@ -187,20 +274,31 @@ def test_a_full_store_drops_writes_and_stays_up(servers):
         assert first.read(pages) == first.whole
 
 
-def test_a_program_exits_without_close(shared):
+@pytest.mark.parametrize("end", ["pass", "os.kill(os.getpid(), 9)"])
+def test_the_client_ends_with_its_program_although_a_fork_lives_on(shared, end):
     program = f"""
+import os, sys
 from hicache.tiers.stores.page_store import PageStore
 from tests.stores.rig import Chain
 pages = PageStore({shared.url!r})
 assert Chain("exit").round_trips(pages)
+if not os.fork():
+    print(pages._store._client._process.pid, Chain("exit").read(pages).fault, flush=True)
+    sys.stdin.read()
+    os._exit(0)
+{end}
 """
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) as parent:
+        pid, fault_in_fork = parent.stdout.readline().split()
+        assert fault_in_fork == "down" and parent.wait(60) == (0 if end == "pass" else -9)
+        wait_until(lambda: has_ended(int(pid)), "the client's end")
 
 
-def test_a_missing_library_names_the_extra(shared, monkeypatch):
-    monkeypatch.setitem(sys.modules, "mooncake.store", None)
-    with pytest.raises(InputError, match=r"hicache\[mooncake\]"):
-        open_store(shared.url)
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_multiturn(shared, tmp_path):

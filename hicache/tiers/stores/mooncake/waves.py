@@ -1,0 +1,69 @@
+"""Cuts a call into waves, and copies each between the caller's spans and a channel's buffer.
+
+In the buffer an object is followed by its checksum, so that the two move as one transfer.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hicache.tiers import _native
+from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.mooncake.process import Channel, ClientProcess
+from hicache.tiers.stores.protocol import Spans, object_bytes
+
+# Each wave costs calls to the master and a wait for its last object, so small ones are slow.
+_WAVE_OBJECTS = 128
+_WAVE_BYTES = 16 << 20
+_TRAILER_BYTES = 4
+_ALIGNMENT_BYTES = 64
+
+
+class Wave:
+    """Some `rows` of a call. They have the channel's buffer until the wave after the next."""
+
+    def __init__(self, channel: Channel, keys: Keys, spans: Spans, rows: NDArray[np.intp]) -> None:
+        self.channel, self.rows = channel, rows
+        self._keys, self._spans = keys, spans
+        size_bytes = object_bytes(spans)
+        self.stored_bytes = size_bytes + _TRAILER_BYTES
+        self._stride_bytes = _stride_bytes(size_bytes)
+        self._places = channel.buffer.ctypes.data + self._stride_bytes * np.arange(len(rows))
+        self._trailers = np.ndarray(len(rows), "<u4", channel.buffer, size_bytes, self._stride_bytes)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._keys[self.rows])
+
+    def seal(self) -> None:
+        self._trailers[:] = _native.gather(self._keys[self.rows], self._spans[self.rows], self._places)
+
+    def start(self, request: str) -> None:
+        moves_bytes = len(self.rows) * self.stored_bytes
+        self.channel.send(request, self.names, self.stored_bytes, self._stride_bytes, moves_bytes=moves_bytes)
+
+    def deliver(self, found: list[int | None]) -> list[int | None]:
+        """Fill the spans of the objects whose stored size fits. Return sizes as a `CheckingStore` does."""
+        sizes = [size and max(0, size - _TRAILER_BYTES) for size in found]
+        fits = np.flatnonzero([size == self.stored_bytes for size in found])
+        sums = _native.scatter(self._keys[self.rows[fits]], self._spans[self.rows[fits]], self._places[fits])
+        for corrupt in fits[sums != self._trailers[fits]]:
+            sizes[corrupt] = 0
+        return sizes
+
+
+@contextmanager
+def in_waves(client: ClientProcess, keys: Sequence[str], spans: Spans) -> Iterator[list[Wave]]:
+    """Waves take turns on two channels, so that one can be copied while the other moves."""
+    keys, stride_bytes = Keys.of(keys), _stride_bytes(object_bytes(spans))
+    most = max(1, min(_WAVE_OBJECTS, _WAVE_BYTES // stride_bytes))
+    parts = np.array_split(np.arange(len(keys)), -(-len(keys) // most))
+    with ExitStack() as stack:
+        channels = [stack.enter_context(client.channel(len(parts[0]) * stride_bytes)) for _ in parts[:2]]
+        yield [Wave(channels[turn % 2], keys, spans, rows) for turn, rows in enumerate(parts)]
+
+
+def _stride_bytes(size_bytes: int) -> int:
+    return -(-(size_bytes + _TRAILER_BYTES) // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
