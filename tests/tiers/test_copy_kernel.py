@@ -159,7 +159,7 @@ def _fail_to_compile(*_):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ("no cupy", "hicache[cuda]"),
+        ("no cupy", "pip install '.[cuda]'"),
         ("no locking", "cannot be page-locked: CUDA error 2"),
         ("not mapped", "cannot reach page-locked memory"),
         ("compile error", "nvrtc says no"),

@@ -43,7 +43,9 @@ class CudaExecutor(ThreadExecutor):
             self_check(copier, self._device, host)
         except Exception as error:
             self._fallback = f"{type(error).__name__}: {error}"
-            hint = " Install hicache[cuda]." if isinstance(error, ImportError) else ""
+            hint = (
+                " In hicache's folder, run pip install '.[cuda]'." if isinstance(error, ImportError) else ""
+            )
             _log.warning("GPU copies use plain torch, which is slower (%s).%s", self._fallback, hint)
             copier = TorchCopier([host, *device] if pool is None else [host, *device, pool])
             self.stage_bytes = sys.maxsize  # Whole blocks, each one transfer.
