@@ -29,7 +29,7 @@ def missing_for_twemproxy():
 def missing_for_mooncake():
     """What to run so that Mooncake can be started, or None."""
     if subprocess.run([sys.executable, "-c", "import mooncake.store"], capture_output=True).returncode:
-        return "sudo apt-get install libibverbs1 libnuma1 libcurl4 && pip install '.[mooncake]'"
+        return "sudo apt-get install libibverbs1 libnuma1 libcurl4 && pip install '.[dev]'"
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         return "sudo apt-get install iproute2, on a Linux that allows `unshare --map-root-user --net`"
     return None
