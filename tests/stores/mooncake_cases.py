@@ -168,7 +168,7 @@ def test_absent_at_start_killed_and_restarted(servers, caplog):
 
 @pytest.mark.parametrize(("frozen", "fault"), [("master", "down"), ("owner", "missing")])
 def test_a_frozen_server_costs_one_wave_and_writes_nothing_late(servers, frozen, fault, moved):
-    """A timeout for every 16 of a wave's objects would outlast the wait for the client, which is "down"."""
+    """A timeout for every 8 of a wave's objects would outlast the wait for the client, which is "down"."""
     chain = Chain("frozen", 256, 10_000)
     pool = np.zeros_like(chain.data)
     with PageStore(servers.url) as pages, pytest.MonkeyPatch.context() as patch:
@@ -177,7 +177,7 @@ def test_a_frozen_server_costs_one_wave_and_writes_nothing_late(servers, frozen,
         getattr(servers, frozen).freeze()
         moved.clear()
         assert chain.read(pages, into=pool) == Result(0, fault)
-        assert moved == [chain.keys[:128]] and pages._store._client.is_running()
+        assert moved == [chain.keys[:128]] and pages._chain.members[0].store._client.is_running()
         pool[:] = 7
         getattr(servers, frozen).thaw()
         wait_until(lambda: chain.read(pages) == chain.whole, "hits")
@@ -189,7 +189,7 @@ def test_a_client_that_hangs_or_dies_is_replaced(shared, monkeypatch, fault):
     chain, start = Chain(f"client {fault}"), waves.Wave.start
     with PageStore(shared.url) as pages:
         assert chain.round_trips(pages)
-        first = pages._store._client._process
+        first = pages._chain.members[0].store._client._process
 
         def stop_and_start(wave, request):
             first.send_signal(fault)
@@ -212,6 +212,34 @@ def test_an_interrupted_read_leaves_no_answer_for_the_next_call(shared, monkeypa
             patch.setattr(process.Channel, "receive", Mock(side_effect=KeyboardInterrupt))
             chain.read(pages)
         assert chain.stored(pages) == (True,) * 4
+
+
+def test_a_slow_link_is_no_fault(servers):
+    """At 12 MB/s, the last objects of the largest wave would wait more than a second for their turn."""
+    chain = Chain("slow", 128, 250_000)
+    with PageStore(servers.url) as pages:
+        subprocess.run(
+            [
+                "tc",
+                "qdisc",
+                "add",
+                "dev",
+                "lo",
+                "root",
+                "tbf",
+                "rate",
+                "96mbit",
+                "burst",
+                "256kb",
+                "limit",
+                "64mb",
+            ],
+            check=True,
+        )
+        try:
+            assert chain.round_trips(pages)
+        finally:
+            subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
 
 
 def test_lent_memory_holds_pages_and_is_taken_back_at_close(servers):
@@ -283,7 +311,7 @@ from tests.stores.rig import Chain
 pages = PageStore({shared.url!r})
 assert Chain("exit").round_trips(pages)
 if not os.fork():
-    print(pages._store._client._process.pid, Chain("exit").read(pages).fault, flush=True)
+    print(pages._chain.members[0].store._client._process.pid, Chain("exit").read(pages).fault, flush=True)
     sys.stdin.read()
     os._exit(0)
 {end}

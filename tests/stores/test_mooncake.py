@@ -9,7 +9,7 @@ import torch
 from bench.servers import ISOLATED, missing_for_mooncake
 from hicache import InputError
 from hicache.tiers.stores import open_store
-from hicache.tiers.stores.mooncake import builds
+from hicache.tiers.stores.mooncake import builds, waves
 from tests.stores.rig import require
 
 QUICK = "TestConformance or our_settings"
@@ -56,3 +56,11 @@ def test_no_advice_puts_one_build_over_another(monkeypatch):
     assert "pip uninstall mooncake-transfer-engine && pip install" in builds.way_out()
     machine(monkeypatch, "12.8", ["", "_non_cuda"])
     assert "pip uninstall mooncake-transfer-engine mooncake-transfer-engine-non-cuda &&" in builds.way_out()
+
+
+def test_waves_grow_while_they_are_quick_and_shrink_when_one_is_slow():
+    pace, sizes_mib = waves.Pace(), []
+    for moved_mib, seconds in [(4, 0.01), (8, 0.01), (16, 0.01), (32, 0.03), (0.01, 0.01), (32, 1), (0, 2)]:
+        pace.note(int(moved_mib * 2**20), seconds)
+        sizes_mib.append(pace.wave_bytes >> 20)
+    assert sizes_mib == [8, 16, 32, 32, 32, 8, 1]

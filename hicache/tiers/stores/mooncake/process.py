@@ -1,6 +1,6 @@
 """Mooncake's client, in a child process that runs program.py. Safe from several threads.
 
-The client takes its timeouts only from the environment, and reads those for TCP anew for every 64 KiB that
+The client takes its timeouts only from the environment, and reads those for TCP anew for every chunk that
 it moves. So does an engine's own transfer engine. One process cannot give the two different values, not even
 by restoring the environment afterwards, and so ours has a process to itself.
 
@@ -36,9 +36,10 @@ _DEFAULTS = {
     "MC_RPC_TIMEOUT_MS": "1000",
     "MC_STORE_CLIENT_SETUP_RETRIES": "2",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-    "MC_TCP_LANES_PER_PEER": "16",
+    "MC_TCP_LANES_PER_PEER": "8",
+    "MC_TCP_SLICE_SIZE": str(256 << 10),
     # A frozen owner costs a timeout for what is on the lanes and one for the queue. The rest fail meanwhile.
-    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "16",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "8",
     "MC_TCP_ADMISSION_TIMEOUT_MS": "1000",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "1",
     "MC_TCP_STATUS_TIMEOUT_SEC": "1",

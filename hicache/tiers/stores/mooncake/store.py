@@ -24,7 +24,7 @@ from hicache.sizes import parse_bytes
 from hicache.tiers.stores.envelope import CheckingStore
 from hicache.tiers.stores.mooncake.builds import way_out
 from hicache.tiers.stores.mooncake.process import ClientProcess
-from hicache.tiers.stores.mooncake.waves import Wave, in_waves
+from hicache.tiers.stores.mooncake.waves import Pace, Wave, in_waves
 from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, has_hung_up
 from hicache.tiers.stores.url import read_options, redact
 
@@ -45,7 +45,8 @@ _log = logging.getLogger("hicache")
 class MooncakeStore(CheckingStore):
     """`mooncake://MASTER:PORT?protocol=tcp&devices=&host=&metadata=P2PHANDSHAKE&segment_size=0`"""
 
-    _batch_bytes = 64 << 20  # A call's first and last copy overlap with no transfer.
+    _batch_bytes = 64 << 20  # Two waves, so that one is copied while the other moves.
+    _read_jobs = 2  # Each takes a core, on which Mooncake spins until its transfer ends.
 
     def __init__(self, url: str) -> None:
         self._options = read_options(url, ("protocol", "devices", "host", "metadata", "segment_size"))
@@ -63,6 +64,7 @@ class MooncakeStore(CheckingStore):
         self._failed_owners: dict[str, float] = {}
         """When each last failed a read."""
         self._write_failed_at = -math.inf
+        self._pace = Pace()
         try:
             self._client = ClientProcess()
         except (ImportError, OSError) as error:
@@ -78,7 +80,7 @@ class MooncakeStore(CheckingStore):
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
         sizes: list[int | None] = [None] * len(keys)
-        with self._connected() as client, in_waves(client, keys, spans) as waves:
+        with self._connected() as client, in_waves(client, self._pace, keys, spans) as waves:
             self._request(waves[0])
             for wave, following in zip_longest(waves, waves[1:]):
                 found = self._await_sizes(wave)
@@ -90,7 +92,7 @@ class MooncakeStore(CheckingStore):
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
         written: list[bool] = []
-        with self._connected() as client, in_waves(client, keys, spans) as waves:
+        with self._connected() as client, in_waves(client, self._pace, keys, spans) as waves:
             waves[0].seal()
             for wave, following in zip_longest(waves, waves[1:]):
                 # The master chooses the owner, so any write may go to the one that failed.
@@ -99,7 +101,7 @@ class MooncakeStore(CheckingStore):
                 wave.start("put")
                 if following:
                     following.seal()
-                codes = wave.channel.receive()
+                codes = wave.finish()
                 written += [code in (0, _EXISTS) for code in codes]
                 self._note_refusal(codes)
         return written + [False] * (len(keys) - len(written))
@@ -143,7 +145,7 @@ class MooncakeStore(CheckingStore):
 
     def _await_sizes(self, wave: Wave) -> list[int | None]:
         """The stored size of each object that was requested, or None."""
-        codes: list[int] = wave.channel.receive() if len(wave.rows) else []
+        codes = wave.finish() if len(wave.rows) else []
         for at, code in enumerate(codes):
             if code in (_BAD_ARGUMENT, _TRANSFER_FAILED):  # Either may mean another size.
                 size = wave.channel.ask("size", wave.names[at])

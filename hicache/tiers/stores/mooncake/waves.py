@@ -3,6 +3,7 @@
 In the buffer an object is followed by its checksum, so that the two move as one transfer.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -16,17 +17,39 @@ from hicache.tiers.stores.protocol import Spans, object_bytes
 
 # Each wave costs calls to the master and a wait for its last object, so small ones are slow.
 _WAVE_OBJECTS = 128
-_WAVE_BYTES = 16 << 20
+_FIRST_WAVE_BYTES = 4 << 20
+_SMALLEST_WAVE_BYTES = 1 << 20
+_LARGEST_WAVE_BYTES = 32 << 20
+_WAVE_S = 0.25
 _TRAILER_BYTES = 4
 _ALIGNMENT_BYTES = 64
+
+
+class Pace:
+    """How large a wave may be. Mooncake fails an object that waits a second for its turn, even on a link
+    that is merely slow, so a wave should take a fraction of that.
+    """
+
+    def __init__(self) -> None:
+        self.wave_bytes = _FIRST_WAVE_BYTES
+
+    def note(self, moved_bytes: int, seconds: float) -> None:
+        fitting = int(moved_bytes * _WAVE_S / max(seconds, 1e-6))
+        # A wave that was quick may have been too small to show the link's rate.
+        if seconds > _WAVE_S or fitting > self.wave_bytes:
+            most = min(2 * self.wave_bytes, _LARGEST_WAVE_BYTES)
+            self.wave_bytes = max(_SMALLEST_WAVE_BYTES, min(fitting, most))
 
 
 class Wave:
     """Some `rows` of a call. They have the channel's buffer until the wave after the next."""
 
-    def __init__(self, channel: Channel, keys: Keys, spans: Spans, rows: NDArray[np.intp]) -> None:
+    def __init__(
+        self, channel: Channel, pace: Pace, keys: Keys, spans: Spans, rows: NDArray[np.intp]
+    ) -> None:
         self.channel, self.rows = channel, rows
-        self._keys, self._spans = keys, spans
+        self._pace, self._keys, self._spans = pace, keys, spans
+        self._started_at = 0.0
         size_bytes = object_bytes(spans)
         self.stored_bytes = size_bytes + _TRAILER_BYTES
         self._stride_bytes = _stride_bytes(size_bytes)
@@ -41,8 +64,16 @@ class Wave:
         self._trailers[:] = _native.gather(self._keys[self.rows], self._spans[self.rows], self._places)
 
     def start(self, request: str) -> None:
+        self._started_at = time.monotonic()
         moves_bytes = len(self.rows) * self.stored_bytes
         self.channel.send(request, self.names, self.stored_bytes, self._stride_bytes, moves_bytes=moves_bytes)
+
+    def finish(self) -> list[int]:
+        """Mooncake's result for each object."""
+        codes: list[int] = self.channel.receive()
+        moved_bytes = sum(code >= 0 for code in codes) * self.stored_bytes
+        self._pace.note(moved_bytes, time.monotonic() - self._started_at)
+        return codes
 
     def deliver(self, found: list[int | None]) -> list[int | None]:
         """Fill the spans of the objects whose stored size fits. Return sizes as a `CheckingStore` does."""
@@ -55,14 +86,14 @@ class Wave:
 
 
 @contextmanager
-def in_waves(client: ClientProcess, keys: Sequence[str], spans: Spans) -> Iterator[list[Wave]]:
+def in_waves(client: ClientProcess, pace: Pace, keys: Sequence[str], spans: Spans) -> Iterator[list[Wave]]:
     """Waves take turns on two channels, so that one can be copied while the other moves."""
     keys, stride_bytes = Keys.of(keys), _stride_bytes(object_bytes(spans))
-    most = max(1, min(_WAVE_OBJECTS, _WAVE_BYTES // stride_bytes))
+    most = max(1, min(_WAVE_OBJECTS, pace.wave_bytes // stride_bytes))
     parts = np.array_split(np.arange(len(keys)), -(-len(keys) // most))
     with ExitStack() as stack:
         channels = [stack.enter_context(client.channel(len(parts[0]) * stride_bytes)) for _ in parts[:2]]
-        yield [Wave(channels[turn % 2], keys, spans, rows) for turn, rows in enumerate(parts)]
+        yield [Wave(channels[turn % 2], pace, keys, spans, rows) for turn, rows in enumerate(parts)]
 
 
 def _stride_bytes(size_bytes: int) -> int:
