@@ -7,7 +7,7 @@ import torch
 
 _PACKAGE = "mooncake-transfer-engine"
 _OLDEST = "0.3.13"
-_SYSTEM_PACKAGES = "apt-get install libibverbs1 libnuma1 libcurl4"
+_SYSTEM_PACKAGES = "apt-get install ibverbs-providers libibverbs1 libnuma1 libcurl4"
 
 
 def way_out() -> str:

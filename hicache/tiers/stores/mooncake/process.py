@@ -38,9 +38,9 @@ _DEFAULTS = {
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
     "MC_TCP_LANES_PER_PEER": "8",
     "MC_TCP_SLICE_SIZE": str(256 << 10),
-    # A frozen owner costs a timeout for what is on the lanes and one for the queue. The rest fail meanwhile.
+    # What waits beyond this short queue fails together, so a frozen owner costs no timeout for each object.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "8",
-    "MC_TCP_ADMISSION_TIMEOUT_MS": "1000",
+    "MC_TCP_ADMISSION_TIMEOUT_MS": "750",
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "1",
     "MC_TCP_STATUS_TIMEOUT_SEC": "1",
 }

@@ -26,7 +26,7 @@ _ALIGNMENT_BYTES = 64
 
 
 class Pace:
-    """How large a wave may be. Mooncake fails an object that waits a second for its turn, even on a link
+    """How large a wave may be. Mooncake fails an object that waits 0.75 s for its turn, even on a link
     that is merely slow, so a wave should take a fraction of that.
     """
 
