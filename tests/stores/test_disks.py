@@ -315,6 +315,15 @@ def test_stats_are_summed_and_a_spent_budget_is_counted_once(opened, tmp_path):
     assert (stats["used_bytes"], stats["disks"], stats["disks_up"]) == (written * 4096, 3, 3)
 
 
+def test_a_spent_budget_drops_nothing_while_another_disk_has_some(opened, tmp_path):
+    options = "size=8MiB&write_budget=100KiB"
+    first, chain = Chain("spends", 30, 4096), Chain("spilled", 20, 4096)
+    with closing(open_store(f"disk://{tmp_path}/a?{options}")) as alone:
+        assert not all(alone.write(first.keys, spans_of(first.data)))
+    store = opened("ab", options).disks
+    assert all(store.write(chain.keys, spans_of(chain.data))) and store.stats()["over_budget_pages"] == 0
+
+
 def test_what_a_disk_turns_away_goes_to_the_others(opened, held, monkeypatch):
     chain, pages = Chain("refused", 30), opened("ab")
     monkeypatch.setattr(pages.disks._disks[0].store, "_write_absent", lambda keys, _: [False] * len(keys))
