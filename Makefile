@@ -11,7 +11,7 @@ setup: build/.native
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,grammar,mooncake,s3]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,grammar,s3]'
 	mkdir -p build && touch $@ build/.native
 
 # Installing has just built them, unless a source is newer.

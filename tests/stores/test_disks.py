@@ -13,9 +13,14 @@ import pytest
 
 from bench.servers import wait_until
 from hicache import InputError
-from hicache.tiers.stores import disks, open_store
+from hicache.tiers.stores import open_store
 from hicache.tiers.stores.conformance import StoreConformance
 from hicache.tiers.stores.disk.store import DiskStore
+from hicache.tiers.stores.disks import disk as disk_module
+from hicache.tiers.stores.disks import slices
+from hicache.tiers.stores.disks import store as disks
+from hicache.tiers.stores.disks import threads as threads_module
+from hicache.tiers.stores.disks.disk import Job
 from hicache.tiers.stores.page_store import PageStore, Result
 from tests.stores.disk_rig import child, forks
 from tests.stores.rig import SCOPE, Chain, log_lines, spans_of
@@ -61,7 +66,7 @@ def gates(monkeypatch):
     monkeypatch.setattr(
         disks, "DiskStore", type("Gated", (DiskStore,), {call: gated(call) for call in CALLS})
     )
-    monkeypatch.setattr(disks, "_FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(disk_module, "_FIRST_PAUSE_S", 0.001)
     yield gates
     gates.released.set()
 
@@ -96,7 +101,7 @@ def held(tmp_path):
 @pytest.fixture
 def impatient(gates, monkeypatch):
     """A job that waits at a gate has hung at once. No other ever has, however slow the machine is."""
-    wait = disks._Job.wait
+    wait = Job.wait
 
     def wait_unless_gated(job):
         while not job.has_ended(0.001):
@@ -105,7 +110,7 @@ def impatient(gates, monkeypatch):
                 wait(job)
                 return
 
-    monkeypatch.setattr(disks._Job, "wait", wait_unless_gated)
+    monkeypatch.setattr(Job, "wait", wait_unless_gated)
 
 
 def wait_for_disks(pages, count):
@@ -191,14 +196,14 @@ def test_a_hung_read_ends_on_its_own_and_writes_nothing_late(opened, gates, held
     chain.write(pages)
     into, lost = np.zeros_like(chain.data), held("b", chain)
     gates.hang("b", "read")
-    start = disks._Job.start
+    start = Job.start
 
     def start_with_a_short_limit(job):
         job._limit_s = 0.05 if job.disk.name.endswith("b") else job._limit_s
         start(job)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(disks._Job, "start", start_with_a_short_limit)
+        patch.setattr(Job, "start", start_with_a_short_limit)
         assert chain.read(pages, into=into) == Result(lost.argmax(), "missing")
     into[:] = 7
     gates.released.set()
@@ -207,7 +212,7 @@ def test_a_hung_read_ends_on_its_own_and_writes_nothing_late(opened, gates, held
 
 
 def test_a_hung_write_stores_nothing_that_the_spans_hold_later(opened, gates, impatient, held, monkeypatch):
-    monkeypatch.setattr(disks, "_SLICE_BYTES", 10_000)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 10_000)
     chain, pages = Chain("reused", 60), opened("ab")
     source = chain.data.copy()
     gates.hang("a", "_write_absent")
@@ -228,7 +233,7 @@ def test_an_interrupted_read_writes_nothing_late(opened, gates, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(disks._Job, "wait", interrupt)
+        patch.setattr(Job, "wait", interrupt)
         chain.read(pages, into=into)
     into[:] = 7
     gates.released.set()
@@ -281,7 +286,7 @@ def test_a_damaged_page_is_deleted_and_written_anew(opened, held, tmp_path):
 
 @pytest.mark.parametrize("renewal", ["write", "read", "touch"])
 def test_heads_outlive_tails(opened, held, monkeypatch, renewal):
-    monkeypatch.setattr(disks, "_SLICE_BYTES", 4 * 65_536)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 4 * 65_536)
     chain, pages = Chain("long", 60, 65_536), opened("ab", "size=4MiB")
     assert chain.write(pages) == chain.whole
     places = [held(name, chain) for name in "ab"]
@@ -298,7 +303,7 @@ def test_heads_outlive_tails(opened, held, monkeypatch, renewal):
 
 
 def test_a_call_larger_than_the_disks_keeps_its_head(opened, monkeypatch):
-    monkeypatch.setattr(disks, "_SLICE_BYTES", 2 * 65_536)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 2 * 65_536)
     chain, store = Chain("too long", 100, 65_536), opened("ab", "size=1MiB").disks
     written = store.write(chain.keys, spans_of(chain.data))
     assert written[0] and not written[-1] and store.contains(chain.keys) == written
@@ -386,7 +391,7 @@ def test_threads_end_at_close_or_when_idle(opened, monkeypatch):
     assert Chain("closed").round_trips(pages) and not have_ended()
     pages.disks.close()
     wait_until(have_ended, "the threads", 10)
-    monkeypatch.setattr(disks, "_IDLE_THREAD_S", 0.001)
+    monkeypatch.setattr(threads_module, "_IDLE_THREAD_S", 0.001)
     pages = opened("ab")
     assert Chain("idle").round_trips(pages)
     wait_until(have_ended, "the threads", 10)
@@ -398,7 +403,7 @@ def test_a_disk_that_hangs_in_the_kernel_stops_neither_the_start_nor_the_exit(tm
     (tmp_path / "b").mkdir()
     os.mkfifo(tmp_path / "b/hicache.json")  # Opening it waits for a writer that never comes.
     program = f"""
-from hicache.tiers.stores import disks
+from hicache.tiers.stores.disks import store as disks
 from hicache.tiers.stores.page_store import PageStore
 from tests.stores.rig import Chain
 disks._OPENING_S = 3

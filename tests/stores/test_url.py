@@ -11,7 +11,7 @@ from hicache.tiers.stores.page_store import PageStore
     [
         (None, "give a URL"),
         ("", "no known scheme"),
-        ("/var/cache", "disk://, mooncake://, redis://"),
+        ("/var/cache", "disk://, disks://, mooncake://, redis://"),
         ("reddis://:hunter2@host", r"reddis://\*\*\*@host"),
         ("redis:/:hunter2@host", "no known scheme"),
         ("user:hunter2@host", "no known scheme"),

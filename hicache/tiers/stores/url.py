@@ -17,7 +17,7 @@ _LONGEST_CHAIN = 8
 _GROUP = "hicache.stores"
 _BUILT_IN = {
     "disk": "disk.store:DiskStore",
-    "disks": "disks:DisksStore",
+    "disks": "disks.store:DisksStore",
     "mooncake": "mooncake:MooncakeStore",
     "redis": "redis.store:RedisStore",
     "redis+sentinel": "redis.store:RedisStore",
