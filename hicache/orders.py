@@ -107,6 +107,8 @@ class Read:
     hashes: bytes
     device: list[int]
     host: list[int]
+    start: int = 0
+    """How many pages of the prefix precede these. A chain gives no store more of it than that can hold."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +216,8 @@ class Completion:
     """Time spent on the order itself, without its wait in a queue."""
     depth: int = 0
     """The farthest store of a chain that a lookup or read needed, counted from 0."""
+    near: int = 0
+    """How many of a lookup's first pages the stores before that one have."""
     lent: bool = False
     """Whether a lookup has borrowed its pages."""
 
@@ -223,7 +227,8 @@ class Completion:
         seen, busy_s = min(self.seen, other.seen), max(self.busy_s, other.busy_s)
         fault = worse.fault or self.fault or other.fault
         lent = self.lent and other.lent and self.pages == other.pages  # Another boundary needs other pages.
-        return Completion(self.order, worse.pages, fault, seen, busy_s, max(self.depth, other.depth), lent)
+        far = max(self, other, key=lambda completion: (completion.depth, -completion.near))
+        return Completion(self.order, worse.pages, fault, seen, busy_s, far.depth, far.near, lent)
 
 
 class Link(Protocol):

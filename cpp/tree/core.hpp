@@ -91,7 +91,8 @@ class Core {
   bool stored_through(OrderId order) { return mover_.stored_through(order); }
   size_t orders_in_flight() { return mover_.orders_in_flight(); }
   int64_t copies_in_flight() { return mover_.count(Order::kLoad) + mover_.count(Order::kBackup); }
-  void drain() { mover_.drain(); }
+  OrderId drain() { return mover_.drain(); }
+  void cancel(OrderId order) { mover_.cancel(order); }
   void cancel_device_writes() { mover_.cancel_device_writes(); }
 
   // The whole.

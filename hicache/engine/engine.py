@@ -118,7 +118,8 @@ class Engine:
                 return []
         except CacheFullError as error:
             # Transfers may have held the room. If it is still lacking after they have ended, others do.
-            stuck, self._stuck = self._stuck, self.cache.flush(_IDLE_WAIT_S)
+            self.cache.flush(_IDLE_WAIT_S)
+            stuck, self._stuck = self._stuck, self.cache.flush(0)  # A chain's queues hold no room.
             if not (stuck and self._stuck):
                 return []
             self._stuck = False

@@ -41,6 +41,7 @@ class Progress:
     moved_bytes: int = 0
     busy_s: float = 0.0
     depth: int = 0
+    near: int = 0
     lent: bool = False
     raised: bool = False
     cancelled: bool = False
@@ -139,7 +140,9 @@ class Ledger:
         taken = taken + [progress for progress in ended if not progress.taken]
         self._last_taken = taken, False
         self._forget(ended)
-        completions = [Completion(p.id, p.pages, p.fault, p.seen, p.busy_s, p.depth, p.lent) for p in taken]
+        completions = [
+            Completion(p.id, p.pages, p.fault, p.seen, p.busy_s, p.depth, p.near, p.lent) for p in taken
+        ]
         self._last_taken = taken, True
         return completions
 

@@ -40,6 +40,7 @@ from hicache.tiers.memory.cuda import CudaExecutor
 from hicache.tiers.memory.executor import Event, Executor
 from hicache.tiers.memory.threads import ThreadExecutor
 from hicache.tiers.stores.chain.chain import Chain
+from hicache.tiers.stores.disk.pool import PoolStore
 from hicache.tiers.stores.url import Stores, list_stores
 
 _Step: TypeAlias = Callable[[], object]
@@ -203,6 +204,8 @@ class Worker:
         unstaged = set(filter(memory.suits_a_store, forms if chain.takes_any_spans else ()))
         pool = PoolAccess(chain, mapping, memory, forms) if mapping and reaches_pool else None
         self._lends = pool is not None
+        if isinstance(chain.members[0].store, PoolStore) and not mapping:
+            _log.warning("the pool is not open yet, so this cache will copy its pages whole, which is slower")
         self._executor.open(_COPY_LANES | store_lanes(chain) | ({"check": _CHECK_JOBS} if pool else {}))
         site = Site(memory, fillers, self._executor, self._ledger, chain, forms, unstaged, pool)
         self._store_jobs = StoreJobs(site, staging)

@@ -188,7 +188,8 @@ class Core:
     ) -> None:
         """Apply all that are valid, and only then raise `InputError` for one that is not."""
     def cancel_device_writes(self) -> None: ...
-    def drain(self) -> None:
+    def cancel(self, order: int, /) -> None: ...
+    def drain(self) -> int:
         """Order a chain of stores to report when it has passed on all that was written."""
     def stored_through(self, order: int, /) -> bool:
         """Whether every write, touch and drain up to this order has ended."""

@@ -269,15 +269,16 @@ class Index:
         self.poll()
         clock = self._dispatcher.clock
         deadline_s = clock() + timeout_s
-        must_drain = self._has_chain and timeout_s > 0
-        while self._core.orders_in_flight or must_drain:
-            if not self._core.orders_in_flight:
-                self._core.drain()
-                must_drain = False
-            if clock() >= deadline_s:
-                break
+        while self._core.orders_in_flight and clock() < deadline_s:
             self.poll(POLL_S)
-        return not self._core.orders_in_flight
+        if self._core.orders_in_flight or not (self._has_chain and timeout_s > 0):
+            return not self._core.orders_in_flight
+        drain = self._core.drain()
+        while not (is_drained := self._core.stored_through(drain)) and clock() < deadline_s:
+            self.poll(POLL_S)
+        self._core.cancel(drain)
+        self._dispatcher.send()
+        return is_drained
 
     def evict(self, tiers: Iterable[str], timeout_s: float = 10.0) -> None:
         """Let pending writes land, then empty tiers of all that no lease holds. Lower tiers keep theirs."""

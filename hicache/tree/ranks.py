@@ -39,7 +39,7 @@ from hicache.tree._native import Core, Tier
 from hicache.tree.mailbox import Mailbox
 
 _HEADER = struct.Struct("<IIdqd")  # Digest, completions left, seconds since the start, and a prefill sample.
-_COMPLETION = struct.Struct("<qiiBfB?")
+_COMPLETION = struct.Struct("<qiiBfBi?")
 _MOST_COMPLETIONS = 96
 _FAULTS = (None, *get_args(Fault))
 _LONGEST_WAIT_S = 0.1  # The others wait for this rank meanwhile, and must not take it for dead.
@@ -168,6 +168,7 @@ class Ranks:
                 _FAULTS.index(done.fault),
                 done.busy_s,
                 done.depth,
+                done.near,
                 done.lent,
             )
         messages = self._channel.gather(

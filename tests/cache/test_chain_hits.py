@@ -69,8 +69,9 @@ def test_flush_and_save_wait_for_the_far_store_and_a_flush_of_no_time_does_not(m
     model.serve(TOKENS)
     wait_until(lambda: model.cache.flush(0), "the near writes")
     written = model.cache.save(TOKENS)
+    wait_until(lambda: model.cache.flush(0), "the renewals")
     for _ in range(5):
-        assert not model.cache.flush(0.02) and not written()
+        assert not model.cache.flush(0.02) and not written() and model.cache.flush(0)
     far.resume()
     wait_until(lambda: model.cache.poll(0.01) or written(), "the far writes")
     assert len(far.objects) == 12
@@ -122,6 +123,36 @@ def test_a_far_store_that_is_slower_than_computing_does_not_turn_the_near_one_of
     hit = model.serve(prompt(200, 1))
     assert (hit.by_tier, hit.miss_reason) == (tiers(store=96), "store_slow")
     assert model.cache.stats()["lookup"]["orders"] == lookups + 2, "the second left the far store out"
+    far.resume()
+
+
+@pytest.mark.parametrize("hung", [None, "read"])
+def test_a_near_store_that_hangs_costs_no_far_hit(make, far, hung):
+    near, other = far, MemoryStore()
+    for seed in range(8):
+        leave(make, other, prompt(200, seed))
+    leave(make, near, prompt(200, 9))
+    model = make(threads=True, store=[near, other], host_size=0, prefetch_policy="wait_complete")
+    near.pause(hung)
+    stuck = model.open(prompt(200, 9))
+    wait_until(lambda: model.cache.poll(0.01) or model.cache._worker._chain._is_slow(0), "a slow call")
+    assert [model.serve(prompt(200, seed)).tokens for seed in range(8)] == [192] * 8
+    near.resume()
+    stuck.lease.close()
+
+
+def test_the_near_part_of_a_hit_counts_when_the_far_part_is_late(make, far):
+    now_s, near = 0.0, MemoryStore()
+    leave(make, near, TOKENS[:100])
+    leave(make, far, TOKENS)
+    model = make(threads=True, store=[near, far], clock=lambda: now_s)
+    far.pause("read")
+    request = model.open(TOKENS)
+    wait_until(lambda: model.cache.poll(0.01) or model.cache.stats()["read"]["orders"] == 1, "the near read")
+    now_s += 60
+    with request.lease:
+        model.finish(request)
+        assert request.lease.hit.by_tier == tiers(store=96)
     far.resume()
 
 

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from hicache.tiers.stores import open_store
 from hicache.tiers.stores.chain import backlog, pace, search
 from hicache.tiers.stores.conformance import StoreConformance
 from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.member import Answers
 from hicache.tiers.stores.page_store import Result, wanted_by
 from tests.rig.store import FaultyStore
 from tests.stores.memory import MemoryStore
@@ -207,6 +209,19 @@ def test_a_near_store_that_writes_slowly_does_not_starve_the_others(pages, store
     assert [len(store.objects) for store in stores] == [8] * 3
 
 
+def test_a_lookup_has_one_deadline_for_all_its_questions(pages, stores, monkeypatch):
+    now_s, waits = 0.0, []
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: now_s))
+    monkeypatch.setattr(
+        search.Asker, "ask", lambda _, keys, __, wait_s: waits.append(wait_s) or Answers([True])
+    )
+    lookup = pages._chain.search(1000, wait_s=1.0)
+    for _ in range(4):
+        lookup.contains(Keys.of(["a"]), True)
+        now_s += 0.25
+    assert waits == pytest.approx([0.6, 0.35, 0.1, 0.02])
+
+
 def test_a_backlog_is_bounded(pages, stores, monkeypatch):
     monkeypatch.setattr(backlog, "MOST_PAGES", 10)
     stores[2].pause()
@@ -228,7 +243,10 @@ def test_each_store_takes_as_much_of_a_long_prefix_as_it_can_hold(shared_memory,
             near, middle, far = (chain.stored(PageStore(member.store)) for member in pages._chain.members)
             assert 15 < near.index(False) == sum(near) < middle.index(False) == sum(middle) < sum(far) == 100
             pages.touch(SCOPE, chain.hashes)
+        written = each(pages, "written_pages")
         assert chain.read(pages) == chain.whole
+        drain(pages)
+        assert each(pages, "written_pages") == written, "a far hit does not push out its own head either"
 
 
 def test_a_store_that_is_short_of_write_budget_is_spared_alone(stores, tmp_path):

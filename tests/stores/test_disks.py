@@ -64,7 +64,7 @@ def gates(monkeypatch):
         return method
 
     monkeypatch.setattr(
-        disks, "DiskStore", type("Gated", (DiskStore,), {call: gated(call) for call in CALLS})
+        disk_module, "DiskStore", type("Gated", (DiskStore,), {call: gated(call) for call in CALLS})
     )
     monkeypatch.setattr(disk_module, "_FIRST_PAUSE_S", 0.001)
     yield gates

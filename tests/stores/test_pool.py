@@ -1,5 +1,6 @@
 """The pool as a store, on real shared memory and with real processes. test_pool_hits.py has it in a cache."""
 
+import fcntl
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -94,6 +96,30 @@ def test_a_pool_beyond_the_containers_memory_is_refused_but_one_that_exists_open
         PageStore(f"shm://{shared_memory}/other?size=8MiB")
     with PageStore(pages.url) as joined:
         assert Chain("a").round_trips(joined)
+
+
+def test_a_start_waits_for_one_that_is_under_way_and_is_not_held_to_its_own_memory(
+    pages, shared_memory, monkeypatch
+):
+    monkeypatch.setattr(pool_module, "free_host_bytes", lambda: 0)
+    with (shared_memory / "pages").open("r+b") as file, (shared_memory / "lock").open() as lock:
+        size_bytes = file.seek(0, os.SEEK_END)
+        file.truncate(0), file.truncate(size_bytes)  # As before its memory has been taken.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        threading.Timer(0.3, fcntl.flock, [lock, fcntl.LOCK_UN]).start()
+        with closing(open_store(f"{pages.url}?timeout_s=0.01")) as joined:
+            assert joined.mapping
+
+
+def test_a_deleted_pool_is_made_anew_at_its_size_in_the_memory_that_it_gave_up(shared_memory, monkeypatch):
+    PageStore(f"shm://{shared_memory}?size=4MiB").close()
+    with PageStore(f"shm://{shared_memory}") as joined:
+        shutil.rmtree(shared_memory)
+        maps = Path("/proc/self/maps")
+        monkeypatch.setattr(
+            pool_module, "free_host_bytes", lambda: (f"{shared_memory}/pages" not in maps.read_text()) << 30
+        )
+        assert Chain("a").round_trips(joined) and joined.stats()["errors"] == 0
 
 
 def test_another_users_pool_is_refused(shared_memory, monkeypatch):

@@ -258,6 +258,7 @@ void Admission::after_lookup(Lease& lease, const Completion& done, const Outcome
   if (done.lent || policy.should_read(pages, done.depth)) {
     progress.found = outcome.good_end;
     progress.loan = done.order;
+    progress.near = done.near > 0 ? outcome.first + std::min(done.near, pages) : 0;
     return;
   }
   progress.trouble = Miss::kStoreSlow;

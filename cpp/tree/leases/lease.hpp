@@ -110,6 +110,7 @@ struct Progress {
   int found = 0;                       // The boundary that the store has promised.
   int max_depth = Asking().max_depth;  // The stores of a chain beyond this one are too slow for it.
   int refused = 0;                     // The boundary that those have. It is read for later requests.
+  int near = 0;  // The pages before this one need none of the farthest store that has part of the hit.
   OrderId lookup = 0;
   OrderId loan = 0;  // The last lookup that has ended. A pool may have lent it pages.
   std::set<OrderId> reads{};

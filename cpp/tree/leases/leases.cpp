@@ -165,6 +165,10 @@ std::set<OrderId> Leases::fetch(Lease& lease, const std::vector<Range>& ranges, 
     if (lacks_pages) {
       mover_.load(range);
       mover_.load_lent(range, lease.progress.loan);
+      // In orders of their own, the near pages still count if the far ones come too late.
+      if (const int near = lease.progress.near; range.first < near && near < range.last->end) {
+        mover_.read({tree_.at(range.last, near), range.first, range.component}, true);
+      }
       mover_.read(range, true);
     }
     tree_.each(range, kDevice, [&](Entry& entry) {

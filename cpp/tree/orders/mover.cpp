@@ -241,7 +241,8 @@ void Mover::read(const Range& range, bool to_device) {
     if (!to_device) run = shorten(run, std::min(host.room(), host.capacity() / 2 - prefetching_blocks_));
     in_pieces(run, [&](const Range& piece) {
       const int64_t count = blocks_of(piece);
-      Order order{.kind = Order::kRead, .hashes = tree_.hashes(piece.last, piece.first)};
+      Order order{
+          .kind = Order::kRead, .hashes = tree_.hashes(piece.last, piece.first), .start = piece.first};
       if (to_device) {
         tree_.pool(kDevice).take(count, order.device);
       } else {
@@ -275,8 +276,10 @@ void Mover::clear_store() {
   start({.kind = Order::kClear}, {.kind = Order::kClear, .range = {tree_.root(), 0, 0}});
 }
 
-void Mover::drain() {
-  storing_.insert(start({.kind = Order::kDrain}, {.kind = Order::kDrain, .range = {tree_.root(), 0, 0}}));
+OrderId Mover::drain() {
+  const OrderId id = start({.kind = Order::kDrain}, {.kind = Order::kDrain, .range = {tree_.root(), 0, 0}});
+  storing_.insert(id);
+  return id;
 }
 
 void Mover::cancel(OrderId id) {

@@ -65,7 +65,7 @@ class Mover {
   OrderId lookup(Node* last, int first, Asking asking = {});
   void clear_store();
   // Ends once a chain of stores has passed on all that was written before.
-  void drain();
+  OrderId drain();
 
   void cancel(OrderId id);
   void cancel_store_orders();
@@ -75,7 +75,8 @@ class Mover {
 
   OrderId last_id() const { return last_id_; }
   bool in_flight(OrderId id) const { return transfers_.contains(id); }
-  size_t orders_in_flight() const { return transfers_.size(); }
+  // A drain occupies nothing, so nobody need wait for it.
+  size_t orders_in_flight() const { return transfers_.size() - counts_[Order::kDrain]; }
   int64_t count(Order::Kind kind) const { return counts_[kind]; }
   // Whether every write, touch and drain up to this order has ended.
   bool stored_through(OrderId id) const { return storing_.empty() || *storing_.begin() > id; }

@@ -54,6 +54,7 @@ struct Completion {
   int seen = 0;
   double busy_s = 0;
   int depth = 0;
+  int near = 0;
   bool lent = false;
 };
 

@@ -217,6 +217,7 @@ void bind_core(py::module_& m) {
       .def("poll", &Bound::poll)
       .def("cancel_device_writes", guarded(&Core::cancel_device_writes))
       .def("drain", guarded(&Core::drain))
+      .def("cancel", guarded(&Core::cancel))
       .def("stored_through", guarded(&Core::stored_through))
       .def_property_readonly("next_deadline_s", guarded(&Core::next_deadline_s))
       .def_property_readonly("last_order", guarded(&Core::last_order))

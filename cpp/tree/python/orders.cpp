@@ -41,6 +41,7 @@ std::optional<Completion> read(py::handle completion, OrderId order) {
                     *seen,
                     *busy_s,
                     field<int>(completion, "depth").value_or(0),
+                    field<int>(completion, "near").value_or(0),
                     py::getattr(completion, "lent", py::none()).is(py::bool_(true))};
 }
 
@@ -64,7 +65,7 @@ py::object to_python(const Order& order, const py::module_& types, const py::tup
     case Order::kBackup:
       return make("Backup", order.id, name, order.device, order.host);
     case Order::kRead:
-      return make("Read", order.id, identity(), name, hashes, order.device, order.host);
+      return make("Read", order.id, identity(), name, hashes, order.device, order.host, order.start);
     case Order::kWrite:
       return make("Write", order.id, identity(), name, hashes, order.device, order.host, order.overwrite,
                   order.start, order.reused);

@@ -1,7 +1,8 @@
 """Reads from the stores into the device and the host.
 
-Each store of a chain has a lane of its own. A read begins on the nearest one's, and moves on to the next when
-it meets a page that the stores so far lack. So reads from a slow store never hold up those from a quick one.
+Each store of a chain has a lane of its own. A read begins on that of the nearest one that is not slow, and
+moves on to the next when it meets a page that the stores so far lack. So reads from a slow store do not hold
+up those from a quick one.
 
 A CPU's pages come straight from a store that takes any spans, and a GPU's straight from a pool. All others
 pass through host memory.
@@ -31,14 +32,15 @@ class Reads:
         self._free_areas = [list(of_store) for of_store in areas]
 
     def start(self, task: Task[Read], earlier_fault: Fault | None = None) -> None:
-        self._site.executor.start(
-            read_lane(task.progress.depth), self._run(task, task.progress.depth, earlier_fault)
-        )
+        depth = self._site.chain.next_to_read(tried := task.depths)
+        if depth is not None:
+            self._site.executor.start(read_lane(depth), self._run(task, (*tried, depth), earlier_fault))
 
-    def _run(self, task: Task[Read], depth: int, earlier_fault: Fault | None) -> Job:
-        progress = task.progress
-        if depth != progress.depth or not progress.begin():
+    def _run(self, task: Task[Read], depths: tuple[int, ...], earlier_fault: Fault | None) -> Job:
+        progress, depth = task.progress, depths[-1]
+        if depths[:-1] != task.depths or not progress.begin():
             return
+        task.depths, progress.depth = depths, depth
         area, pages_before = self._free_areas[depth].pop(), progress.pages
         try:
             yield from self._site.attempt([progress], self._read(task, area))
@@ -46,12 +48,12 @@ class Reads:
             self._free_areas[depth].append(area)
         if earlier_fault == "corrupt" and progress.fault == "missing" and progress.pages == pages_before:
             progress.fault = "corrupt"  # It is missing now because it was deleted.
-        is_last = depth + 1 == len(self._free_areas)
+        is_last = len(depths) == len(self._free_areas)
         if is_last or not progress.fault or progress.cancelled or progress.raised:
             self._site.ledger.finish(progress)
             return
         # It is queued again, so a cancel can end it at once.
-        fault, progress.fault, progress.depth = progress.fault, None, depth + 1
+        fault, progress.fault = progress.fault, None
         progress.owner = FirstComer()
         self.start(task, fault)
 
@@ -60,7 +62,7 @@ class Reads:
         if not order.host and order.component in site.unstaged:
             yield from self._read_unstaged(task, area)
             return
-        if not order.host and site.pool and not task.progress.depth and order.device:
+        if not order.host and site.pool and task.depths == (0,) and order.device:
             yield from self._read_lent(task, site.pool)
         yield from self._read_through_host(task, area)
 
@@ -126,7 +128,8 @@ class Reads:
             yield stream.record()
 
     def _fetch(self, task: Task[Read], batch: slice, spans: Table) -> Result:
-        return page_store.read(self._site.chain, self._keys(task.order, batch), spans, task.progress.depth)
+        start = (task.order.start + batch.start) * self._site.forms[task.order.component].objects
+        return page_store.read(self._site.chain, self._keys(task.order, batch), spans, task.depths, start)
 
     def _keys(self, order: Read, pages: slice) -> Keys:
         hashes = order.hashes[pages.start * HASH_BYTES : pages.stop * HASH_BYTES]

@@ -129,7 +129,9 @@ class StoreJobs:
             yield None
             form = site.forms[name]
             keys = form.keys(order.identity, order.hashes[pages.start * HASH_BYTES : pages.stop * HASH_BYTES])
-            present, is_down = search.contains(keys, isinstance(form.part.component, FullAttention))
+            present, is_down = search.contains(keys, is_run := isinstance(form.part.component, FullAttention))
+            if search.first_far_row is not None:
+                progress.near = pages.start + search.first_far_row // form.objects if is_run else 0
             progress.fault = "down" if is_down else None
             return (
                 present

@@ -33,6 +33,8 @@ class Task(Generic[_Order]):
     """The end of the model's work ahead of it."""
     number: int = 0
     """Its place in the sequence of the queue."""
+    depths: tuple[int, ...] = ()
+    """For a read, the stores of a chain on whose lanes it has run."""
 
 
 def page_count(order: Lookup | Read | Write | Touch) -> int:

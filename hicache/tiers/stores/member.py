@@ -121,6 +121,13 @@ class Member:
         self._note_health(bool(written), bool(dropped))
         return np.not_equal(answers, False).tolist() if dropped else [True] * len(answers)  # type: ignore[arg-type]
 
+    def longest_prefix(
+        self, objects: Sequence[tuple[int, int]], spare_bytes: int = 0, stats: dict[str, int] | None = None
+    ) -> float:
+        """In pages, each of which has `objects`: (bytes, how many). It needs `spare_bytes` besides."""
+        page_bytes = sum(self.checked._stored_bytes(size_bytes) * count for size_bytes, count in objects)
+        return longest_chain(stats or self._stats_of_store(), page_bytes, spare_bytes)
+
     def admit(
         self,
         chains: Sequence[tuple[int, int]],
@@ -128,13 +135,9 @@ class Member:
         spare_bytes: int = 0,
         ration: Callable[[list[int]], list[int]] = list,
     ) -> list[int]:
-        """How many pages to write of each (start, pages). While the budget is low, `ration` cuts that down.
-
-        A prefix has `objects`, each (bytes, how many), for every page, and needs `spare_bytes` besides.
-        """
+        """How many pages to write of each (start, pages). While the budget is low, `ration` cuts that."""
         stats = self._stats_of_store()
-        page_bytes = sum(self.checked._stored_bytes(size_bytes) * count for size_bytes, count in objects)
-        longest = longest_chain(stats, page_bytes, spare_bytes)
+        longest = self.longest_prefix(objects, spare_bytes, stats)
         counts = [int(max(0, min(pages, longest - start))) for start, pages in chains]
         if budget_is_low(stats):
             fitting, counts = sum(counts), ration(counts)

@@ -121,8 +121,8 @@ def renew(chain: Chain, keys: Keys) -> Result:
     return _found(present[::-1], is_down)
 
 
-def read(chain: Chain, keys: Keys, spans: Spans, max_depth: int = 255) -> Result:
-    sizes, is_down = chain.read(keys, spans, max_depth)
+def read(chain: Chain, keys: Keys, spans: Spans, depths: Sequence[int] = (), start: int = 0) -> Result:
+    sizes, is_down = chain.read(keys, spans, depths, start)
     if sizes.count(size_bytes := object_bytes(spans)) == len(keys):
         return Result(len(keys))
     pages = int(np.argmax(np.array(sizes, float) != size_bytes))

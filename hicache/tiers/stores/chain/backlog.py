@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hicache.errors import ClosedError
-from hicache.tiers.stores.admission import budget_is_low, longest_chain
+from hicache.tiers.stores.admission import budget_is_low
 from hicache.tiers.stores.chain.gate import Gate
 from hicache.tiers.stores.chain.pace import Pace
 from hicache.tiers.stores.keys import Keys
@@ -144,7 +144,7 @@ class Backlog:
     def _renew(self, keys: Keys) -> None:
         """The keys go from tails to heads. What the store has lost is copied from one that still has it."""
         present = self._member.touch(keys)
-        if present.is_down or all(present.each) or budget_is_low(stats := self._member.stats()):
+        if present.is_down or all(present.each) or budget_is_low(self._member.stats()):
             return
         lost = keys[np.flatnonzero(np.logical_not(present.each))][::-1]
         for source in self._sources():
@@ -153,7 +153,7 @@ class Backlog:
             while found:
                 # A renewal does not say how long its objects are, but a read of the wrong length does.
                 size_bytes = source.fetch(found[:1], self._room(1, 1), past_gaps=True).each[0]
-                if not size_bytes or len(keys) > longest_chain(stats, size_bytes, 0):
+                if not size_bytes or len(keys) > self._member.longest_prefix([(size_bytes, 1)]):
                     break
                 found = self._copy(found, _Kind(keys.prefix, size_bytes, False), is_repair=True)
 

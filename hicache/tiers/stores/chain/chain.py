@@ -79,13 +79,23 @@ class Chain:
                 self._backlogs[depth].touch(keys)
         return answers
 
-    def read(self, keys: Keys, spans: Spans, max_depth: int = 255) -> Answers[int | None]:
-        """Each object's size, or None. Short of the whole chain, a store that is slow is left out."""
+    def next_to_read(self, tried: Sequence[int]) -> int | None:
+        """The depth of the best store to read from, of those that are left. It takes no lock."""
+        depths = (0,) if self.is_single else _in_turn(self._paces, "read")
+        return next((depth for depth in depths if depth not in tried), None)
+
+    def read(
+        self, keys: Keys, spans: Spans, depths: Sequence[int] = (), start: int = 0
+    ) -> Answers[int | None]:
+        """Each object's size, or None. `start` objects of their prefix precede them.
+
+        Given `depths`, it reads from the last of those, and before that from the others that are quick.
+        """
         if self.is_single:
             return self.members[0].read(keys, spans)
-        depths = _in_turn(self._paces, "read")
-        if max_depth + 1 < len(depths):
-            depths = [d for d in depths if d == max_depth or (d < max_depth and not self._is_slow(d))]
+        depths = [*(d for d in depths[:-1] if not self._is_slow(d)), *depths[-1:]] or _in_turn(
+            self._paces, "read"
+        )
         size_bytes, clears = object_bytes(spans), self._gate.clears(keys.prefix)
         sizes, is_down = np.full(len(keys), None), False
         wanted = np.zeros((len(self.members), len(keys)), bool)
@@ -99,6 +109,8 @@ class Chain:
             wanted[:depth, rows[found == size_bytes]] = True
             is_down |= answers.is_down
         if wanted.any():
+            for member, flags in zip(self.members, wanted, strict=True):
+                flags[max(0, int(min(len(keys), member.longest_prefix([(size_bytes, 1)]) - start))) :] = False
             self._promote(keys, spans, wanted, clears)
         return Answers(sizes.tolist(), is_down)
 
@@ -178,6 +190,7 @@ class _SearchOfOne:
     """With no other store to turn to, a lookup waits for this one in its own thread."""
 
     depth = 0
+    first_far_row = None
     missed_a_store = False
 
     def __init__(self, member: Member) -> None:

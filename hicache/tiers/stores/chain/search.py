@@ -1,11 +1,12 @@
 """One lookup's questions to the stores of a chain. A page is there if any of them has it.
 
 Each store is asked only for what the nearer ones lack, in a thread of its own, so that the lookup can go on
-without it. A lease that waits too long loses its whole hit. So a store is given less time the less it could
-still add, and none if its last answer took longer than that.
+without it. A lease that waits too long loses its whole hit. So all questions together get a part of its time.
+A store is given less of that the less it could still add, and none if its last answer took longer.
 """
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -20,7 +21,9 @@ from hicache.tiers.stores.protocol import TIMEOUT_S
 
 MOST_QUESTIONS = 8
 """To one store at a time. One that has so many open is not asked, so it cannot take up all lookups."""
-_SHORTEST_WAIT_S = 0.1
+_SHARE_OF_WAIT = 0.6
+_USUAL_WAIT_S = 0.1  # Even for a few pages, if there is that much time left.
+_SHORTEST_WAIT_S = 0.02  # Even when the time is up, for a store that has been answering as quickly.
 
 
 class Asker:
@@ -57,15 +60,18 @@ class Search:
         """It is about so many `objects`, and its caller waits for `wait_s`."""
         self.depth = 0
         """The farthest store that had something."""
+        self.first_far_row: int | None = None
+        """If the last question went farther than all before it, the first of its keys that did."""
         self.missed_a_store = False
         self._askers = dict(enumerate(askers))
         self._helpful: set[int] = set()
         self._objects = self._unfound = max(1, objects)
-        self._wait_s = wait_s
+        self._wait_s = _SHARE_OF_WAIT * wait_s
+        self._deadline_s = time.monotonic() + self._wait_s
 
     def contains(self, keys: Keys, is_run: bool) -> Answers[bool]:
         """It is down only once no store is left to ask."""
-        present = np.zeros(len(keys), bool)
+        present, self.first_far_row = np.zeros(len(keys), bool), None
         for depth, asker in list(self._askers.items()):
             if not len(rows := np.flatnonzero(~present)):
                 break
@@ -74,7 +80,8 @@ class Search:
                 present[rows] = answers.each
                 self._unfound = max(1, self._unfound - found)
                 self._helpful.add(depth)
-                self.depth = max(self.depth, depth)
+                if depth > self.depth:
+                    self.depth, self.first_far_row = depth, int(rows[answers.each.index(True)])
             if not answers or answers.is_down:
                 self.missed_a_store = True
                 del self._askers[depth]
@@ -82,4 +89,5 @@ class Search:
 
     def _time_for(self, depth: int) -> float:
         share = 1 if depth in self._helpful else self._unfound / self._objects
-        return min(TIMEOUT_S, max(_SHORTEST_WAIT_S, share * self._wait_s / 2))
+        left_s = max(_SHORTEST_WAIT_S, self._deadline_s - time.monotonic())
+        return min(TIMEOUT_S, left_s, max(_USUAL_WAIT_S, share * self._wait_s))

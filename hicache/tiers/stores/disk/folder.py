@@ -107,7 +107,8 @@ def _settle_header(
     elif header and not (alone and size_bytes):
         size_bytes = header.size_bytes
     size_bytes = size_bytes or medium.default_size(path)
-    medium.check_size(path, size_bytes)
+    if alone or not header:  # Otherwise it fitted for whoever made it, whose limits may be others.
+        medium.check_size(path, size_bytes)
     settled = Header(size_bytes, features=medium.features)
     return settled if header == settled else write_header(path, size_bytes, medium.features)
 

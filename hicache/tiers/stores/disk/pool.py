@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ from hicache.tiers.stores.url import read_options
 
 SHARED_MEMORY = Path("/dev/shm")
 _STEP_BYTES = 256 << 20  # Ctrl-C is noticed between two steps.
+_START_S = 30.0
+"""How long a start waits for another process. A device can reach only a pool that was open at its start."""
 
 _log = logging.getLogger("hicache")
 
@@ -42,7 +45,9 @@ class PoolStore(DiskStore):
         self.verifies = verify == "true"
         """Whether pages that go straight to a device have their checksums checked."""
         self._memory = _SharedMemory()
+        self._waits_until_s = time.monotonic() + _START_S
         self._start(_parse_place(url), options, NO_BUDGET_BYTES)
+        self._waits_until_s = 0.0
 
     @property
     def mapping(self) -> PoolMapping | None:
@@ -66,7 +71,14 @@ class PoolStore(DiskStore):
         self._memory.mapping = None
 
     def _open_folder(self) -> DiskFolder:
-        folder = open_folder(self._path, self._size_bytes, self._timeout_s, self._memory)
+        self._memory.forget_if_lost()
+        while True:
+            try:
+                folder = open_folder(self._path, self._size_bytes, self._timeout_s, self._memory)
+                break
+            except TimeoutError:
+                if time.monotonic() > self._waits_until_s:
+                    raise
         try:
             self._memory.populate(self._path)
         except BaseException:
@@ -84,12 +96,23 @@ class _SharedMemory(Medium):
     def __init__(self) -> None:
         self.mapping: PoolMapping | None = None
         self._is_populated = False
+        self._last_size_bytes: int | None = None
+
+    def forget_if_lost(self) -> None:
+        """A deleted pool keeps its memory for as long as it is mapped."""
+        try:
+            if self.mapping:
+                self.mapping.check()
+        except OSError:
+            self.mapping = None
 
     def default_size(self, path: Path) -> int:
+        if self._last_size_bytes:
+            return self._last_size_bytes
         raise InputError(f"there is no pool in {path} yet; give its size, as in shm://NAME?size=100GiB")
 
     def check_size(self, path: Path, size_bytes: int) -> None:
-        """Several processes may be taking the pool's memory at once, so what it has is looked at last."""
+        """Another process may be taking the pool's memory now, so what it has is looked at last."""
         folder = next(place for place in (path, *path.parents) if place.exists())
         free_in_folder, free_memory = shutil.disk_usage(folder).free, free_host_bytes()
         taken_bytes = 0
@@ -111,7 +134,7 @@ class _SharedMemory(Medium):
             )
 
     def prepare(self, path: Path, before: Header | None, header: Header) -> PoolMapping:
-        pages = path / "pages"
+        pages, self._last_size_bytes = path / "pages", header.size_bytes
         if not (before and pages.exists() and pages.stat().st_size >= page_file_bytes(before.size_bytes)):
             # What is left would name pages that are gone. Those who have the old files find them stale.
             for name in ("index", "catalog", "pages"):
