@@ -64,9 +64,9 @@ def main(arguments=None):
     parser.add_argument("--servers", type=int, default=4)
     parser.add_argument("--clients", type=int, default=9)
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--device-tokens", type=int, default=384, help="of each server")
-    parser.add_argument("--memory", nargs="+", default=["72MiB", "128MiB", "512MiB"], help="of the node")
+    parser.add_argument("--memory", nargs="+", default=["80MiB", "160MiB", "640MiB"], help="of the node")
     parser.add_argument("--json", type=Path)
     flags, rows = parser.parse_args(arguments), []
     codec = Codec(load_tokenizer(flags.model))
