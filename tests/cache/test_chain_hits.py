@@ -158,8 +158,9 @@ def test_the_near_part_of_a_hit_counts_when_the_far_part_is_late(make, far):
 
 def test_a_clear_empties_every_store(make, far):
     model = make(threads=True, store=[near := MemoryStore(), far])
-    for _ in range(10):
+    for turn in range(10):
         model.serve(TOKENS)
+        model.cache.flush(turn % 2)
         model.cache.clear()
         assert model.cache.flush() and not near.objects and not far.objects
 

@@ -5,17 +5,19 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+import torch
 
-from hicache import HiCache, InputError, LoadError
-from hicache.orders import LoadLent
+from hicache import FullAttention, HiCache, InputError, LoadError, ModelSpec
+from hicache.orders import LoadLent, Lookup
 from hicache.tiers.memory import copiers
 from hicache.tiers.memory.threads import ThreadExecutor
 from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle, full, prompt, recurrent, spec_of, tiers, window
 from tests.rig.ranks import Lockstep, by_heads
 from tests.rig.store import FaultyPool
-from tests.stores.rig import Chain, log_lines
+from tests.stores.rig import Chain, log_lines, spans_of
 from tests.tiers.fake_gpu import FakeGpu
+from tests.tiers.harness import Harness, hashes, outcome
 
 TOKENS = prompt(100)
 HYBRID = spec_of(kv=full(4), local=window(20), state=recurrent())
@@ -180,7 +182,7 @@ def test_a_gpu_locks_the_pool_and_copies_with_no_staging(
         gpu.cupy.RawKernel = None
     if is_fragmented:
         others = Chain("others", 200, 70_000)
-        pool.write(others.keys, [[[page.ctypes.data, page.nbytes]] for page in others.data])
+        pool.write(others.keys, spans_of(others.data))
         pool.delete(others.keys[::2])
         pool.reserve_rest = pool.reserve(Chain("rest", 4).keys, 200_000, pool.mapping)
     options = {"device_size": "8MiB", "host_size": 0, "max_running": 2, "prefetch_policy": "wait_complete"}
@@ -196,6 +198,40 @@ def test_a_gpu_locks_the_pool_and_copies_with_no_staging(
         assert stages_nothing(cache) and ("pool pieces" in used) == is_fragmented
         assert bool(gpu.rectangles) == (path == "rectangles")
     assert not gpu.page_locked
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+def test_pages_in_pieces_and_whole_ones_share_a_load_and_agree_with_the_usual_way(pool, monkeypatch, by_head):
+    gpu = FakeGpu(monkeypatch)
+    monkeypatch.setattr(copiers, "_RECTANGLE_BYTES", 1)
+    spec = ModelSpec("m", {"kv": FullAttention(layers=3, kv_heads=2, head_dim=500, dtype=torch.half)})
+    options = {"store": pool, "reuse_across_tp": by_head, "_executor": gpu.executor()}
+    h = Harness("own", spec, 32, "cpu", 16, **options)
+    h.fill("kv", pages := h.blocks("kv", 2), 0)
+    h.run(h.write("kv", pages[:1]))
+    others = Chain("others", 200, 70_000)
+    pool.write(others.keys, spans_of(others.data))
+    pool.delete(others.keys[::2])
+    rest = pool.reserve(Chain("rest", 2).keys, 300_000, pool.mapping)
+    h.run(h.write("kv", pages[1:], first=1))
+    rest.close()
+
+    h.run(usual := h.read("kv", h.blocks("kv", 2), h.blocks("kv", 2)))
+    assert h.holds("kv", usual.device, 0)
+    lookups = [Lookup(next(h.ids), "m", hashes(1, page), {"kv": b"\0"}, borrow=True) for page in (0, 1)]
+    h.run(*lookups)
+    assert [loans["kv"].pieces.shape[2] > 1 for _, loans in sorted(h.worker._store_jobs.loans.items())] == [
+        False,
+        True,
+    ]
+    for together in (lookups[:1], lookups):
+        blocks = h.blocks("kv", len(together))
+        loads = [
+            LoadLent(next(h.ids), "kv", [block], lookup.id, 0)
+            for block, lookup in zip(blocks, together, strict=True)
+        ]
+        assert {outcome(done) for done in h.run(*loads)} == {(1, None)} and h.holds("kv", blocks, 0)
+    h.worker.close()
 
 
 def test_a_pool_that_cannot_be_locked_is_staged(pool, monkeypatch, caplog):
@@ -218,7 +254,7 @@ def test_a_pool_that_is_deleted_and_made_anew_is_not_read_at_its_old_address(mak
     model = layerwise(make, HYBRID, pool)
     shutil.rmtree(shared_memory)
     for hit in (0, 96):
-        assert model.serve(TOKENS).by_tier == tiers(store=hit)
+        assert model.serve(prompt(100, seed=1)).by_tier == tiers(store=hit)
         model.cache.evict(["device"])
 
 
