@@ -1,12 +1,12 @@
-"""Moves the same KV between an engine's tensors and a store, with hicache and with each LMCache backend.
+"""Moves the same KV to a store and back, with hicache, with LMCache's L2 adapters and with vLLM's file tier.
 
-Contenders take turns in each round. A speedup is the median, over rounds, of the ratio to the backend with
-the best median. Beside it stands the raw rate of what lies below: a file, a socket, Mooncake's client.
+Contenders take turns in each round. A ratio is taken in each round, to the peer that has the best median on
+that path. Beside them stands the raw rate of what lies below: files, a socket, Mooncake's client.
+bench/stores_contender.py says what the paths are.
 """
 
 import argparse
 import json
-import mmap
 import os
 import socket
 import subprocess
@@ -14,16 +14,31 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
-from peers import TORCH, Peer
 from rich.console import Console
 from rich.table import Table
-from servers import ISOLATED, Mooncake, Redis, missing_for_mooncake, missing_for_redis
-from stores_contender import PAGE, TOKEN_BYTES, prefix_hashes, spec, timed, token_ids
 
+from bench.peers import TORCH, Peer
+from bench.servers import ISOLATED, Mooncake, Redis, missing_for_mooncake, missing_for_redis
+from bench.stores_contender import (
+    LONGEST_PAGE,
+    PAGE,
+    TOKEN_BYTES,
+    huge_pages,
+    object_hashes,
+    spec,
+    timed,
+    touch_free_memory,
+)
+from bench.vllm_peer import VLLM
 from hicache import PageStore, Scope
 from hicache.tiers.stores.protocol import THREADS
 
@@ -39,50 +54,97 @@ LMCACHE = Peer(
     ],
     variables={"LMCACHE_TRACK_USAGE": "false", "LMCACHE_LOG_LEVEL": "ERROR"},
 )
-TARGETS = {"disk": {"write": 2.0, "read": 1.0}, "redis": {"write": 1.0, "read": 1.5}}
+PEERS = {"lmcache": LMCACHE, "vllm": VLLM}
+PATHS = ("host", "staged", "direct")
 PAGE_BYTES = PAGE * TOKEN_BYTES
 
 
+class Row(NamedTuple):
+    library: str
+    name: str
+    path: str
+
+
+def grid(**choices):
+    return [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
+
+
+def disk_peers(sweep):
+    """Each peer's library, name and settings. Without `sweep`, only those that have led a column in one."""
+    if sweep:
+        native = grid(use_odirect=[False, True], chunk=[16, 256, 1024], num_workers=[2, 8])
+        native += grid(use_odirect=[False, True], num_workers=[2, 4], num_read_workers=[0])
+        python = grid(use_odirect=[False, True])
+        files = grid(o_direct=[False, True], chunk=[16, 256, 1024], threads=[1, 16])
+    else:
+        native = grid(use_odirect=[False, True])
+        python = []
+        files = grid(o_direct=[False, True])
+    return [
+        *(("lmcache", "LMCache fs_native", {"type": "fs_native"}, tuning) for tuning in native),
+        *(("lmcache", "LMCache fs", {"type": "fs"}, tuning) for tuning in python),
+        *(("vllm", "vLLM fs", {}, tuning) for tuning in files),
+    ]
+
+
+def redis_peers(port, sweep):
+    if sweep:
+        native = grid(chunk=[16, 64, 256, 1024], num_workers=[1, 2, 8])
+        glide = grid(chunk=[16, 256], num_workers=[2, 8])
+    else:
+        native = grid(chunk=[16, 256])
+        glide = grid(chunk=[256])
+    resp = {"type": "resp", "host": "127.0.0.1", "port": port}
+    valkey = {"type": "valkey", "startup_nodes": f"127.0.0.1:{port}"}
+    return [
+        *(("lmcache", "LMCache resp", resp, tuning) for tuning in native),
+        *(("lmcache", "LMCache valkey", valkey, tuning) for tuning in glide),
+    ]
+
+
 @contextmanager
-def contender(library, tokens, url, *options):
-    python = LMCACHE.python() if library == "lmcache" else sys.executable
-    command = [python, Path(__file__).with_name("stores_contender.py"), library, url, str(tokens), *options]
+def library_process(library, tokens):
+    """Gives a function that has the process take one step, and returns its seconds."""
+    peer = PEERS.get(library)
+    script = Path(__file__).with_name("stores_contender.py")
+    command = [peer.python() if peer else sys.executable, script, library, str(tokens)]
+    # Idle threads of torch would spin after each copy, and take the cores from the store.
+    variables = (peer or LMCACHE).environment() | {"OMP_WAIT_POLICY": "PASSIVE"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    print(f"Starting {library} on {url}", file=sys.stderr)
-    with ExitStack() as stack:
-        process = stack.enter_context(subprocess.Popen(command, env=LMCACHE.environment(), **pipes))
-        witness = stack.enter_context(PageStore(url)) if library == "hicache" else None
+    with subprocess.Popen(command, env=variables, **pipes) as process:
 
-        def turn(seed):
-            print(seed, file=process.stdin, flush=True)
-            seconds = json.loads(process.stdout.readline() or sys.exit(f"{library} failed on {url}"))
-            if witness:  # Another process sees what was written.
-                hashes = prefix_hashes(token_ids(seed, tokens))
-                assert witness.contains(Scope("bench", spec().descriptor("kv", PAGE)), hashes).pages == len(
-                    hashes
-                )
-            return seconds
+        def take(path, settings, step, seed):
+            print(json.dumps([step, path, settings, seed]), file=process.stdin, flush=True)
+            return float(process.stdout.readline() or sys.exit(f"{library} failed with {settings}"))
 
-        yield turn
+        yield take
 
 
-def raw_file(folder, data, seed):
-    parts = np.split(data, range(8 << 20, len(data), 8 << 20))
-    with (folder / f"raw{seed}").open("w+b", 0) as file, ThreadPoolExecutor(THREADS) as pool:
-        write_s = timed(lambda: [file.write(part) for part in parts])
-        reads = lambda i: os.preadv(file.fileno(), [parts[i]], i * (8 << 20))  # noqa: E731
-        return write_s, timed(lambda: list(pool.map(reads, range(len(parts)))))
+def raw_files(folder, data, pool, step, seed):
+    """Each core has a file, since the kernel lets one thread at a time write to a file's page cache."""
+
+    def move(number, share):
+        flags = {"write": os.O_WRONLY | os.O_CREAT, "read": os.O_RDONLY, "cold": os.O_RDONLY | os.O_DIRECT}
+        file = os.open(folder / f"{seed}-{number}", flags[step])
+        for at in range(0, len(share), 8 << 20):
+            part = share[at : at + (8 << 20)]
+            assert (os.pwritev if step == "write" else os.preadv)(file, [part], at) == len(part)
+        os.close(file)
+
+    if step == "write":
+        touch_free_memory(2 * data.nbytes)
+    shares = [share.ravel() for share in np.array_split(data.reshape(-1, PAGE_BYTES), THREADS)]
+    return timed(lambda: list(pool.map(move, range(THREADS), shares)))
 
 
-def raw_socket(data, target):
+def raw_socket(data, target, pool, _step, _seed):
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as sender,
         server.accept()[0] as receiver,
-        ThreadPoolExecutor(1) as pool,
     ):
         pool.submit(sender.sendall, data)
-        return (timed(receiver.recv_into, target, len(target), socket.MSG_WAITALL),) * 2
+        return timed(receiver.recv_into, target, len(target), socket.MSG_WAITALL)
 
 
 @contextmanager
@@ -93,103 +155,184 @@ def raw_mooncake(port, data):
     assert client.setup("127.0.0.1", "P2PHANDSHAKE", 0, 0, "tcp", "", f"127.0.0.1:{port}") == 0
     assert client.register_buffer(data.ctypes.data, data.nbytes) == 0
 
-    def move(call, success):
+    def move(step):
+        call, success = (client.batch_put_from, 0) if step == "write" else (client.batch_get_into, PAGE_BYTES)
         for first in range(0, len(data), 64 * PAGE_BYTES):
             offsets = range(first, min(len(data), first + 64 * PAGE_BYTES), PAGE_BYTES)
             keys, addresses = [str(at) for at in offsets], [data.ctypes.data + at for at in offsets]
             assert set(call(keys, addresses, [PAGE_BYTES] * len(keys))) == {success}
 
-    yield (
-        lambda _: (timed(move, client.batch_put_from, 0), timed(move, client.batch_get_into, PAGE_BYTES)),
-        lambda: client.remove_all(force=True),
-    )
+    yield lambda step, _seed: timed(move, step), lambda: client.remove_all(force=True)
     client.close()
 
 
-def touch_free_memory(size_bytes):
-    """A virtual machine hands free memory back to its host, and whoever uses it next is ten times slower."""
-    with mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[:: mmap.PAGESIZE] = bytes(size_bytes // mmap.PAGESIZE)
+def files_in(folder):
+    return [path for path in folder.rglob("*") if path.is_file()]
 
 
-def measure(kind, tokens, rounds):
-    data = np.full(tokens * TOKEN_BYTES, 1, np.uint8)
-    with ExitStack() as stack:
-        if kind == "disk":
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            url = f"disk://{folder}/hicache?size=64GiB"
-            (folder / "fs_direct").mkdir()
-            peers = {
-                "local_disk": [f"{folder}/local"],
-                "local_disk, O_DIRECT": [f"{folder}/local_direct", "use_odirect"],
-                "fs://": [f"fs://127.0.0.1:0{folder}/fs"],
-                "fs://, O_DIRECT": [f"fs://127.0.0.1:0{folder}/fs_direct", "fs_connector_use_odirect"],
-            }
-            turns, settle = {"raw": lambda seed: raw_file(folder, data, seed)}, os.sync
-        elif kind == "redis":
-            server, target = stack.enter_context(Redis()), data.copy()
-            url = server.url
-            peers = {f"{name}://": [url.replace("redis", name)] for name in ("redis", "resp", "valkey")}
-            turns, settle = {"raw": lambda _: raw_socket(data, target)}, lambda: server.ask("FLUSHALL")
-        else:
-            servers = stack.enter_context(Mooncake(f"{3 * data.nbytes >> 20}MB"))
-            url, peers, turns = servers.url, {}, {}
-        turns["hicache"] = stack.enter_context(contender("hicache", tokens, url))
-        if kind == "mooncake":  # After hicache, which has set the environment of Mooncake's client.
-            turns["raw"], settle = stack.enter_context(raw_mooncake(servers.master.port, data))
-        for name, arguments in peers.items():
-            turns[f"LMCache {name}"] = stack.enter_context(contender("lmcache", tokens, *arguments))
-        rates, names = {name: [] for name in turns}, list(turns)
-        for seed in range(rounds + 1):
-            for name in names[seed % len(names) :] + names[: seed % len(names)]:
-                settle()
-                touch_free_memory(2 * data.nbytes)
-                rates[name].append(data.nbytes / np.array(turns[name](seed)))
-    result = {}
-    for column, direction in enumerate(("write", "read")):
-        series = {name: np.array(rows)[1:, column] for name, rows in rates.items()}  # The first warms up.
-        medians = result[f"{direction}_bytes_per_s"] = {name: median(row) for name, row in series.items()}
-        result[f"{direction}_share_of_raw"] = median(series["hicache"] / series["raw"])
-        if peers:
-            best = max((name for name in names if name.startswith("LMCache")), key=medians.get)
-            result[f"{direction}_speedup"] = median(series["hicache"] / series[best])
-    return result
+def forget_cached(folder):
+    os.sync()
+    for path in files_in(folder):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def report(kind, result):
-    table = Table(kind, "Write", "Read")
-    for name, rate in result["write_bytes_per_s"].items():
-        table.add_row(name, *(f"{r / 1e9:.2f} GB/s" for r in (rate, result["read_bytes_per_s"][name])))
-    table.add_row("share of raw", *(f"{result[f'{d}_share_of_raw']:.0%}" for d in ("write", "read")))
-    if targets := TARGETS.get(kind):
-        cells = (f"{result[f'{d}_speedup']:.2f} (target {target})" for d, target in targets.items())
-        table.add_row("speedup", *cells, style="bold")
-    Console().print(table)
+class Contest(ExitStack):
+    """One kind of store, and its contenders. Each is a function of a step and a seed, and gives seconds."""
+
+    def __init__(self, kind, options):
+        super().__init__()
+        self.kind, self.options, self.contenders, self.processes = kind, options, {}, {}
+        self.data = huge_pages(options.tokens * TOKEN_BYTES).numpy()
+        self.data.view(np.int64)[:] = np.random.default_rng(0).integers(1 << 63, size=self.data.nbytes // 8)
+
+    def set_up_disk(self):
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        peers = self.folder / "peers"
+        peers.mkdir()
+        self.add_hicache(f"disk://{self.folder}/hicache?size=64GiB")
+        for library, name, settings, tuning in disk_peers(self.options.sweep):
+            place = {"base_path" if library == "lmcache" else "folder": str(peers)}
+            self.add_peer(library, name, settings | place, tuning)
+        pool = self.enter_context(ThreadPoolExecutor(THREADS))
+        self.contenders[Row("raw", "Raw files", "host")] = partial(raw_files, peers, self.data, pool)
+
+        def empty():
+            for path in files_in(peers):
+                path.unlink()
+            os.sync()
+
+        self.empty = empty
+
+    def set_up_redis(self):
+        server, pool = self.enter_context(Redis()), self.enter_context(ThreadPoolExecutor(1))
+        self.add_hicache(server.url)
+        for peer in redis_peers(server.port, self.options.sweep):
+            self.add_peer(*peer)
+        target = huge_pages(self.data.nbytes).numpy()
+        self.contenders[Row("raw", "Raw socket", "host")] = partial(raw_socket, self.data, target, pool)
+        self.empty = partial(server.ask, "FLUSHALL")
+
+    def set_up_mooncake(self):
+        servers = self.enter_context(Mooncake(f"{3 * self.data.nbytes >> 20}MB"))
+        self.add_hicache(servers.url)
+        raw, self.empty = self.enter_context(raw_mooncake(servers.master.port, self.data))
+        self.contenders[Row("raw", "Raw client", "host")] = raw
+
+    def add_hicache(self, url):
+        self.witness = self.enter_context(PageStore(url))
+        for path in self.options.paths:
+            if path != "direct" or self.kind != "mooncake":
+                self.add(Row("hicache", "hicache", path), {"url": url, "page": self.options.page})
+
+    def add_peer(self, library, name, settings, tuning):
+        if self.options.no_peers:
+            return
+        name = " ".join([name, *(f"{key}={value}" for key, value in tuning.items())])
+        for path in sorted({path.replace("direct", "staged") for path in self.options.paths}):
+            self.add(Row(library, name, path), settings | tuning)
+
+    def add(self, row, settings):
+        if row.library not in self.processes:
+            self.processes[row.library] = self.enter_context(
+                library_process(row.library, self.options.tokens)
+            )
+        self.contenders[row] = partial(self.processes[row.library], row.path, settings)
+
+    def turn(self, row, seed):
+        """The seconds of each of a contender's steps."""
+        take = self.contenders[row]
+        self.empty()
+        seconds = {"write": take("write", seed)}
+        if row.library == "hicache":  # Another process sees what was written.
+            hashes = object_hashes(seed, self.options.tokens // self.options.page)
+            scope = Scope("bench", spec().descriptor("kv", self.options.page))
+            assert self.witness.contains(scope, hashes).pages == len(hashes)
+        seconds["read"] = take("read", seed)
+        if self.kind == "disk":
+            forget_cached(self.folder)
+            seconds["cold read"] = take("cold" if row.library == "raw" else "read", seed)
+        return seconds
+
+    def run(self):
+        """Each contender's bytes a second, by step and round."""
+        getattr(self, f"set_up_{self.kind}")()
+        rows, rng = list(self.contenders), np.random.default_rng(0)
+        rates = {row: {} for row in rows}
+        for number in range(self.options.rounds + 1):
+            for index in rng.permutation(len(rows)).tolist():
+                seconds = self.turn(rows[index], seed=number * len(rows) + index)
+                for step in seconds if number else ():  # The first round warms up.
+                    rates[rows[index]].setdefault(step, []).append(self.data.nbytes / seconds[step])
+        return rates
+
+
+def ratios(rates):
+    """For each of hicache's paths, its ratios to the best peer and to the raw rate, by step and round."""
+    found = {}
+    for own in (row for row in rates if row.library == "hicache"):
+        # A peer has no direct path, so that is set against the way in which it does the same work.
+        path = own.path.replace("direct", "staged")
+        rivals = {
+            "the best peer": [rates[row] for row in rates if row.library in PEERS and row.path == path],
+            "raw": [rates[row] for row in rates if row.library == "raw"],
+        }
+        for name, others in rivals.items():
+            if others:
+                found[f"hicache against {name}", own.path] = {
+                    step: np.divide(series, max((other[step] for other in others), key=median)).tolist()
+                    for step, series in rates[own].items()
+                }
+    return found
+
+
+def report(kind, rates):
+    """Print the medians and ranges, and return every round's figures."""
+    lines = {(row.name, row.path): steps for row, steps in rates.items()}
+    compared = ratios(rates)
+    table = Table(f"{kind}, GB/s", "path", *next(iter(lines.values())))
+    for path in PATHS:
+        for figures, unit, style in ((lines, 1e9, None), (compared, 1, "bold")):
+            for name in (name for name, its_path in figures if its_path == path):
+                columns = (np.divide(series, unit) for series in figures[name, path].values())
+                cells = (f"{median(c):.2f} ({min(c):.2f} to {max(c):.2f})" for c in columns)
+                table.add_row(name, path, *cells, style=style)
+        table.add_section()
+    Console(width=160).print(table)
+    return {
+        title: [{"name": name, "path": path, **steps} for (name, path), steps in figures.items()]
+        for title, figures in (("bytes_per_s", lines), ("ratios", compared))
+    }
 
 
 def main():
+    kinds = ["disk", "redis", "mooncake"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stores", nargs="+", choices=[*TARGETS, "mooncake"], default=[*TARGETS, "mooncake"])
-    parser.add_argument("--tokens", type=int, default=8192, help="a multiple of 256")
+    parser.add_argument("--stores", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--paths", nargs="+", choices=PATHS, default=PATHS)
+    parser.add_argument("--tokens", type=int, default=8192, help="a multiple of 1024")
+    parser.add_argument("--page", type=int, choices=[16, 64, LONGEST_PAGE], default=PAGE, help="hicache's")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--sweep", action="store_true", help="try many more of the peers' settings")
+    parser.add_argument("--no-peers", action="store_true", help="only hicache and the raw rate")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.tokens < 256 or options.tokens % 256 or options.rounds < 1:
-        parser.error("--tokens must be a multiple of 256, and --rounds 1 or more")
-    LMCACHE.python()
+    if options.tokens < 1024 or options.tokens % 1024 or options.rounds < 1:
+        parser.error("--tokens must be a multiple of 1024, and --rounds 1 or more")
     kinds = list(options.stores)
     for kind, check in (("redis", missing_for_redis), ("mooncake", missing_for_mooncake)):
         if kind in kinds and (missing := check()):
             print(f"Skipping {kind}; run: {missing}", file=sys.stderr)
             kinds.remove(kind)
     if "mooncake" in kinds and not options.isolated:
+        for peer in PEERS.values() if kinds != ["mooncake"] and not options.no_peers else ():
+            peer.python()  # It cannot be installed without a network.
         os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, *sys.argv, "--isolated"])
     results = {}
     for kind in kinds:
-        results[kind] = measure(kind, options.tokens, options.rounds)
-        report(kind, results[kind])
+        with Contest(kind, options) as contest:
+            results[kind] = report(kind, contest.run())
     if options.json:
         options.json.write_text(json.dumps(results, indent=2) + "\n")
 
