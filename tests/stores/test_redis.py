@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,7 @@ from tests.stores.redis_rig import (
     sentinel_group,
     tls_server,
 )
-from tests.stores.rig import SCOPE, Chain, log_lines, require
+from tests.stores.rig import SCOPE, Chain, log_lines, require, spans_of
 from tests.stores.test_format import crc32c
 
 
@@ -62,7 +63,7 @@ class TestConformance(StoreConformance):
 
 
 def test_the_manuals_server_takes_no_snapshots_and_its_acl_is_the_released_one():
-    manual = (Path(__file__).parents[2] / "docs" / "stores.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/stores/redis.md").read_text()
     options = shlex.split(re.search(r"^redis-server (.*)", manual, re.MULTILINE)[1])
     with Redis("--save", 3600, 1, *options) as server:
         assert server.ask("CONFIG", "GET", "save") == ["save", ""]
@@ -154,6 +155,19 @@ def test_a_full_server_drops_writes_and_still_reads():
         first.write(pages)
         assert Chain("big", 64, 100_000).write(pages).fault == "dropped"
         assert first.read(pages) == first.whole and pages.stats()["errors"] == 0
+
+
+def test_long_values_take_turns_on_several_links_and_each_gets_its_own_answer(server):
+    chain = Chain("long", 20, 300_000)
+    allowed = [row % 3 != 1 for row in range(20)]
+    url = add_user(server, "some", "~hicache:probe:*", *(f"~{key}" for key in compress(chain.keys, allowed)))
+    with closing(open_store(url)) as store:
+        for _ in range(2):  # The first refusal makes it open its links anew.
+            assert store.write(chain.keys, spans_of(chain.data)) == allowed
+        assert sum(client["cmd"] == "set" for client in server.ask("CLIENT LIST")) == 8
+        into = np.zeros_like(chain.data)
+        assert store.read(chain.keys, spans_of(into)) == [300_000 if kept else None for kept in allowed]
+        assert np.array_equal(into[allowed], chain.data[allowed])
 
 
 def test_unread_replies_do_not_evict_keys():

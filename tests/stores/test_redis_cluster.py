@@ -1,6 +1,10 @@
-from contextlib import closing
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from itertools import compress
 
+import numpy as np
 import pytest
 import redis.crc
 
@@ -10,7 +14,7 @@ from hicache.tiers.stores.page_store import PageStore, Result
 from hicache.tiers.stores.redis.cluster import key_slot
 from hicache.tiers.stores.redis.router import Router
 from tests.stores.redis_rig import DOWN, RELEASED_CLUSTER_ACL, add_user, tls_options
-from tests.stores.rig import SCOPE, Chain, log_lines, require
+from tests.stores.rig import SCOPE, Chain, log_lines, require, spans_of
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -42,6 +46,17 @@ def only(chain, wanted):
     return chain
 
 
+@contextmanager
+def frozen_shard_of(cluster, chain, page):
+    """Gives, for each page, whether it lies on another shard than this one."""
+    shard = next(shard for shard in range(3) if not is_elsewhere(chain, shard)[page])
+    cluster.primaries[shard].freeze()
+    try:
+        yield list(is_elsewhere(chain, shard))
+    finally:
+        cluster.primaries[shard].thaw()
+
+
 def test_slots_are_those_of_redis(shared):
     for key in ["", "a", Chain("slot").keys[0], "{a}b", "b{a}{c}", "{}a", "{a", "}a{", "{{a}}", "a{}{b}"]:
         assert key_slot(key.encode()) == shared.replica.ask("CLUSTER", "KEYSLOT", key)
@@ -67,6 +82,49 @@ def test_a_frozen_shard_loses_only_its_own_keys_and_is_waited_for_once(shared, c
         assert pages.stats()["errors"] == 0 and [type(error) for error in failures] == [TimeoutError]
     down, up = (line for line in log_lines(caplog) if "writes" not in line)
     assert f":{shared.primaries[0].port} is down" in down and f":{shared.primaries[0].port} is up" in up
+
+
+def test_no_shard_waits_for_a_slow_one(shared):
+    chain = Chain("parallel", 36, 1 << 20)  # More for each shard than its sockets hold.
+    into = np.zeros_like(chain.data)
+    with closing(open_store(f"{shared.url}?timeout_s=20")) as store, ThreadPoolExecutor(1) as pool:
+        with frozen_shard_of(shared, chain, 0) as others:
+            written = pool.submit(store.write, chain.keys, spans_of(chain.data))
+            wait_until(lambda: all(store.contains(list(compress(chain.keys, others)))), "the writes", 10)
+        assert all(written.result())
+        with frozen_shard_of(shared, chain, 0):
+            sizes = pool.submit(store.read, chain.keys, spans_of(into))
+            wait_until(lambda: np.array_equal(into[others], chain.data[others]), "the reads", 10)
+        assert sizes.result() == [1 << 20] * 36 and np.array_equal(into, chain.data)
+
+
+def test_after_ctrl_c_no_shards_thread_touches_the_pages(shared):
+    chain = Chain("interrupted", 9, 300_000)
+    into, late = np.zeros_like(chain.data), is_elsewhere(chain, key_slot(chain.keys[0].encode()) * 3 // 16384)
+
+    def interrupt(others):
+        wait_until(lambda: np.array_equal(into[others], chain.data[others]), "the reads", 10)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with PageStore(f"{shared.url}?timeout_s=20") as pages:
+        assert chain.write(pages) == chain.whole
+        before = set(threading.enumerate())
+        with frozen_shard_of(shared, chain, late.index(True)) as others, pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt, args=(others,)).start()
+            chain.read(pages, into=into)
+        for thread in set(threading.enumerate()) - before:
+            thread.join(10)
+        assert not into[np.logical_not(others)].any()
+        assert chain.read(pages) == chain.whole
+
+
+def test_shards_take_turns_when_no_thread_can_be_started(shared, monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with PageStore(shared.url) as pages:
+        assert Chain("threadless", 9, 300_000).round_trips(pages)
 
 
 def test_a_shard_that_refuses_writes_is_named_while_the_others_take_them(shared):

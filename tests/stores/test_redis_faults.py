@@ -30,7 +30,7 @@ def fill_pool(store, links=4):
     """As that many threads would."""
     seed = store._router._seed
     for loan in [seed.borrow() for _ in range(links)]:
-        assert loan.link.ask(b"PING") == b"PONG"
+        assert loan.links[0].ask(b"PING") == b"PONG"
         seed.give_back(loan)
 
 

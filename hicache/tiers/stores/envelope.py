@@ -59,25 +59,26 @@ class Envelopes:
 
     def __init__(self, keys: Sequence[str], spans: Spans, slice_bytes: int) -> None:
         self.object_bytes = size = object_bytes(spans)
+        self._whole_bytes = size + _TRAILER_BYTES
         self._keys, self._spans = Keys.of(keys), spans
         self._step = min(len(keys), max(1, slice_bytes // size))
         self._sums = np.zeros(len(keys), "<u4")
         self._joins = spans.shape[1] >= max(_MANY_SPANS, size / _SHORT_SPAN_BYTES) and size <= _SLICE_BYTES
         self._buffer = np.empty((self._step, size if self._joins else 0), np.uint8)
         self._places = self._buffer.ctypes.data + size * np.arange(self._step)
+        self._rooms = np.empty((len(keys), 2 if self._joins else spans.shape[1] + 1, 2), np.int64)
+        self._rooms[:, :-1] = (0, size) if self._joins else spans
+        self._rooms[:, -1, 0] = self._sums.ctypes.data + _TRAILER_BYTES * np.arange(len(keys))
+        self._rooms[:, -1, 1] = _TRAILER_BYTES
 
     def slices(self, rows: _Rows) -> list[_Rows]:
         return [rows[at : at + self._step] for at in range(0, len(rows), self._step)]  # type: ignore[misc]
 
     def room(self, rows: Rows) -> Spans:
         """Where a slice's objects go, with their checksums."""
-        rows = np.asarray(rows)
-        room = np.empty((len(rows), 2 if self._joins else self._spans.shape[1] + 1, 2), np.int64)
+        room: Spans = self._rooms.take(rows, 0)
         if self._joins:
-            room[:, 0, 0], room[:, 0, 1] = self._places[: len(rows)], self.object_bytes
-        else:
-            room[:, :-1] = self._spans[rows]
-        room[:, -1, 0], room[:, -1, 1] = self._sums.ctypes.data + rows * _TRAILER_BYTES, _TRAILER_BYTES
+            room[:, 0, 0] = self._places[: len(room)]
         return room
 
     def sealed(self, rows: Rows) -> Spans:
@@ -92,11 +93,13 @@ class Envelopes:
         """Deliver a slice that was read into its room. Return sizes as a `CheckingStore` does."""
         if len(found) != len(rows):
             raise ValueError(f"the store gave {len(found)} sizes for {len(rows)} keys")
-        stored = np.array(found, float)  # None becomes NaN.
-        fits = np.flatnonzero(stored == self.object_bytes + _TRAILER_BYTES)
+        fits = np.array([at for at, size in enumerate(found) if size == self._whole_bytes], np.int64)
         filled = np.asarray(rows)[fits]
         objects = self._keys[filled], self._spans[filled]
         sums = _native.scatter(*objects, self._places[fits]) if self._joins else _native.checksums(*objects)
+        if len(fits) == len(rows) and sums.tobytes() == self._sums[filled].tobytes():
+            return [self.object_bytes] * len(rows)
+        stored = np.array(found, float)  # None becomes NaN.
         missing = np.isnan(stored)
         stored[missing] = stored[fits[sums != self._sums[filled]]] = 0
         sizes = np.maximum(0, stored - _TRAILER_BYTES).astype(np.int64).astype(object)

@@ -68,6 +68,11 @@ class Link:
     def close(self) -> None:
         self._socket.close()
 
+    def interrupt(self) -> None:
+        """Make another thread's call on this link fail at once."""
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # A TLS socket's own would drop its TLS.
+
     def ask(self, *command: bytes) -> Any:
         self.send([encode(*command)])
         return self.receive()

@@ -15,7 +15,7 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -25,17 +25,17 @@ from hicache.tiers.stores.redis.link import HangUpError, Link, RefusalError
 from hicache.tiers.stores.redis.sentinel import Sentinels
 from hicache.tiers.stores.redis.server import Loan, Server, deserves_a_new_link
 from hicache.tiers.stores.redis.settings import Settings
+from hicache.tiers.stores.redis.together import Conversation, Steps, in_threads, in_turn
 
-Steps: TypeAlias = Generator[list[Any] | None, None, None]
-Exchange: TypeAlias = Callable[[Link, list[int], bool], Steps]
-"""Given a link, some rows of the call, and whether each command must follow an ASKING. It sends and yields,
-so that all servers work at once. Then it receives, and yields the rows' replies."""
+Exchange: TypeAlias = Callable[[list[Link], list[int], bool], Steps]
+"""Given links to one server, some rows of the call, and whether each command must follow an ASKING."""
 _Routes: TypeAlias = dict[tuple[Server, bool], list[int]]
 """Rows, by their server and whether they must ask."""
 
 WRITES_REFUSED = ("OOM", "READONLY", "MISCONF", "NOREPLICAS")
 _NOT_SERVING = ("LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "NOAUTH")
 _ROUNDS = 6
+_BYTES_WORTH_A_THREAD = 128 << 10
 _QUIET_S = 60.0  # A refusal is logged again only if it had stopped for this long.
 
 _log = logging.getLogger("hicache")
@@ -46,6 +46,10 @@ class _Call:
     exchange: Exchange
     value_bytes: int
     """The size of each value that it stores, or 0."""
+    row_bytes: int
+    """How much it sends or receives for each row, beside the command."""
+    links: int
+    """The most links to one server that it has use for."""
     replies: list[Any]
     again: _Routes = field(default_factory=lambda: defaultdict(list))
 
@@ -97,14 +101,22 @@ class Router:
         self._cluster.renew_map()
         return self._cluster.primaries
 
-    def run(self, keys: Sequence[bytes], exchange: Exchange, value_bytes: int = 0) -> list[Any]:
+    def run(
+        self,
+        keys: Sequence[bytes],
+        exchange: Exchange,
+        *,
+        value_bytes: int = 0,
+        reply_bytes: int = 0,
+        links: int = 1,
+    ) -> list[Any]:
         """Each key's reply. That may be a `RefusalError`, or None if its server is down."""
         if not self._is_surveyed:
             self.survey()
         routes: _Routes = {(self._seed, False): list(range(len(keys)))}
         if self._cluster:
             routes = {(node, False): rows for node, rows in self._cluster.route(keys).items()}
-        call = _Call(exchange, value_bytes, [None] * len(keys))
+        call = _Call(exchange, value_bytes, value_bytes + reply_bytes, links, [None] * len(keys))
         for _ in range(_ROUNDS):
             self._round(call, routes)
             routes, call.again = call.again, defaultdict(list)
@@ -122,38 +134,40 @@ class Router:
             self._cluster.close()
 
     def _round(self, call: _Call, routes: _Routes) -> None:
-        sent: dict[tuple[Server, bool], tuple[Loan, Steps]] = {}
+        loans: dict[tuple[Server, bool], Loan] = {}
         try:
-            for route, rows in routes.items():
-                server, asking = route
-                if server.would_hang_up(call.value_bytes):
-                    continue
-                try:
-                    loan = server.borrow()
-                except OSError as error:
-                    self._server_failed(server, error)
-                    continue
-                loan.link.refusals = 0
-                sent[route] = loan, (steps := call.exchange(loan.link, rows, asking))
-                try:
-                    next(steps)
-                except OSError as error:
-                    self._link_failed(call, route, rows, sent.pop(route)[0], error)
-            for route, (loan, steps) in list(sent.items()):
-                try:
-                    replies = next(steps) or []
-                except OSError as error:
-                    self._link_failed(call, route, routes[route], sent.pop(route)[0], error)
-                    continue
-                was_refused = loan.link.refusals > 0
-                del sent[route]
-                route[0].give_back(loan)
-                self._deliver(call, route[0], routes[route], replies, was_refused)
-                if was_refused:
-                    self._sort_refusals(call, route, routes[route], loan)
+            for (server, asking), rows in routes.items():
+                if not server.would_hang_up(call.value_bytes):
+                    try:
+                        loans[server, asking] = server.borrow(min(call.links, len(rows)))
+                    except OSError as error:
+                        self._server_failed(server, error)
+            conversations = {
+                route: Conversation(loan.links, call.exchange(loan.links, routes[route], route[1]))
+                for route, loan in loans.items()
+            }
+            is_long = call.row_bytes * sum(map(len, routes.values())) >= _BYTES_WORTH_A_THREAD * len(routes)
+            (in_threads if is_long else in_turn)(list(conversations.values()))
+            for route, conversation in conversations.items():
+                self._conclude(call, route, routes[route], loans.pop(route), conversation)
         finally:
-            for loan, _ in sent.values():
-                loan.link.close()
+            for loan in loans.values():
+                loan.close()
+
+    def _conclude(
+        self, call: _Call, route: tuple[Server, bool], rows: list[int], loan: Loan, conversation: Conversation
+    ) -> None:
+        if conversation.error is not None:
+            loan.close()
+            if not isinstance(conversation.error, OSError):
+                raise conversation.error
+            self._link_failed(call, route, rows, loan, conversation.error)
+            return
+        was_refused = conversation.was_refused()
+        route[0].give_back(loan)
+        self._deliver(call, route[0], rows, conversation.replies or [], was_refused)
+        if was_refused:
+            self._sort_refusals(call, route, rows, loan)
 
     def _deliver(
         self, call: _Call, server: Server, rows: list[int], replies: list[Any], refused: bool
@@ -199,7 +213,6 @@ class Router:
         self, call: _Call, route: tuple[Server, bool], rows: list[int], loan: Loan, error: OSError
     ) -> None:
         server = route[0]
-        loan.link.close()
         server.renew()
         if deserves_a_new_link(loan, error):
             call.again[route] += rows

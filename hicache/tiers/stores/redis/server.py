@@ -28,11 +28,15 @@ _PROBES = [
 
 
 class Loan(NamedTuple):
-    """A link that is in use."""
+    """Links that are in use."""
 
-    link: Link
+    links: list[Link]
     pool: list[Link]
     reused: bool
+
+    def close(self) -> None:
+        for link in self.links:
+            link.close()
 
 
 class Server:
@@ -53,23 +57,29 @@ class Server:
         self._renewed_at = -math.inf
         self._closed = False
 
-    def borrow(self) -> Loan:
+    def borrow(self, count: int = 1) -> Loan:
         if self._closed:
             raise ClosedError("this store is closed; open a new one")
         if self._pid != os.getpid():  # A forked child must not speak on its parent's sockets.
             self._drop_links()
             self._pid = os.getpid()
         pool = self._pool
+        links: list[Link] = []
         with suppress(IndexError):
-            return Loan(pool.pop(), pool, reused=True)
+            while len(links) < count:
+                links.append(pool.pop())
+        loan = Loan(links, pool, reused=bool(links))
         try:
-            return Loan(self._connect(), pool, reused=False)
+            while len(links) < count:
+                links.append(self._connect())
         except OSError:
+            loan.close()
             self.renew()
             raise
+        return loan
 
     def give_back(self, loan: Loan) -> None:
-        loan.pool.append(loan.link)
+        loan.pool.extend(reversed(loan.links))
         if loan.pool is not self._pool or self._closed:
             _close_all(loan.pool)
 
@@ -131,9 +141,9 @@ class Server:
         while True:
             loan = self.borrow()
             try:
-                result = exchange(loan.link)
+                result = exchange(loan.links[0])
             except BaseException as error:
-                loan.link.close()
+                loan.close()
                 if isinstance(error, OSError):
                     self.renew()
                     if deserves_a_new_link(loan, error):

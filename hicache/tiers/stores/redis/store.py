@@ -1,28 +1,36 @@
 """Redis and Valkey: alone, as a cluster, under Sentinel or behind a proxy. Each object is one string.
 
-A call is one pipeline of single-key commands for each server, since those are all that a cluster and every
+A call sends each server single-key commands, since those are all that a cluster and every
 proxy take. It uses only the commands of the manual's ACL.
 """
 
 import logging
 import re
 import ssl
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain, cycle
 from typing import Any
 
 from hicache.errors import InputError
 from hicache.tiers.stores.envelope import CheckingStore, Envelopes
 from hicache.tiers.stores.keys import Keys
-from hicache.tiers.stores.protocol import Spans, views
+from hicache.tiers.stores.protocol import Spans, object_bytes, views
 from hicache.tiers.stores.redis.link import HangUpError, Link, RefusalError, SettingsError, encode
-from hicache.tiers.stores.redis.router import WRITES_REFUSED, Router, Steps
+from hicache.tiers.stores.redis.router import WRITES_REFUSED, Router
 from hicache.tiers.stores.redis.server import Server
 from hicache.tiers.stores.redis.settings import parse_url
+from hicache.tiers.stores.redis.together import Steps
 
 # Replies that wait for us count toward the server's maxmemory, and evict keys.
 _SLICE_BYTES = 1 << 20
 _LARGEST_AHEAD_BYTES = 2 << 20
+# Redis keeps a long value in the buffer that it arrived in, unless the next command came in with it. Then it
+# copies the value, which costs it a quarter more time. So such values take turns on several links instead.
+_LONG_VALUE_BYTES = 256 << 10
+_UNANSWERED_BYTES = 4 << 20  # As much as TCP lets one link have on its way.
+_MOST_LINKS = 8
 _ASKING = encode(b"ASKING")
 
 _log = logging.getLogger("hicache")
@@ -59,14 +67,17 @@ class RedisStore(CheckingStore):
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
         names = _names(keys)
-        replies = self._router.run(names, partial(_get, names, Envelopes(keys, spans, _SLICE_BYTES)))
+        exchange = partial(_get, names, partial(Envelopes, keys, spans, _SLICE_BYTES))
+        replies = self._router.run(names, exchange, reply_bytes=object_bytes(spans))
         # A key of another type is damaged, and any other refusal is a miss.
         return [(0 if r.code == "WRONGTYPE" else None) if isinstance(r, RefusalError) else r for r in replies]
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        names, envelopes = _names(keys), Envelopes(keys, spans, _SLICE_BYTES)
-        exchange = partial(_set, names, envelopes, [b"PX", *self._ttl_ms] if self._ttl_ms else [])
-        return [reply == b"OK" for reply in self._router.run(names, exchange, envelopes.object_bytes)]
+        names, size = _names(keys), object_bytes(spans)
+        more = [b"PX", *self._ttl_ms] if self._ttl_ms else []
+        exchange = partial(_set, names, partial(Envelopes, keys, spans, _SLICE_BYTES), more)
+        links = min(_MOST_LINKS, -(-_UNANSWERED_BYTES // size)) if size >= _LONG_VALUE_BYTES else 1
+        return [reply == b"OK" for reply in self._router.run(names, exchange, value_bytes=size, links=links)]
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         names = _names(keys)
@@ -138,8 +149,9 @@ def _receive(link: Link, asking: bool, into: list[memoryview] | None = None) -> 
 
 
 def _flags(
-    names: list[bytes], verb: bytes, more: Sequence[bytes], link: Link, rows: list[int], asking: bool
+    names: list[bytes], verb: bytes, more: Sequence[bytes], links: list[Link], rows: list[int], asking: bool
 ) -> Steps:
+    [link] = links
     head, tail = _frame(verb, more, asking)
     link.send([_pipeline(head, [names[row] for row in rows], tail)])
     yield None
@@ -147,23 +159,47 @@ def _flags(
 
 
 def _set(
-    names: list[bytes], envelopes: Envelopes, more: Sequence[bytes], link: Link, rows: list[int], asking: bool
+    names: list[bytes],
+    new_envelopes: Callable[[], Envelopes],
+    more: Sequence[bytes],
+    links: list[Link],
+    rows: list[int],
+    asking: bool,
 ) -> Steps:
     """Each slice is summed while the server takes the one before."""
     head, tail = _frame(b"SET", more, asking, has_value=True)
+    envelopes, turns = new_envelopes(), cycle(links)
+    unanswered: deque[Link] = deque()
+    replies = []
     for some in envelopes.slices(rows):
         sealed = envelopes.sealed(some)
         size = int(sealed[0, :, 1].sum())
-        pieces: list[Any] = []
-        for row, value in zip(some, _views_of_each(sealed), strict=True):
-            pieces += (b"%b$%d\r\n%b\r\n$%d\r\n" % (head, len(names[row]), names[row], size), *value, tail)
-        link.send(pieces)
+        commands: list[list[Any]] = [
+            [b"%b$%d\r\n%b\r\n$%d\r\n" % (head, len(names[row]), names[row], size), *value, tail]
+            for row, value in zip(some, _views_of_each(sealed), strict=True)
+        ]
+        if envelopes.object_bytes < _LONG_VALUE_BYTES:
+            links[0].send(list(chain.from_iterable(commands)))
+            unanswered += [links[0]] * len(commands)
+            continue
+        for command, link in zip(commands, turns, strict=False):
+            if len(unanswered) == len(links):
+                replies.append(_receive(unanswered.popleft(), asking))
+            link.send(command)
+            unanswered.append(link)
     yield None
-    yield [_receive(link, asking) for _ in rows]
+    yield replies + [_receive(link, asking) for link in unanswered]
 
 
-def _get(names: list[bytes], envelopes: Envelopes, link: Link, rows: list[int], asking: bool) -> Steps:
+def _get(
+    names: list[bytes],
+    new_envelopes: Callable[[], Envelopes],
+    links: list[Link],
+    rows: list[int],
+    asking: bool,
+) -> Steps:
     """The server is one slice ahead, unless objects are large."""
+    [link], envelopes = links, new_envelopes()
     head, tail = _frame(b"GET", (), asking)
     slices, ahead = envelopes.slices(rows), int(envelopes.object_bytes <= _LARGEST_AHEAD_BYTES)
 
