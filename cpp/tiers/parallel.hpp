@@ -1,11 +1,12 @@
-// A loop that uses several threads when that pays. They last for one call, so a fork finds none.
+// A loop that uses several threads when that pays.
+//
+// Linux may start a new thread behind its parent, on the same core, and move it only after a millisecond or
+// two. That is as long as a whole batch takes. So helpers stay for a moment after a loop, ready for the next.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
-#include <system_error>
-#include <thread>
-#include <vector>
+#include <functional>
 
 namespace hicache {
 
@@ -14,6 +15,9 @@ inline size_t useful_threads(size_t most, size_t items, size_t bytes) {
   return std::max<size_t>(1, std::min({most, items, bytes / kBytesPerThread}));
 }
 
+// Calls work(0), and work(1) to work(helpers) on those helpers that are ready before it returns.
+void with_helpers(size_t helpers, const std::function<void(size_t)>& work);
+
 // Calls work(item, thread), which must not throw.
 template <class Work>
 void in_parallel(size_t items, size_t threads, Work work) {
@@ -21,14 +25,11 @@ void in_parallel(size_t items, size_t threads, Work work) {
   auto drain = [&](size_t thread) {
     for (size_t i; (i = next++) < items;) work(i, thread);
   };
-  std::vector<std::thread> helpers;
-  try {
-    while (helpers.size() + 1 < threads) helpers.emplace_back(drain, helpers.size() + 1);
-  } catch (const std::system_error&) {
-    // Out of threads: those that did start share the work.
+  if (threads > 1) {
+    with_helpers(threads - 1, std::ref(drain));
+  } else {
+    drain(0);
   }
-  drain(0);
-  for (std::thread& helper : helpers) helper.join();
 }
 
 }  // namespace hicache
