@@ -1,14 +1,13 @@
-"""What bench/stores.py does not show of the disk store: small pages, a large index, a cold page cache."""
+"""What bench/stores.py does not show of the disk store: small pages, and a large index."""
 
 import argparse
-import os
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from stores_contender import PAGE, TOKEN_BYTES, timed
+from stores_contender import timed
 
 from hicache import PageStore, Scope
 
@@ -57,29 +56,8 @@ def large_index(folder):
         store.close()
 
 
-def cold_reads(folder):
-    data = np.random.default_rng(0).integers(0, 256, (1024, PAGE * TOKEN_BYTES), np.uint8)
-    hashes, spans = [b"%d" % i for i in range(len(data))], [[[row.ctypes.data, row.nbytes]] for row in data]
-    with PageStore(f"disk://{folder}/cold?size=1GiB") as store:
-        store.write(SCOPE, hashes, spans)
-        direct = os.open(folder / "cold/pages", os.O_RDONLY | os.O_DIRECT)
-        os.fsync(direct)
-        flat = data.reshape(-1)
-        parts = np.split(flat[-flat.ctypes.data % 4096 :][: 320 << 20], 40)
-        rates = {"hicache": [], "O_DIRECT, 8 MiB at a time": []}
-        for _ in range(5):
-            os.posix_fadvise(direct, 0, 0, os.POSIX_FADV_DONTNEED)
-            rates["hicache"].append(data.nbytes / timed(store.read, SCOPE, hashes, spans))
-            seconds = sum(timed(os.preadv, direct, [part], i << 23) for i, part in enumerate(parts))
-            rates["O_DIRECT, 8 MiB at a time"].append((320 << 20) / seconds)
-        assert store.stats()["read_pages"] == 5 * len(data)
-        os.close(direct)
-    for name, values in rates.items():
-        print(f"cold read, {name}: {median(values) / 1e9:.2f} GB/s")
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (small_pages, large_index, cold_reads)}
+    parts = {part.__name__: part for part in (small_pages, large_index)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

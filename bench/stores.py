@@ -70,16 +70,18 @@ def grid(**choices):
 
 
 def disk_peers(sweep):
-    """Each peer's library, name and settings. Without `sweep`, only those that have led a column in one."""
+    """Each peer's library, name and settings. Without `sweep`, only those at the top of a sweep's columns."""
     if sweep:
         native = grid(use_odirect=[False, True], chunk=[16, 256, 1024], num_workers=[2, 8])
         native += grid(use_odirect=[False, True], num_workers=[2, 4], num_read_workers=[0])
         python = grid(use_odirect=[False, True])
         files = grid(o_direct=[False, True], chunk=[16, 256, 1024], threads=[1, 16])
     else:
-        native = grid(use_odirect=[False, True])
+        native = grid(use_odirect=[False], chunk=[256, 1024], num_workers=[8])
+        native += grid(use_odirect=[True], chunk=[256], num_workers=[8])
         python = []
-        files = grid(o_direct=[False, True])
+        files = grid(o_direct=[False], chunk=[256], threads=[1])
+        files += grid(o_direct=[True], chunk=[1024], threads=[16])
     return [
         *(("lmcache", "LMCache fs_native", {"type": "fs_native"}, tuning) for tuning in native),
         *(("lmcache", "LMCache fs", {"type": "fs"}, tuning) for tuning in python),
@@ -92,8 +94,9 @@ def redis_peers(port, sweep):
         native = grid(chunk=[16, 64, 256, 1024], num_workers=[1, 2, 8])
         glide = grid(chunk=[16, 256], num_workers=[2, 8])
     else:
-        native = grid(chunk=[16, 256])
-        glide = grid(chunk=[256])
+        native = grid(chunk=[16, 256, 1024], num_workers=[8])  # Its defaults are 256 and 8.
+        native += grid(chunk=[64], num_workers=[2]) + grid(chunk=[256], num_workers=[1])
+        glide = []
     resp = {"type": "resp", "host": "127.0.0.1", "port": port}
     valkey = {"type": "valkey", "startup_nodes": f"127.0.0.1:{port}"}
     return [

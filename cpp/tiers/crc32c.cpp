@@ -44,6 +44,16 @@ uint32_t advance(uint32_t state, const uint8_t* data, size_t bytes) {
   return state;
 }
 
+// The product of two polynomials, modulo that of the sum. The highest bit stands for 1.
+constexpr uint32_t multiply(uint32_t a, uint32_t b) {
+  uint32_t product = 0;
+  for (; a; a <<= 1) {
+    if (a >> 31) product ^= b;
+    b = (b >> 1) ^ (b & 1 ? 0x82F63B78 : 0);
+  }
+  return product;
+}
+
 #ifdef CRC_WORD
 // The instruction takes three cycles and can start every cycle, so three lanes run side by side.
 // The sum is linear: a lane's state joins the next one's once it has been moved past a lane of zeros.
@@ -147,6 +157,15 @@ uint32_t crc32c(uint32_t crc, const void* data, size_t bytes) {
   if (CRC_AVAILABLE) return ~advance_in_hardware(~crc, static_cast<const uint8_t*>(data), bytes);
 #endif
   return crc32c_portable(crc, data, bytes);
+}
+
+uint32_t crc32c_join(uint32_t first, uint32_t second, size_t second_bytes) {
+  // Each byte that follows multiplies the first sum by x to the 8th.
+  for (uint32_t factor = 0x80000000 >> 8; second_bytes; second_bytes >>= 1) {
+    if (second_bytes & 1) first = multiply(first, factor);
+    factor = multiply(factor, factor);
+  }
+  return first ^ second;
 }
 
 uint32_t crc32c_copy(uint32_t crc, void* target, const void* source, size_t bytes) {

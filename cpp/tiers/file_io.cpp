@@ -18,11 +18,15 @@
 namespace hicache {
 namespace {
 
-constexpr int64_t kCachedPieceBytes = 256 << 10;  // Stays in a core's own cache.
-constexpr int64_t kBufferBytes = 2 << 20;         // One huge page, which a disk takes as one segment.
+constexpr int64_t kCachedPieceBytes = 256 << 10;   // Stays in a core's own cache.
+constexpr int64_t kBufferBytes = Stripes::kBytes;  // One huge page, which a disk takes as one segment.
 
 constexpr int64_t kMostBytesWithoutProbe =
     64 << 10;  // Asking whether so few are cached costs more than they do.
+
+// A disk needs several reads under way, also while the threads sum what they have read.
+constexpr size_t kLeastColdThreads = 4;
+constexpr int64_t kColdPieceBytes = 1 << 20;  // Longer reads end together, and leave the disk idle.
 
 using Objects = std::span<FileBatch::Object>;
 
@@ -56,45 +60,83 @@ BorrowedBuffer borrow_buffer() {
   return BorrowedBuffer(new Buffer);
 }
 
-// The objects as one stream of bytes: where it lies in the file, and what it is in memory.
-class Stream {
- public:
-  Stream(Objects objects, const Span* ranges) {
-    for (FileBatch::Object& object : objects) {
-      int64_t padding = 0;
-      for (const Span& range : std::span(ranges + object.first_range, ranges + object.end_range)) {
-        if (ranges_.empty() || ranges_.back().start + ranges_.back().bytes != range.start) {
-          ranges_.push_back({range.start, 0});
-        }
-        ranges_.back().bytes += range.bytes;
-        padding += range.bytes;
-      }
-      for (const Span& span : object.memory) {
-        parts_.push_back({reinterpret_cast<char*>(span.start), span.bytes, &object.sum});
-        padding -= span.bytes;
-      }
-      parts_.push_back({nullptr, padding, nullptr});
+// Some of an object's bytes, counted with its padding.
+struct Share {
+  FileBatch::Object* object;
+  int64_t start, bytes;
+  uint32_t sum;  // Of these bytes alone, unless they are the object's first.
+  int64_t summed_bytes = 0;
+};
+
+// What one thread moves at a time, and what fails as one: a stripe, or scattered ranges that fill a buffer.
+struct Task {
+  std::vector<Span> ranges;  // None leaves its stripe.
+  std::vector<Share> shares;
+  int64_t bytes = 0;
+  bool is_cold = false;
+  int error = 0;
+
+  void add(FileBatch::Object& object, int64_t start, Span range) {
+    if (ranges.empty() || ranges.back().start + ranges.back().bytes != range.start) {
+      ranges.push_back({range.start, 0});
     }
+    if (shares.empty() || shares.back().object != &object) {
+      shares.push_back({&object, start, 0, start ? 0 : object.sum});
+    }
+    ranges.back().bytes += range.bytes;
+    shares.back().bytes += range.bytes;
+    bytes += range.bytes;
   }
 
-  int64_t file_bytes() const {
-    int64_t bytes = 0;
-    for (const Span& range : ranges_) bytes += range.bytes;
-    return bytes;
-  }
-
-  // Calls move(piece) for each piece of the file in turn, up to the first error.
+  // Calls move(piece) for each piece of the ranges in turn, up to the first error.
   template <class Move>
   int for_pieces(int64_t most_bytes, Move move) const {
-    for (const Span& range : ranges_) {
+    for (const Span& range : ranges) {
       for (int64_t at = range.start, end = at + range.bytes; at < end;) {
-        // The page cache keeps a piece as one folio only if it is aligned.
-        const int64_t bytes = end - at <= most_bytes ? end - at : most_bytes - at % most_bytes;
-        if (const int error = move(Span{at, bytes})) return error;
-        at += bytes;
+        const int64_t piece_bytes = std::min(end - at, most_bytes);
+        if (const int failure = move(Span{at, piece_bytes})) return failure;
+        at += piece_bytes;
       }
     }
     return 0;
+  }
+};
+
+// Tasks end where stripes do, so that threads write to different files, in whole folios.
+std::vector<Task> tasks_of(Objects objects, const Span* ranges) {
+  std::vector<Task> tasks;
+  for (FileBatch::Object& object : objects) {
+    int64_t done = 0;
+    for (const Span& range : std::span(ranges + object.first_range, ranges + object.end_range)) {
+      for (int64_t at = range.start, end = at + range.bytes; at < end;) {
+        const int64_t bytes = std::min(end - at, kBufferBytes - at % kBufferBytes);
+        if (tasks.empty() || at % kBufferBytes == 0 || tasks.back().bytes + bytes > kBufferBytes) {
+          tasks.emplace_back();
+        }
+        tasks.back().add(object, done, {at, bytes});
+        at += bytes, done += bytes;
+      }
+    }
+  }
+  return tasks;
+}
+
+// A task's memory as one stream of bytes, in the order of its ranges.
+class Stream {
+ public:
+  explicit Stream(Task& task) {
+    for (Share& share : task.shares) {
+      int64_t skipped = share.start;
+      for (const Span& span : share.object->memory) {
+        const int64_t bytes = std::min(span.bytes - skipped, share.bytes - share.summed_bytes);
+        if (bytes > 0) {
+          parts_.push_back({reinterpret_cast<char*>(span.start + skipped), bytes, &share.sum});
+          share.summed_bytes += bytes;
+        }
+        skipped -= std::min(skipped, span.bytes);
+      }
+      parts_.push_back({nullptr, share.bytes - share.summed_bytes, nullptr});
+    }
   }
 
   // Calls copy(memory, buffer, bytes, sum) for each part of the next bytes. Padding has no sum.
@@ -115,10 +157,19 @@ class Stream {
     int64_t bytes;
     uint32_t* sum;
   };
-  std::vector<Span> ranges_;
   std::vector<Part> parts_;
   size_t next_ = 0;
   int64_t done_ = 0;
+};
+
+// Where a piece that lies within one stripe is.
+struct Place {
+  Place(const Stripes& files, Span piece)
+      : fd(files.fds[files.file_at(piece.start)]),
+        range{static_cast<int64_t>(files.share_of(files.file_at(piece.start), piece.start)), piece.bytes} {}
+
+  int fd;
+  Span range;
 };
 
 template <class Call>
@@ -135,31 +186,61 @@ int transfer(Call call, int fd, char* bytes, Span range) {
 }
 
 #ifdef __linux__
-bool is_cached(int fd, int64_t offset) {
+bool is_cached(const Place& place) {
   unsigned char resident = 1;
-  void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, fd, offset);
+  void* page = mmap(nullptr, 1, PROT_READ, MAP_SHARED, place.fd, place.range.start);
   if (page == MAP_FAILED) return true;
   mincore(page, 1, &resident);
   munmap(page, 1);
   return resident & 1;
 }
 
-// Filling the page cache is several times slower than the disk. Negative if a plain read should do.
-int open_if_cold(int fd, int64_t offset) {
-  if (is_cached(fd, offset)) return -1;
-  return open(("/proc/self/fd/" + std::to_string(fd)).c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+// Filling the page cache is several times slower than the disk. False if a plain read must do.
+bool read_around_cache(const Place& place, char* bytes) {
+  const int fd = open(("/proc/self/fd/" + std::to_string(place.fd)).c_str(), O_RDONLY | O_DIRECT | O_CLOEXEC);
+  if (fd < 0) return false;
+  const int error = transfer(pread, fd, bytes, place.range);
+  close(fd);
+  return !error;
 }
 #else
-int open_if_cold(int, int64_t) { return -1; }
+bool is_cached(const Place&) { return true; }
+bool read_around_cache(const Place&, char*) { return false; }
 #endif
 
-int read_objects(int fd, Objects objects, const Span* ranges, Buffer& buffer) {
-  Stream stream(objects, ranges);
-  const bool is_small = stream.file_bytes() <= kMostBytesWithoutProbe;
-  const int direct = is_small ? -1 : open_if_cold(fd, ranges[objects[0].first_range].start);
-  const int error = stream.for_pieces(direct < 0 ? kCachedPieceBytes : kBufferBytes, [&](Span piece) {
-    if (direct < 0 || transfer(pread, direct, buffer.bytes, piece)) {
-      if (const int error = transfer(pread, fd, buffer.bytes, piece)) return error;
+size_t threads_for(const std::vector<Task>& tasks, size_t most) {
+  int64_t bytes = 0;
+  for (const Task& task : tasks) bytes += task.bytes;
+  return useful_threads(most, tasks.size(), bytes);
+}
+
+// Runs move(task, buffer) for each task, and then gives each object its sum and its error.
+template <class Move>
+void run_all(std::vector<Task>& tasks, size_t threads, Move move) {
+  std::vector<BorrowedBuffer> buffers(threads);
+  std::generate(buffers.begin(), buffers.end(), borrow_buffer);
+  in_parallel(tasks.size(), threads, [&](size_t i, size_t thread) {
+    try {
+      tasks[i].error = move(tasks[i], *buffers[thread]);
+    } catch (const std::bad_alloc&) {
+      tasks[i].error = ENOMEM;
+    }
+  });
+  for (const Task& task : tasks) {
+    for (const Share& share : task.shares) {
+      FileBatch::Object& object = *share.object;
+      object.sum = share.start ? crc32c_join(object.sum, share.sum, share.summed_bytes) : share.sum;
+      if (task.error) object.error = task.error;
+    }
+  }
+}
+
+int read_task(const Stripes& files, Task& task, Buffer& buffer) {
+  Stream stream(task);
+  const int error = task.for_pieces(task.is_cold ? kColdPieceBytes : kCachedPieceBytes, [&](Span piece) {
+    const Place place(files, piece);
+    if (!task.is_cold || !read_around_cache(place, buffer.bytes)) {
+      if (const int error = transfer(pread, place.fd, buffer.bytes, place.range)) return error;
     }
     stream.for_parts(buffer.bytes, piece.bytes, [](char* memory, char* from, size_t bytes, uint32_t* sum) {
       if (sum) *sum = crc32c_stream(*sum, memory, from, bytes);
@@ -167,13 +248,12 @@ int read_objects(int fd, Objects objects, const Span* ranges, Buffer& buffer) {
     return 0;
   });
   end_streams();
-  if (direct >= 0) close(direct);
   return error;
 }
 
-int write_objects(int fd, Objects objects, const Span* ranges, Buffer& buffer) {
-  Stream stream(objects, ranges);
-  return stream.for_pieces(kCachedPieceBytes, [&](Span piece) {
+int write_task(const Stripes& files, Task& task, Buffer& buffer) {
+  Stream stream(task);
+  return task.for_pieces(kBufferBytes, [&](Span piece) {
     stream.for_parts(buffer.bytes, piece.bytes, [](char* memory, char* to, size_t bytes, uint32_t* sum) {
       if (sum) {
         *sum = crc32c_copy(*sum, to, memory, bytes);
@@ -181,11 +261,23 @@ int write_objects(int fd, Objects objects, const Span* ranges, Buffer& buffer) {
         std::memset(to, 0, bytes);
       }
     });
-    return transfer(pwrite, fd, buffer.bytes, piece);
+    const Place place(files, piece);
+    return transfer(pwrite, place.fd, buffer.bytes, place.range);
   });
 }
 
 }  // namespace
+
+uint64_t Stripes::share_of(size_t file, uint64_t bytes) const {
+  const uint64_t row_bytes = kBytes * fds.size(), rest = bytes % row_bytes;
+  return bytes / row_bytes * kBytes + std::min(kBytes, rest - std::min(rest, file * kBytes));
+}
+
+uint64_t Stripes::end_of(size_t file, uint64_t file_bytes) const {
+  if (!file_bytes) return 0;
+  const uint64_t rows_before = (file_bytes - 1) / kBytes;
+  return file_bytes + (rows_before * (fds.size() - 1) + file) * kBytes;
+}
 
 void FileBatch::add(std::span<const Span> memory, uint32_t sum) {
   objects_.push_back({memory, ranges_.size(), ranges_.size(), sum, 0});
@@ -196,42 +288,22 @@ void FileBatch::add_range(Span range) {
   objects_.back().end_range = ranges_.size();
 }
 
-void FileBatch::read(int fd, size_t threads) {
-  move_all(threads,
-           [&](Objects group, Buffer& buffer) { return read_objects(fd, group, ranges_.data(), buffer); });
-}
-
-void FileBatch::write(int fd, size_t threads) {
-  move_all(threads,
-           [&](Objects group, Buffer& buffer) { return write_objects(fd, group, ranges_.data(), buffer); });
-}
-
-template <class Move>
-void FileBatch::move_all(size_t most_threads, Move move) {
-  std::vector<Objects> groups;  // Each fills about one buffer, and fails as one.
-  int64_t bytes = 0, room = 0;
-  for (Object& object : objects_) {
-    int64_t file_bytes = 0;
-    for (size_t i = object.first_range; i < object.end_range; ++i) file_bytes += ranges_[i].bytes;
-    if (groups.empty() || file_bytes > room) {
-      groups.emplace_back(&object, 0);
-      room = kBufferBytes;
-    }
-    groups.back() = {groups.back().data(), groups.back().size() + 1};
-    bytes += file_bytes;
-    room -= file_bytes;
+void FileBatch::read(const Stripes& files, size_t threads) {
+  std::vector<Task> tasks = tasks_of(objects_, ranges_.data());
+  size_t cold = 0;
+  for (Task& task : tasks) {
+    task.is_cold = task.bytes > kMostBytesWithoutProbe && !is_cached({files, task.ranges[0]});
+    cold += task.is_cold;
   }
-  std::vector<BorrowedBuffer> buffers(useful_threads(most_threads, groups.size(), bytes));
-  std::generate(buffers.begin(), buffers.end(), borrow_buffer);
-  in_parallel(groups.size(), buffers.size(), [&](size_t group, size_t thread) {
-    int error;
-    try {
-      error = move(groups[group], *buffers[thread]);
-    } catch (const std::bad_alloc&) {
-      error = ENOMEM;
-    }
-    for (Object& object : groups[group]) object.error = error;
-  });
+  run_all(tasks, std::max(threads_for(tasks, threads), std::min(cold, kLeastColdThreads)),
+          [&](Task& task, Buffer& buffer) { return read_task(files, task, buffer); });
+}
+
+void FileBatch::write(const Stripes& files, size_t threads) {
+  std::vector<Task> tasks = tasks_of(objects_, ranges_.data());
+  // A second thread for a file gathers and sums while the first writes. A third would only wait.
+  run_all(tasks, threads_for(tasks, std::min(threads, 2 * files.fds.size())),
+          [&](Task& task, Buffer& buffer) { return write_task(files, task, buffer); });
 }
 
 }  // namespace hicache

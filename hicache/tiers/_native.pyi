@@ -77,7 +77,13 @@ class PoolReservation:
 
 class DiskFolder:
     def __init__(
-        self, folder: bytes, size_bytes: int, locks: DiskLocks, timeout_s: float, mapping: PoolMapping | None
+        self,
+        folder: bytes,
+        page_files: list[bytes],
+        size_bytes: int,
+        locks: DiskLocks,
+        timeout_s: float,
+        mapping: PoolMapping | None,
     ) -> None: ...
     def lies_in(self, mapping: PoolMapping) -> bool: ...
     def borrow(self, keys: Sequence[str], size_bytes: int) -> PoolLoan: ...

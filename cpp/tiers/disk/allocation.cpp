@@ -157,7 +157,7 @@ std::optional<Run> Allocation::grow_page_file(uint64_t wanted) {
   for (const uint64_t step : {std::max(wanted, kGrowthExtents), std::min(wanted, free_extents)}) {
     const Run run{kPageFile + length, std::min(step, files_.geometry.extents - length)};
     if (!run.count || run.count > free_extents) continue;
-    if (!files_.pages.allocate(length * kExtentBytes, run.count * kExtentBytes)) continue;
+    if (!files_.pages.extend(length * kExtentBytes, run.count * kExtentBytes)) continue;
     length += run.count;
     return run;
   }

@@ -7,6 +7,7 @@
 
 #include "eviction.hpp"
 #include "index.hpp"
+#include "page_files.hpp"
 
 namespace hicache::disk {
 
@@ -28,7 +29,7 @@ class Allocation {
   struct Files {
     const Geometry& geometry;
     const Catalog& catalog;
-    const File& pages;
+    const PageFiles& pages;
   };
 
   // Eviction stops at an object whose stamp is among `own_stamps`: a write does not push out its own chain.

@@ -199,11 +199,13 @@ void bind(py::module_& module) {
       .def_readonly("budget_left_bytes", &Store::Usage::budget_left_bytes);
 
   py::class_<OpenStore>(module, "DiskFolder")
-      .def(py::init([](const std::string& folder, uint64_t size_bytes, const OpenLocks& locks,
-                       double timeout_s, std::shared_ptr<Mapping> mapping) {
+      .def(py::init([](const std::string& folder, const std::vector<std::string>& page_files,
+                       uint64_t size_bytes, const OpenLocks& locks, double timeout_s,
+                       std::shared_ptr<Mapping> mapping) {
         const std::shared_ptr<Locks> held = locks.get();
         const WithoutGil released;
-        return OpenStore(std::make_shared<Store>(folder, size_bytes, held, timeout_s, std::move(mapping)));
+        return OpenStore(
+            std::make_shared<Store>(folder, page_files, size_bytes, held, timeout_s, std::move(mapping)));
       }))
       .def("contains",
            [](const OpenStore& store, const Keys& keys) { return store.call(&Store::contains, keys); })

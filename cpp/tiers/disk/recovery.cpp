@@ -151,7 +151,7 @@ void write_index(const std::string& path, const Geometry& geometry, const std::v
 }  // namespace
 
 void build_index(const std::string& folder, const Geometry& geometry, const Catalog& catalog,
-                 const File& pages) {
+                 const PageFiles& pages) {
   catalog.repair();
   pages.cut_to(geometry.extents * kExtentBytes);
   Catalog::View entries = catalog.view();

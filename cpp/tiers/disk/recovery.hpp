@@ -5,6 +5,7 @@
 #include <string>
 
 #include "catalog.hpp"
+#include "page_files.hpp"
 
 namespace hicache::disk {
 
@@ -13,6 +14,6 @@ namespace hicache::disk {
 //
 // The caller has the folder's lock, there is no file `index`, and nobody holds a reservation.
 void build_index(const std::string& folder, const Geometry& geometry, const Catalog& catalog,
-                 const File& pages);
+                 const PageFiles& pages);
 
 }  // namespace hicache::disk

@@ -87,12 +87,12 @@ class Store::Writing {
   std::unique_lock<std::timed_mutex> turn_;
 };
 
-Store::Store(const std::string& folder, uint64_t size_bytes, std::shared_ptr<Locks> locks, double timeout_s,
-             std::shared_ptr<Mapping> mapping)
+Store::Store(const std::string& folder, const std::vector<std::string>& page_files, uint64_t size_bytes,
+             std::shared_ptr<Locks> locks, double timeout_s, std::shared_ptr<Mapping> mapping)
     : locks_(std::move(locks)),
       timeout_s_(timeout_s),
       geometry_(size_bytes),
-      pages_(folder + "/pages"),
+      pages_(page_files),
       mapping_(std::move(mapping)),
       readers_(mapping_ ? std::make_unique<Readers>(folder, geometry_, *locks_) : nullptr),
       catalog_(folder, geometry_) {
@@ -192,7 +192,7 @@ std::vector<Store::Moved> Store::fetch(const Located& located, const Memory& mem
     objects.add(memory.of(sources[i].row), sources[i].key_sum);
     for (const Run& run : located.places.extents_of(i)) objects.add_range(bytes_in_file(run));
   }
-  objects.read(pages_.fd(), threads);
+  objects.read(pages_.stripes(), threads);
   for (size_t i = 0; i < moved.size(); ++i) moved[i] = {objects[i].sum, objects[i].error};
   return moved;
 }
@@ -314,7 +314,7 @@ std::vector<Store::Moved> Store::fill(const Batch& batch, const Part& part, cons
     objects.add(memory.of(rows[i]), batch.key_sums[rows[i]]);
     for (const Run& run : part.places.extents_of(i)) objects.add_range(bytes_in_file(run));
   }
-  objects.write(pages_.fd(), threads);
+  objects.write(pages_.stripes(), threads);
   for (size_t i = 0; i < moved.size(); ++i) moved[i] = {objects[i].sum, objects[i].error};
   return moved;
 }

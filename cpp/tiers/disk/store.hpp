@@ -47,8 +47,8 @@ class Store {
  public:
   // Builds the index if there is none. The caller has the folder's lock, and has checked an index that is
   // there. Only a pool has a mapping.
-  Store(const std::string& folder, uint64_t size_bytes, std::shared_ptr<Locks> locks, double timeout_s,
-        std::shared_ptr<Mapping> mapping);
+  Store(const std::string& folder, const std::vector<std::string>& page_files, uint64_t size_bytes,
+        std::shared_ptr<Locks> locks, double timeout_s, std::shared_ptr<Mapping> mapping);
 
   // Null unless it is a pool.
   const Mapping* mapping() const { return mapping_.get(); }
@@ -140,7 +140,7 @@ class Store {
   std::shared_ptr<Locks> locks_;
   double timeout_s_;
   Geometry geometry_;
-  File pages_;
+  PageFiles pages_;
   std::shared_ptr<Mapping> mapping_;
   std::unique_ptr<Readers> readers_;  // Of a pool.
   Catalog catalog_;

@@ -21,6 +21,7 @@ from hicache.tiers.stores.disk import migration
 from hicache.tiers.stores.disk.header import SIZES_BYTES, Header, HeaderOfFormat1, read_header, write_header
 
 _LARGEST_DEFAULT_BYTES = 100 << 30
+_LEAST_STRIPED_BYTES = 1 << 30  # A smaller store is full within a second, however it is written.
 
 _log = logging.getLogger("hicache")
 
@@ -29,6 +30,10 @@ class Medium:
     """What a folder's pages lie on. This is a disk, and pool.py has shared memory."""
 
     features: tuple[str, ...] = ()
+    """Those that every folder on it has."""
+
+    def features_of_new(self, size_bytes: int) -> tuple[str, ...]:
+        return self.features or (("stripes",) if size_bytes >= _LEAST_STRIPED_BYTES else ())
 
     def default_size(self, path: Path) -> int:
         return max(SIZES_BYTES.start, min(_LARGEST_DEFAULT_BYTES, shutil.disk_usage(path).free // 2))
@@ -75,8 +80,11 @@ def _try_to_open(
             index.unlink(missing_ok=True)
         if not index.exists() and locks.is_anyone_writing():
             return None
+        page_files = [os.fsencode(path / name) for name in header.page_files]
         try:
-            folder = _native.DiskFolder(os.fsencode(path), header.size_bytes, locks, timeout_s, mapping)
+            folder = _native.DiskFolder(
+                os.fsencode(path), page_files, header.size_bytes, locks, timeout_s, mapping
+            )
         except _native.DiskDamagedError:
             index.unlink(missing_ok=True)
             raise
@@ -91,8 +99,9 @@ def _read_own_header(path: Path, medium: Medium) -> Header | HeaderOfFormat1 | N
     header = read_header(path)
     if header is None:
         return None
-    if (features := header.features if isinstance(header, Header) else ()) != medium.features:
-        kind, scheme = ("pool", "shm") if features else ("disk store", "disk")
+    is_pool = "pool" in header.features
+    if is_pool != ("pool" in medium.features):
+        kind, scheme = ("pool", "shm") if is_pool else ("disk store", "disk")
         raise InputError(f"{path} holds a {kind}; open it as {scheme}://{path}, or use another folder")
     return header
 
@@ -109,8 +118,10 @@ def _settle_header(
     size_bytes = size_bytes or medium.default_size(path)
     if alone or not header:  # Otherwise it fitted for whoever made it, whose limits may be others.
         medium.check_size(path, size_bytes)
-    settled = Header(size_bytes, features=medium.features)
-    return settled if header == settled else write_header(path, size_bytes, medium.features)
+    # The pages of a folder stay where they lie, so it keeps the features that it was made with.
+    features = header.features if header else medium.features_of_new(size_bytes)
+    settled = Header(size_bytes, features=features)
+    return settled if header == settled else write_header(path, size_bytes, features)
 
 
 def _load_lmdb() -> None:

@@ -14,7 +14,9 @@ SIZES_BYTES = range(1 << 20, (1 << 50) + 1)
 
 _NAME = "hicache.json"
 _STORE_FILES = ("pages", "index", "owners", "catalog", "models")
-_FEATURES = ("pool",)
+_FEATURES = {"pool": "readers", "stripes": "pages.[1-7]"}
+"""Each with the files that tell of it when the header is lost."""
+_STRIPED_FILES = 8
 _CATALOG_HEAD = struct.Struct("<16sQ")
 _CATALOG_MAGIC = b"hicache 2".ljust(16, b"\0")
 
@@ -26,10 +28,16 @@ class Header:
     """The file is lost, and the size is the catalog's copy."""
     features: tuple[str, ...] = ()
 
+    @property
+    def page_files(self) -> list[str]:
+        count = _STRIPED_FILES if "stripes" in self.features else 1
+        return ["pages", *(f"pages.{number}" for number in range(1, count))]
+
 
 @dataclass(frozen=True)
 class HeaderOfFormat1:
     state: str
+    features: tuple[str, ...] = ()
 
 
 def read_header(folder: Path) -> Header | HeaderOfFormat1 | None:
@@ -59,7 +67,8 @@ def read_header(folder: Path) -> Header | HeaderOfFormat1 | None:
     except (ValueError, TypeError, KeyError):
         pass
     if size_bytes := _size_in_catalog(folder):
-        return Header(size_bytes, is_damaged=True, features=_FEATURES * (folder / "readers").exists())
+        features = tuple(feature for feature, files in _FEATURES.items() if any(folder.glob(files)))
+        return Header(size_bytes, is_damaged=True, features=features)
     raise DamagedHeaderError(f"{folder / _NAME} is damaged; delete the folder")
 
 

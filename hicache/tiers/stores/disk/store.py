@@ -1,4 +1,4 @@
-"""The disk store: one page file, one catalog and one index, under one cap for all processes and models.
+"""The disk store: page files, one catalog and one index, under one cap for all processes and models.
 
 The work on keys, pages and the index is in cpp/tiers/disk/, where store.hpp is the place to start. This
 module reads the options, and keeps the folder open: again after a fork, damage or its deletion, and for the
@@ -55,7 +55,6 @@ class DiskStore(CheckingStore):
 
     _batch_keys = 4096
     _skips_stored = True
-    _write_threads = min(2, THREADS)  # The kernel lets one write to a file, while the other gathers and sums.
 
     def __init__(self, url: str) -> None:
         options = read_options(url, ("size", "write_budget", "timeout_s"))
@@ -144,9 +143,7 @@ class DiskStore(CheckingStore):
 
     def _write(self, keys: Sequence[str], spans: Spans, if_stored: bool | None) -> list[bool | None]:
         def write(folder: DiskFolder) -> list[bool | None]:
-            result = folder.write(
-                keys, spans, if_stored, self._budget_bytes, time.time(), self._write_threads
-            )
+            result = folder.write(keys, spans, if_stored, self._budget_bytes, time.time(), THREADS)
             self._over_budget += result.over_budget
             if True in result.answers:
                 self._note_write(keys, folder)

@@ -49,9 +49,9 @@ class Syncer:
         while self._is_needed():
             self._hurry.wait(INTERVAL_S)
             self._changed = False
-            for name in ("pages", "catalog", "."):
+            for path in (*sorted(self._folder.glob("pages*")), self._folder / "catalog", self._folder):
                 with suppress(OSError):  # A block that did not arrive fails its checksum.
-                    sync_file(self._folder / name)
+                    sync_file(path)
 
     def _is_needed(self) -> bool:
         with self._lock:
