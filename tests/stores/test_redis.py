@@ -157,14 +157,17 @@ def test_a_full_server_drops_writes_and_still_reads():
         assert first.read(pages) == first.whole and pages.stats()["errors"] == 0
 
 
-def test_long_values_take_turns_on_several_links_and_each_gets_its_own_answer(server):
+@pytest.mark.parametrize(("near_s", "links"), [(60, 8), (0, 1)])
+def test_long_values_take_turns_on_links_to_a_near_server(server, monkeypatch, near_s, links):
+    monkeypatch.setattr("hicache.tiers.stores.redis.link._NEAR_S", near_s)
     chain = Chain("long", 20, 300_000)
     allowed = [row % 3 != 1 for row in range(20)]
     url = add_user(server, "some", "~hicache:probe:*", *(f"~{key}" for key in compress(chain.keys, allowed)))
     with closing(open_store(url)) as store:
         for _ in range(2):  # The first refusal makes it open its links anew.
+            store.contains(chain.keys[:1])
             assert store.write(chain.keys, spans_of(chain.data)) == allowed
-        assert sum(client["cmd"] == "set" for client in server.ask("CLIENT LIST")) == 8
+        assert sum(client["cmd"] == "set" for client in server.ask("CLIENT LIST")) == links
         into = np.zeros_like(chain.data)
         assert store.read(chain.keys, spans_of(into)) == [300_000 if kept else None for kept in allowed]
         assert np.array_equal(into[allowed], chain.data[allowed])

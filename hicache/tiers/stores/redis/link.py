@@ -24,6 +24,7 @@ _MAX_VECTORS = 1024
 _TICKS = 4  # A blocking call returns this often per timeout, to tell a slow server from a frozen one.
 _TLS_SEND_BYTES = 256 << 10
 _KEEPALIVE_S = 30  # Less than the time after which load balancers forget an idle connection.
+_NEAR_S = 0.001
 _DIGITS = bytes.maketrans(b"01", b"\0\1")
 
 
@@ -51,8 +52,10 @@ class Link:
     def __init__(self, address: Address, login: Login, tls: Tls | None, timeout_s: float) -> None:
         self.refusals = 0
         """Error replies so far, so that a caller need not search a batch that had none."""
+        self.is_near = False
+        """Whether the server has ever answered so soon that waiting for its replies costs nothing."""
         self._timeout_s = timeout_s
-        self._progress_at = 0.0
+        self._sent_at = self._progress_at = 0.0
         self._tls = tls is not None
         self._buffer = bytearray(_BUFFER_BYTES)
         self._view = memoryview(self._buffer)
@@ -79,7 +82,7 @@ class Link:
 
     def send(self, pieces: list[Any]) -> None:
         """Send bytes and views of bytes."""
-        self._progress_at = time.monotonic()
+        self._sent_at = self._progress_at = time.monotonic()
         if self._tls and sum(map(len, pieces)) <= _COPIED_BYTES * len(pieces):
             pieces = [b"".join(pieces)]  # TLS cannot gather, and would make a record of each piece.
         try:
@@ -126,6 +129,7 @@ class Link:
         size = 4 * count  # Of ":1\r\n" each. No reply is shorter, so it is safe to wait for all of that.
         if size <= _BUFFER_BYTES:
             self._wait_for(size)
+            self.is_near |= time.monotonic() - self._sent_at < _NEAR_S
             text = self._buffer[self._start : self._start + size]
             if text.replace(b":0\r\n", b":1\r\n") == b":1\r\n" * count:
                 self._start += size

@@ -57,7 +57,8 @@ class Server:
         self._renewed_at = -math.inf
         self._closed = False
 
-    def borrow(self, count: int = 1) -> Loan:
+    def borrow(self, most: int = 1) -> Loan:
+        """One link, or the `most` that the caller has use for if the server is known to be near."""
         if self._closed:
             raise ClosedError("this store is closed; open a new one")
         if self._pid != os.getpid():  # A forked child must not speak on its parent's sockets.
@@ -65,7 +66,10 @@ class Server:
             self._pid = os.getpid()
         pool = self._pool
         links: list[Link] = []
+        count = 1
         with suppress(IndexError):
+            links.append(pool.pop())
+            count = most if links[0].is_near else 1
             while len(links) < count:
                 links.append(pool.pop())
         loan = Loan(links, pool, reused=bool(links))

@@ -27,9 +27,10 @@ from hicache.tiers.stores.redis.together import Steps
 _SLICE_BYTES = 1 << 20
 _LARGEST_AHEAD_BYTES = 2 << 20
 # Redis keeps a long value in the buffer that it arrived in, unless the next command came in with it. Then it
-# copies the value, which costs it a quarter more time. So such values take turns on several links instead.
+# copies the value, which costs it a quarter more time. So such values take turns on several links instead,
+# each with one value unanswered. A server that is far away gets them in one pipeline.
 _LONG_VALUE_BYTES = 256 << 10
-_UNANSWERED_BYTES = 4 << 20  # As much as TCP lets one link have on its way.
+_UNANSWERED_BYTES = 4 << 20  # More than a near server takes in one round trip.
 _MOST_LINKS = 8
 _ASKING = encode(b"ASKING")
 
@@ -178,7 +179,7 @@ def _set(
             [b"%b$%d\r\n%b\r\n$%d\r\n" % (head, len(names[row]), names[row], size), *value, tail]
             for row, value in zip(some, _views_of_each(sealed), strict=True)
         ]
-        if envelopes.object_bytes < _LONG_VALUE_BYTES:
+        if envelopes.object_bytes < _LONG_VALUE_BYTES or not links[0].is_near:
             links[0].send(list(chain.from_iterable(commands)))
             unanswered += [links[0]] * len(commands)
             continue
