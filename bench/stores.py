@@ -40,6 +40,7 @@ from bench.stores_contender import (
 )
 from bench.vllm_peer import VLLM
 from hicache import PageStore, Scope
+from hicache.tiers.stores.mooncake.process import _DEFAULTS as MOONCAKE_SETTINGS
 from hicache.tiers.stores.protocol import THREADS
 
 LMCACHE = Peer(
@@ -152,6 +153,7 @@ def raw_socket(data, target, pool, _step, _seed):
 
 @contextmanager
 def raw_mooncake(port, data):
+    os.environ.update(MOONCAKE_SETTINGS | dict(os.environ))  # The same that hicache's client gets.
     from mooncake.store import MooncakeDistributedStore
 
     client = MooncakeDistributedStore()
