@@ -97,6 +97,7 @@ CRC_TARGET uint32_t advance_in_hardware(uint32_t state, const uint8_t* data, siz
 // Carry-less multiplication folds 128 bytes at a time onto the next 128. It works on the registers that a
 // copy loads anyway, so the sum hides behind the wait for memory.
 constexpr size_t kFoldBytes = 128;
+constexpr size_t kFetchedAhead = 2048;
 constexpr size_t kLeastFoldedBytes = 4 * kFoldBytes;
 
 bool can_fold(size_t bytes) {
@@ -130,6 +131,8 @@ template <Copy copy>
   sums[0] ^= _mm256_set_epi64x(0, 0, 0, state);
   size_t at = kFoldBytes;
   for (; at + kFoldBytes <= bytes; at += kFoldBytes) {
+    // The multiplications keep the CPU from running far enough ahead by itself.
+    for (const size_t line : {0, 64}) __builtin_prefetch(source + std::min(bytes, at + kFetchedAhead + line));
     for (int i = 0; i < 4; ++i) {
       sums[i] = _mm256_clmulepi64_epi128(sums[i], factors, 0x00) ^
                 _mm256_clmulepi64_epi128(sums[i], factors, 0x11) ^ load<copy>(target, source, at + 32 * i);
