@@ -14,6 +14,7 @@ from hicache import ClosedError, InputError, PageStore, Scope, Store
 from hicache.tiers.stores import open_store
 from hicache.tiers.stores.chain import backlog, pace, search
 from hicache.tiers.stores.conformance import StoreConformance
+from hicache.tiers.stores.envelope import CheckingStore
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.member import Answers
 from hicache.tiers.stores.page_store import Result, wanted_by
@@ -247,6 +248,17 @@ def test_each_store_takes_as_much_of_a_long_prefix_as_it_can_hold(shared_memory,
         assert chain.read(pages) == chain.whole
         drain(pages)
         assert each(pages, "written_pages") == written, "a far hit does not push out its own head either"
+
+
+@pytest.mark.parametrize("near", ["shm://{0}?size=8MiB", "disks://{0}/a,{0}/b?size=4MiB"])
+def test_passing_a_prefix_on_leaves_its_head_the_last_to_be_evicted(shared_memory, stores, monkeypatch, near):
+    monkeypatch.setattr(CheckingStore, "_batch_bytes", 4 * 65536)
+    with PageStore([near.format(shared_memory), stores[0]]) as pages:
+        (chain := Chain("long", 60, 65536)).write(pages)
+        drain(pages)
+        alone = PageStore(pages._chain.members[0].store)
+        Chain("flood", 60, 65536).write(alone)
+        assert all(chain.stored(alone)[:20]) and not all(chain.stored(alone))
 
 
 def test_a_store_that_is_short_of_write_budget_is_spared_alone(stores, tmp_path):

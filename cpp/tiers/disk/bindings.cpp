@@ -69,9 +69,9 @@ Memory memory_of(const Spans& array, size_t objects) {
   return memory;
 }
 
-py::list read(const OpenStore& store, const Keys& keys, const Spans& spans, size_t threads) {
+py::list read(const OpenStore& store, const Keys& keys, const Spans& spans, size_t threads, bool renews) {
   const Memory memory = memory_of(spans, keys.size());
-  const std::vector<int64_t> sizes = store.call(&Store::read, keys, memory, threads);
+  const std::vector<int64_t> sizes = store.call(&Store::read, keys, memory, threads, renews);
   const py::object whole = py::int_(memory.object_bytes);
   py::list answers(sizes.size());
   for (size_t i = 0; i < sizes.size(); ++i) {
@@ -214,7 +214,7 @@ void bind(py::module_& module) {
              return store.call(&Store::contains_prefix, prefix);
            })
       .def("touch", [](const OpenStore& store, const Keys& keys) { return store.call(&Store::touch, keys); })
-      .def("read", read)
+      .def("read", read, "keys"_a, "spans"_a, "threads"_a, "renews"_a)
       .def("write", write)
       .def("lies_in",
            [](const OpenStore& store, const Mapping& mapping) { return store.get()->mapping() == &mapping; })

@@ -27,7 +27,7 @@ void require_range(size_t first, size_t count, size_t size) {
 }  // namespace
 
 Loan::Loan(std::shared_ptr<Store> store, KeyList keys, uint64_t object_bytes)
-    : store_(std::move(store)), located_(store_->locate(keys, object_bytes)) {
+    : store_(std::move(store)), located_(store_->locate(keys, object_bytes, true)) {
   const std::vector<Store::Source>& sources = located_.sources;
   std::vector<EntryId> ids;
   while (ids.size() < sources.size() && sources[ids.size()].row == ids.size()) {

@@ -140,7 +140,7 @@ bool Store::Source::is_live(const Catalog::View& entries) const {
   return head && head->stamp && head->check == check;
 }
 
-Store::Located Store::locate(KeyList keys, uint64_t object_bytes) {
+Store::Located Store::locate(KeyList keys, uint64_t object_bytes, bool renews) {
   const std::vector<Name> names = names_of(keys);
   Located located{object_bytes, std::vector<int64_t>(keys.size(), kMissing)};
   Runs& extents = located.places.extents;
@@ -151,7 +151,7 @@ Store::Located Store::locate(KeyList keys, uint64_t object_bytes) {
     const auto object = reading.snapshot.find(names[row]);
     if (!object) continue;
     const auto& [id, head] = *object;
-    entries.renew(id, last_stamp - row);
+    if (renews) entries.renew(id, last_stamp - row);
     located.sizes[row] = head.size_bytes;
     if (head.size_bytes != object_bytes) continue;
     if (!entries.places(id, head, extents)) {
@@ -197,8 +197,8 @@ std::vector<Store::Moved> Store::fetch(const Located& located, const Memory& mem
   return moved;
 }
 
-std::vector<int64_t> Store::read(KeyList keys, const Memory& memory, size_t threads) {
-  Located located = locate(keys, memory.object_bytes);
+std::vector<int64_t> Store::read(KeyList keys, const Memory& memory, size_t threads, bool renews) {
+  Located located = locate(keys, memory.object_bytes, renews);
   if (located.sources.empty()) return std::move(located.sizes);
   const std::vector<Moved> moved = fetch(located, memory, threads);
   const Catalog::View entries = catalog_.view();

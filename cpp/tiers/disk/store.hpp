@@ -57,8 +57,8 @@ class Store {
   bool contains_prefix(std::string_view prefix);
   // Renews the keys in turn, so that the last is evicted last.
   std::vector<bool> touch(KeyList keys);
-  // Each object's size, kMissing, or 0 if it is corrupt. Renews them, so that the first is evicted last.
-  std::vector<int64_t> read(KeyList keys, const Memory& memory, size_t threads);
+  // Each object's size, kMissing, or 0 if it is corrupt. If it renews them, the first is evicted last.
+  std::vector<int64_t> read(KeyList keys, const Memory& memory, size_t threads, bool renews);
   // Stores those that are absent and renews the others, so that the first is evicted last.
   std::vector<Written> write(KeyList keys, const Memory& memory, Budget budget, size_t threads);
   void remove(KeyList keys);
@@ -126,7 +126,7 @@ class Store {
   };
 
   void check_files() const;
-  Located locate(KeyList keys, uint64_t object_bytes);
+  Located locate(KeyList keys, uint64_t object_bytes, bool renews);
   std::vector<Moved> fetch(const Located& located, const Memory& memory, size_t threads);
 
   Batch begin_write(KeyList keys, uint64_t object_bytes, Budget budget);

@@ -41,6 +41,10 @@ class CheckingStore(Store):
         """
         return self.contains(keys)
 
+    def _peek(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
+        """Like `read`, but it is no use of the pages. Copied head first, they would be evicted head first."""
+        return self.read(keys, spans)
+
     def _write_absent(self, keys: Sequence[str], spans: Spans) -> list[bool | None]:
         """Like `write`, but a key that is stored already is renewed instead, and gives None."""
         raise NotImplementedError

@@ -66,7 +66,7 @@ class Member:
     def read(self, keys: Keys, spans: Spans, past_gaps: bool = False) -> Answers[int | None]:
         """Each object's size, or None. One of another size than its spans is corrupt, and is deleted."""
         size_bytes = object_bytes(spans)
-        answers = self.fetch(keys, spans, past_gaps)
+        answers = self._read(self.checked.read, keys, spans, past_gaps)
         sizes = answers.each
         whole = sizes.count(size_bytes)
         if whole < len(keys):
@@ -76,20 +76,9 @@ class Member:
         self.count(read_pages=whole, read_bytes=whole * size_bytes)
         return answers
 
-    def fetch(self, keys: Keys, spans: Spans, past_gaps: bool) -> Answers[int | None]:
-        """A read that counts and deletes nothing."""
-        sizes: list[int | None] = []
-        is_down = False
-        for batch in self._batches(keys, spans):
-            try:
-                found = self.call(self.checked.read, keys[batch], spans[batch])
-            except StoreDownError:
-                is_down = True
-                break
-            sizes += found
-            if not past_gaps and found.count(object_bytes(spans)) < len(found):
-                break
-        return Answers(sizes + [None] * (len(keys) - len(sizes)), is_down)
+    def peek(self, keys: Keys, spans: Spans) -> list[int | None]:
+        """A read that counts, renews and deletes nothing."""
+        return self._read(self.checked._peek, keys, spans, past_gaps=True).each
 
     def discard(self, corrupt: Keys) -> None:
         self.count(corrupt_pages=len(corrupt))
@@ -191,6 +180,22 @@ class Member:
         except StoreDownError:
             return Answers(present + [False] * (len(keys) - len(present)), is_down=True)
         return Answers(present)
+
+    def _read(
+        self, method: Callable[..., list[int | None]], keys: Keys, spans: Spans, past_gaps: bool
+    ) -> Answers[int | None]:
+        sizes: list[int | None] = []
+        is_down = False
+        for batch in self._batches(keys, spans):
+            try:
+                found = self.call(method, keys[batch], spans[batch])
+            except StoreDownError:
+                is_down = True
+                break
+            sizes += found
+            if not past_gaps and found.count(object_bytes(spans)) < len(found):
+                break
+        return Answers(sizes + [None] * (len(keys) - len(sizes)), is_down)
 
     def _stats_of_store(self) -> dict[str, int]:
         try:

@@ -152,7 +152,7 @@ class Backlog:
             found, lost = lost[np.flatnonzero(has)], lost[np.flatnonzero(~has)]
             while found:
                 # A renewal does not say how long its objects are, but a read of the wrong length does.
-                size_bytes = source.fetch(found[:1], self._room(1, 1), past_gaps=True).each[0]
+                size_bytes = source.peek(found[:1], self._room(1, 1))[0]
                 if not size_bytes or len(keys) > self._member.longest_prefix([(size_bytes, 1)]):
                     break
                 found = self._copy(found, _Kind(keys.prefix, size_bytes, False), is_repair=True)
@@ -188,7 +188,7 @@ class Backlog:
         sizes = np.zeros(len(keys))
         for source in self._sources():
             if len(rows := np.flatnonzero(sizes == 0)):
-                found = source.fetch(keys[rows], spans[rows], past_gaps=True).each
+                found = source.peek(keys[rows], spans[rows])
                 sizes[rows] = np.nan_to_num(np.array(found, float))
         return sizes
 

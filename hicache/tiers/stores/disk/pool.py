@@ -22,6 +22,7 @@ from hicache.tiers._native import DiskFolder, PoolLoan, PoolMapping, PoolReserva
 from hicache.tiers.stores.disk.folder import Medium, open_folder
 from hicache.tiers.stores.disk.header import Header
 from hicache.tiers.stores.disk.store import NO_BUDGET_BYTES, DiskStore, parse_path
+from hicache.tiers.stores.envelope import CheckingStore
 from hicache.tiers.stores.url import read_options
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -34,6 +35,8 @@ _log = logging.getLogger("hicache")
 
 class PoolStore(DiskStore):
     """`shm://NAME?size=100GiB&verify=true&timeout_s=1`, or `shm:///PATH` for a mounted folder."""
+
+    _batch_bytes = CheckingStore._batch_bytes  # Most of its pages need no staging.
 
     def __init__(self, url: str) -> None:
         options = read_options(url, ("size", "verify", "timeout_s"))

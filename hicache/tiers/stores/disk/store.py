@@ -54,6 +54,7 @@ class DiskStore(CheckingStore):
     """`disk:///PATH?size=100GiB&write_budget=1TB&timeout_s=1`"""
 
     _batch_keys = 4096
+    _batch_bytes = 32 << 20  # As much as an index puts in one order, so that all threads have work.
     _skips_stored = True
 
     def __init__(self, url: str) -> None:
@@ -89,7 +90,10 @@ class DiskStore(CheckingStore):
         return self._call(lambda folder: folder.contains(keys))
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        return self._call(lambda folder: folder.read(keys, spans, THREADS))
+        return self._call(lambda folder: folder.read(keys, spans, THREADS, renews=True))
+
+    def _peek(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
+        return self._call(lambda folder: folder.read(keys, spans, THREADS, renews=False))
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
         return cast(list[bool], self._write(keys, spans, if_stored=True))

@@ -22,12 +22,13 @@ def cut_into_slices(rows: NDArray[np.intp], spans: Spans) -> list[NDArray[np.int
 
 
 def read_slices(
-    keys: Keys, spans: Spans, slices: list[NDArray[np.intp]], job: Job
+    keys: Keys, spans: Spans, slices: list[NDArray[np.intp]], renews: bool, job: Job
 ) -> list[tuple[NDArray[np.intp], list[int | None]]]:
     size_bytes, results = object_bytes(spans), []
     for rows in slices:
         room = _room(len(rows), size_bytes)
-        sizes = job.disk.opened().read(keys[rows], room)
+        store = job.disk.opened()
+        sizes = (store.read if renews else store._peek)(keys[rows], room)
         fits = np.flatnonzero(np.array(sizes, float) == size_bytes)  # None becomes NaN.
         with job.using_spans():
             _native.scatter(keys[rows[fits]], spans[rows[fits]], room[fits, 0, 0])

@@ -67,6 +67,12 @@ class DisksStore(CheckingStore):
         return self._on_any(lambda store: store.contains(keys))
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
+        return self._read(keys, spans, renews=True)
+
+    def _peek(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
+        return self._read(keys, spans, renews=False)
+
+    def _read(self, keys: Sequence[str], spans: Spans, renews: bool) -> list[int | None]:
         keys, disks = Keys.of(keys), self._up()
         sizes, rows = np.full(len(keys), None), np.arange(len(keys))
 
@@ -76,7 +82,9 @@ class DisksStore(CheckingStore):
                 slices = cut_into_slices(rows[places == at], spans)
                 for turn in range(min(_READERS, len(slices))):
                     jobs.append(
-                        self._job(disk, partial(read_slices, keys, spans, slices[turn::_READERS]), spans)
+                        self._job(
+                            disk, partial(read_slices, keys, spans, slices[turn::_READERS], renews), spans
+                        )
                     )
             for job in self._succeeding(jobs):
                 for done, found in job.result:
@@ -86,7 +94,7 @@ class DisksStore(CheckingStore):
         if len(missing := rows[np.equal(sizes, cast(Any, None))]):
             disks, places = self._holders(keys[missing])
             read_from(disks, places, missing)
-        if len(missing) or len(cut_into_slices(rows, spans)) > 1:
+        if renews and (len(missing) or len(cut_into_slices(rows, spans)) > 1):
             self._renew(keys)
         return list(sizes)
 
