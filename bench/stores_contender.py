@@ -62,16 +62,17 @@ def timed(function, *arguments):
 
 
 class Hicache:
-    """A `Worker`, which takes each transfer as one order."""
+    """A `Worker`, whose orders are as long as an index makes them."""
 
     def __init__(self, kv, path, url, page=PAGE):
         from hicache import Worker
         from hicache.tiers.stores.url import open_store
+        from hicache.tree.index import _ORDER_BYTES
 
         self.objects = (kv.shape[2] - LONGEST_PAGE) // page
         pages = kv[:, :, LONGEST_PAGE - page :].view(2, LAYERS, -1, page, HEADS, HEAD_DIM)
         self.blocks = list(range(1, self.objects + 1))
-        self.places = ([], self.blocks) if path == "host" else (self.blocks, [])
+        self.is_on_host, self.order_pages = path == "host", _ORDER_BYTES // (page * TOKEN_BYTES)
         store = open_store(url)
         with patch.object(store, "takes_any_spans", lambda: path == "direct"):
             self.worker = Worker(
@@ -90,12 +91,12 @@ class Hicache:
     def write(self, keys):
         from hicache.orders import Write
 
-        assert self._run(Write(1, "bench", "kv", keys, *self.places, overwrite=False)).pages == self.objects
+        assert self._run(*(Write(*piece, overwrite=False) for piece in self._pieces(keys))) == self.objects
 
     def read(self, keys):
         from hicache.orders import Read
 
-        assert self._run(Read(2, "bench", "kv", keys, *self.places)).pages == self.objects
+        assert self._run(*(Read(*piece) for piece in self._pieces(keys))) == self.objects
 
     def to_host(self):
         from hicache.orders import Backup
@@ -107,11 +108,19 @@ class Hicache:
 
         self._run(Load(4, "kv", self.blocks, self.blocks))
 
-    def _run(self, order):
-        self.worker.submit([order])
-        [done] = self.worker.completions(60)
-        assert not done.fault, done
-        return done
+    def _pieces(self, keys):
+        for first in range(0, self.objects, self.order_pages):
+            blocks = self.blocks[first : first + self.order_pages]
+            places = ([], blocks) if self.is_on_host else (blocks, [])
+            yield 1 + first, "bench", "kv", keys[32 * first : 32 * (first + len(blocks))], *places
+
+    def _run(self, *orders):
+        self.worker.submit(orders)
+        done = []
+        while len(done) < len(orders):
+            done += self.worker.completions(60)
+        assert not any(each.fault for each in done), done
+        return sum(each.pages for each in done)
 
 
 @cache
