@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find cpp -name "*.[ch]pp")
+# A file's tests stay in one process, since they share its servers and models.
+ON_EACH_CORE := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 SANITIZED := build/sanitized/lib
 CXX_FILES := $(NATIVE) $(wildcard hicache/*/*/*.cu tests/*/*.cpp)
 
@@ -27,10 +29,10 @@ demo: setup
 	$(BIN)/hicache-bench multiturn --clients 10 --rounds 6 --input-len 48 --output-len 2 --concurrency 1
 
 test: setup system
-	$(BIN)/pytest -m 'not slow and not gpu and not plugins'
+	$(ON_EACH_CORE) -m 'not slow and not gpu and not plugins'
 
 test-slow: setup system
-	$(BIN)/pytest -m 'slow and not gpu and not plugins'
+	$(ON_EACH_CORE) -m 'slow and not gpu and not plugins'
 
 # The C++ under AddressSanitizer and UBSan, from a build of its own. Python itself leaks by design.
 test-sanitized: setup
@@ -38,7 +40,8 @@ test-sanitized: setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 HICACHE_SANITIZE=1 \
 	$(BIN)/pytest -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
-	    tests/cache tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py
+	    tests/cache tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py \
+	    tests/stores/test_pool.py
 
 # The engines share nothing, so their tests run side by side.
 test-plugins: setup system
