@@ -21,7 +21,7 @@ def extension(package: str) -> Pybind11Extension:
     return Pybind11Extension(
         f"hicache.{package}._native",
         sorted(str(file) for folder in folders for file in folder.rglob("*.cpp")),
-        depends=sorted(str(file) for folder in folders for file in folder.rglob("*.hpp")),
+        depends=["cpp/outlook.hpp", *(str(file) for folder in folders for file in folder.rglob("*.hpp"))],
         include_dirs=["cpp"],
         cxx_std=20,
         extra_compile_args=[*FLAGS, "-Wall", "-Wextra"],

@@ -27,7 +27,7 @@ ROUTINGS = ("round_robin", "cache_aware")
 def measure(trace, servers, routing, store_gib, write_policy):
     sizes_gib = (DEVICE_GIB, HOST_GIB, store_gib * servers)
     tiers = Tiers(*((gib << 30) // (TOKEN_BYTES * trace.page_size) for gib in sizes_gib), servers)
-    outcome = simulate(trace, SPEC, tiers, routing=routing, write_policy=write_policy)
+    outcome = simulate(trace, SPEC, tiers, routing=routing, write_policy=write_policy, lru_store=True)
     tokens, to_gb = trace.input_tokens, TOKEN_BYTES / SPEC.token_bytes / 1e9
     served = outcome.prompt_tokens_by_server
     hits = {

@@ -136,6 +136,11 @@ class Touch:
     identity: str
     component: str
     hashes: bytes
+    outlook: bytes = b""
+    """What the index expects of them, for a disk store or pool to evict by. Any other link may ignore it.
+
+    The touch that tells of a closed session has no pages.
+    """
 
 
 @dataclass(frozen=True, slots=True)

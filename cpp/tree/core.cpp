@@ -17,12 +17,12 @@ WritePolicy parse_write_policy(const std::string& name) {
 
 Core::Core(const Settings& settings, Arrays arrays)
     : tree_(settings.components, settings.page_size, settings.device_blocks, settings.host_blocks,
-            settings.eviction_policy),
+            settings.store_blocks, settings.eviction_policy),
       mover_(tree_, parse_write_policy(settings.write_policy), settings.has_store, settings.order_blocks,
              settings.identity),
       holdback_(tree_, mover_, settings.busy_leases),
-      renewals_(tree_, mover_),
       hints_(tree_, {settings.most_sessions, settings.session_idle_s, settings.most_pins}),
+      renewals_(tree_, mover_, hints_),
       leases_(tree_, mover_, hints_, renewals_, arrays.max_batch, settings.interval_pages),
       admission_(tree_, mover_, leases_, settings.prefetch_policy, settings.layerwise, settings.borrows,
                  settings.clock_stops),
@@ -63,7 +63,12 @@ void Core::save(const Tokens& prompt, Marks marks, int limit_pages, double now_s
 
 void Core::pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s) {
   set_time(now_s);
-  hints_.pin(prompt, marks, ttl_s);
+  renewals_.add_pin(hints_.pin(prompt, marks, ttl_s));
+}
+
+bool Core::close_session(const std::string& name) {
+  renewals_.close_session(name);
+  return hints_.close_session(name);
 }
 
 void Core::open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int limit_pages, bool follow,

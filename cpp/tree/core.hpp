@@ -22,8 +22,9 @@ struct Settings {
   int64_t max_length = 0;
   std::string eviction_policy, write_policy, prefetch_policy;
   bool has_store = false;
-  int order_blocks = 0;    // The most in one read or write.
-  int interval_pages = 0;  // Between the boundaries that a long prompt keeps.
+  int64_t store_blocks = 0;  // Of the largest store that evicts by outlooks, as far as is known.
+  int order_blocks = 0;      // The most in one read or write.
+  int interval_pages = 0;    // Between the boundaries that a long prompt keeps.
   bool layerwise = false;
   bool borrows = false;  // Layerwise leases load straight from a pool.
   bool makes_events = false;
@@ -53,7 +54,7 @@ class Core {
   void prefetch(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
   void save(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
   void pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s);
-  bool close_session(const std::string& name) { return hints_.close_session(name); }
+  bool close_session(const std::string& name);
 
   // Leases. The caller makes the record, so that it can close the lease whatever interrupts it.
   void open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int limit_pages, bool follow,
@@ -117,8 +118,8 @@ class Core {
   Tree tree_;
   Mover mover_;
   Holdback holdback_;
-  Renewals renewals_;
   Hints hints_;
+  Renewals renewals_;
   Leases leases_;
   Admission admission_;
   Tables tables_;

@@ -110,6 +110,7 @@ struct Traits {
   int32_t reply_from = 0;               // where the first of them expected its next turn to part from it
   int32_t priority = 0;                 // the highest of those leases'
   int32_t sessions = 0, pinned_by = 0;  // hints at or below it
+  double pinned_until_s = 0;            // when the last of those pins ends
   HintId only_session = 0;              // if all of those leases were of one
   std::shared_ptr<Run> run{};           // for the learned policy
   bool computed = false;

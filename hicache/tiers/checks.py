@@ -109,6 +109,10 @@ def _check_for_store(order: Write | Lookup | Touch | Read | Clear, layout: Layou
         return
     count = pages * _component(order.component, layout).blocks
     if isinstance(order, Touch):
+        try:
+            _native.check_outlook(order.outlook, pages)
+        except ValueError as error:
+            raise InputError(f"{error}; leave it empty") from None
         return
     _require(bool(order.device or order.host) or not pages, "it names no blocks")
     if order.device:

@@ -92,10 +92,11 @@ class Ranks:
         *,
         lends: bool = False,
         has_chain: bool = False,
+        store_bytes: int = 0,
     ) -> None:
-        """The last two are the same on every rank: whether all have a pool, and whether any has a chain."""
+        """The last three are the same on every rank: all have a pool, any has a chain, the smallest store."""
         self.has_store = worker.has_store
-        self._lends, self._has_chain = lends, has_chain
+        self._lends, self._has_chain, self._store_bytes = lends, has_chain, store_bytes
         self.layout = shard.layout
         self._worker, self._channel, self._shard = worker, channel, shard
         self._clock, self._began_s, self._now_s = clock, clock(), 0.0

@@ -144,10 +144,10 @@ def contents_2(folder):
     found |= {"head": (magic, size_bytes, used_bytes), "spent_bytes": spent_bytes, "entries": {}}
     for number, at in enumerate(range(4096, len(catalog), 80)):
         if any(entry := catalog[at : at + 80]):
-            *fields, written_at_s, check, eviction_class, stamp = struct.unpack("<24sQQIIIIIIIIQ", entry)
+            *fields, written_at_s, check, standing, stamp = struct.unpack("<24sQQIIIIIIIIQ", entry)
             assert check == crc32c(entry[:64], number)
-            assert (written_at_s - 60) * 10**9 < stamp <= last_stamp
-            found["entries"][number] = (*fields, eviction_class)
+            assert written_at_s > 0 and 2**60 <= stamp <= last_stamp
+            found["entries"][number] = (*fields, standing)
     return found
 
 
@@ -192,14 +192,14 @@ def test_every_page_can_be_checked_from_the_folder_alone(tmp_path):
         assert crc32c(found["pages"][extent * 4096 :][:size_bytes], key_sum) == checksum
 
 
-def test_a_tenant_and_an_eviction_class_are_kept_through_use_and_a_new_index(golden_folder_2):
+def test_a_tenant_and_a_standing_are_kept_through_use_and_a_new_index(golden_folder_2):
     catalog = bytearray((golden_folder_2 / "catalog").read_bytes())
     struct.pack_into("<Q", catalog, 4096 + 24, tenant := 0x1122334455667788)
-    struct.pack_into("<II", catalog, 4096 + 64, crc32c(catalog[4096:][:64]), eviction_class := 7)
+    struct.pack_into("<II", catalog, 4096 + 64, crc32c(catalog[4096:][:64]), standing := 7)
     (golden_folder_2 / "catalog").write_bytes(catalog)
     assert_reads_the_golden_page(f"disk://{golden_folder_2}")
     [entry] = contents_2(golden_folder_2)["entries"].values()
-    assert (entry[1], entry[-1]) == (tenant, eviction_class)
+    assert (entry[1], entry[-1]) == (tenant, standing)
 
 
 @pytest.mark.parametrize(

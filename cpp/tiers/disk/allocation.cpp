@@ -178,16 +178,15 @@ std::optional<Run> Allocation::grow_catalog(uint64_t wanted) {
 
 bool Allocation::evict() {
   // A new list of candidates must not take this transaction's own removals for entries left pending.
-  if (change_.has_removed_any() && !order_.has_candidate(change_.entries)) {
+  if (change_.has_removed_any() && !order_.has_candidate(change_.entries, own_stamps_)) {
     Runs gathered = extents_.runs;
     gathered.insert(gathered.end(), ids_.runs.begin(), ids_.runs.end());
     change_.set_reservation(reservation_, std::move(gathered));
     change_.checkpoint();
   }
 
-  const auto oldest = order_.oldest(change_.entries, change_.totals.used_extents);
-  if (!oldest || oldest->stamp - own_stamps_.start < own_stamps_.count) return false;
-  order_.pop();
+  const auto oldest = order_.take(change_.entries, change_.totals.used_extents, own_stamps_);
+  if (!oldest) return false;
   const auto head = change_.entries.get(oldest->id);
   if (!head) throw Damaged("an entry of the catalog is damaged");
   if (!oldest->stamp && !change_.is_part_of_object(oldest->id)) {
@@ -202,7 +201,7 @@ bool Allocation::evict() {
     if (oldest->stamp) change_.entries.set_stamp(oldest->id, change_.entries.take_stamps(1));
     // Pending ones head every new list. Any other comes round again only when nothing else is left.
     const bool is_first_time = held_.insert(oldest->id).second;
-    return is_first_time || (!oldest->stamp && order_.has_candidate(change_.entries));
+    return is_first_time || (!oldest->stamp && order_.has_candidate(change_.entries, own_stamps_));
   }
   for (const Run& run : freed_extents_) extents_.add(run);
   for (const Run& run : freed_ids_) ids_.add(run);

@@ -32,7 +32,7 @@ class Allocation {
     const PageFiles& pages;
   };
 
-  // Eviction stops at an object whose stamp is among `own_stamps`: a write does not push out its own chain.
+  // Eviction spares an object whose stamp is among `own_stamps`: a write does not push out its own chain.
   Allocation(Files files, Change& change, EvictionOrder& order, uint64_t reservation, Run own_stamps);
 
   // Reserves room for up to `count` objects. An object is cut only after a multiple of `piece` extents. The

@@ -4,6 +4,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include "dry_store.hpp"
 #include "lmdb_check.hpp"
 #include "loan.hpp"
 #include "migration.hpp"
@@ -158,6 +159,39 @@ void bind_pool(py::module_& module) {
       .def("close", &OpenReservation::close);
 }
 
+// Refuses what no index would send, since a worker takes orders from anybody.
+std::vector<Outlook> outlooks_of(std::string_view bytes, size_t pages) {
+  std::vector<Outlook> outlooks(bytes.size() / sizeof(Outlook));
+  bytes.copy(reinterpret_cast<char*>(outlooks.data()), outlooks.size() * sizeof(Outlook));
+  bool is_sound = bytes.size() % sizeof(Outlook) == 0;
+  uint64_t covered = 0;
+  for (const Outlook& outlook : outlooks) {
+    is_sound &= std::isfinite(outlook.now_s) && std::isfinite(outlook.pinned_s);
+    covered += outlook.pages;
+  }
+  if (!is_sound || (!outlooks.empty() && covered != pages))
+    throw std::invalid_argument("the outlook is not one that an index gave for these pages");
+  return outlooks;
+}
+
+void bind_dry_store(py::module_& module) {
+  using std::string_view;
+  py::class_<DryStore>(module, "DryStore")
+      .def(py::init<const std::string&, uint64_t>())
+      .def_readonly("evicted", &DryStore::evicted)
+      .def("contains",
+           [](DryStore& store, uint8_t kind, string_view hashes) { return store.contains({kind, hashes}); })
+      .def("read",
+           [](DryStore& store, uint8_t kind, string_view hashes) { return store.read({kind, hashes}); })
+      .def("touch",
+           [](DryStore& store, uint8_t kind, string_view hashes, string_view outlook) {
+             return store.touch({kind, hashes}, outlooks_of(outlook, hashes.size() / DryStore::kHashBytes));
+           })
+      .def("write", [](DryStore& store, uint8_t kind, string_view hashes, uint64_t size) {
+        return store.write({kind, hashes}, size);
+      });
+}
+
 void translate_system_error(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
@@ -179,7 +213,11 @@ void bind(py::module_& module) {
   module.def("is_lmdb_sound", lmdb::is_sound, "path"_a, without_gil);
   module.def("write_catalog_of_format_1", write_catalog_of_format_1, "folder"_a, without_gil);
 
+  module.attr("OUTLOOK_BYTES") = sizeof(Outlook);
+  module.def("check_outlook", [](std::string_view outlook, size_t pages) { outlooks_of(outlook, pages); });
+
   bind_pool(module);
+  bind_dry_store(module);
 
   py::class_<OpenLocks>(module, "DiskLocks")
       .def(py::init([](const std::string& folder) { return OpenLocks(std::make_shared<Locks>(folder)); }))
@@ -213,7 +251,10 @@ void bind(py::module_& module) {
            [](const OpenStore& store, std::string_view prefix) {
              return store.call(&Store::contains_prefix, prefix);
            })
-      .def("touch", [](const OpenStore& store, const Keys& keys) { return store.call(&Store::touch, keys); })
+      .def("touch",
+           [](const OpenStore& store, const Keys& keys, std::string_view outlook) {
+             return store.call(&Store::touch, keys, outlooks_of(outlook, keys.size()));
+           })
       .def("read", read, "keys"_a, "spans"_a, "threads"_a, "renews"_a)
       .def("write", write)
       .def("lies_in",

@@ -16,10 +16,22 @@ namespace {
 
 constexpr std::array<char, 16> kMagic = {'h', 'i', 'c', 'a', 'c', 'h', 'e', ' ', '2'};
 constexpr uint64_t kNearlyFullBytes = 64 << 20;
+constexpr uint32_t kClosedSessionsAt = 256,
+                   kMostClosedSessions = (Catalog::kHeadBytes - kClosedSessionsAt) / 4;
+constexpr double kLatestTimeS = 1e12;
 
 uint32_t check_of(const Entry& entry, EntryId id) { return crc32c(id, &entry, offsetof(Entry, check)); }
 
-std::atomic_ref<uint64_t> shared(uint64_t& word) { return std::atomic_ref(word); }
+template <class Word>
+std::atomic_ref<Word> shared(Word& word) {
+  return std::atomic_ref(word);
+}
+
+template <class Word>
+void raise(Word& word, Word least) {
+  Word seen = shared(word).load(std::memory_order_relaxed);
+  while (seen < least && !shared(word).compare_exchange_weak(seen, least)) continue;
+}
 
 }  // namespace
 
@@ -68,6 +80,8 @@ void Catalog::repair() const {
   const bool is_budget_sane = head.magic == kMagic && head.spent_bytes >= 0 && head.spent_bytes < 0x1p63 &&
                               std::isfinite(head.spent_at_s);
   if (!is_budget_sane) head.spent_bytes = head.spent_at_s = 0;
+  if (head.magic != kMagic) head.last_stamp = head.closed_sessions = 0;
+  if (head.magic != kMagic || !(head.time_s < kLatestTimeS)) head.time_s = 0;
   head.magic = kMagic;
   head.size_bytes = geometry_.size_bytes;
 }
@@ -75,8 +89,13 @@ void Catalog::repair() const {
 CatalogHead Catalog::View::head() const { return *reinterpret_cast<const CatalogHead*>(catalog_->map_); }
 
 CatalogHead& Catalog::View::head_to_change() {
-  if (!can_change(catalog_->map_, sizeof(CatalogHead))) fail(ENOSPC, catalog_->file_.path());
-  return *reinterpret_cast<CatalogHead*>(catalog_->map_);
+  CatalogHead* head = head_if_changeable();
+  if (!head) fail(ENOSPC, catalog_->file_.path());
+  return *head;
+}
+
+CatalogHead* Catalog::View::head_if_changeable() {
+  return can_change(catalog_->map_, kHeadBytes) ? reinterpret_cast<CatalogHead*>(catalog_->map_) : nullptr;
 }
 
 std::optional<Entry> Catalog::View::get(EntryId id) const {
@@ -134,14 +153,79 @@ void Catalog::View::make_void(EntryId id) {
 }
 
 uint64_t Catalog::View::take_stamps(uint64_t count) {
-  const uint64_t now = now_ns();
-  if (!can_change(catalog_->map_, sizeof(CatalogHead))) return now;
-  const auto last = shared(reinterpret_cast<CatalogHead*>(catalog_->map_)->last_stamp);
-  uint64_t seen = last.load(), first;
-  do {
-    first = std::max(seen + 1, now);
-  } while (!last.compare_exchange_weak(seen, first + count - 1));
-  return first;
+  CatalogHead* changed = head_if_changeable();
+  return 1 + (changed ? shared(changed->last_stamp).fetch_add(count) : head().last_stamp);
+}
+
+uint64_t Catalog::View::take_least_stamps(uint64_t count) {
+  CatalogHead* changed = head_if_changeable();
+  return 1 + (changed ? shared(changed->listed_stamp).fetch_add(count) : head().listed_stamp);
+}
+
+void Catalog::View::note_listed(uint64_t listed, uint64_t past) {
+  CatalogHead* head = head_if_changeable();
+  if (!head || past >= kDamagedStamp) return;
+  raise(head->last_stamp, past);
+  raise(head->listed_stamp, listed);
+}
+
+void Catalog::View::note_written(uint64_t extents) {
+  CatalogHead& head = head_to_change();
+  head.written_extents += extents;
+  shared(head.last_stamp).fetch_add(extents * kStampsPerExtent);
+}
+
+uint32_t Catalog::View::standing(EntryId id) const {
+  return shared(at(id)->standing).load(std::memory_order_relaxed);
+}
+
+void Catalog::View::set_standing(EntryId id, uint32_t standing) {
+  if (can_change(at(id), sizeof(Entry))) shared(at(id)->standing).store(standing, std::memory_order_relaxed);
+}
+
+std::span<uint32_t> Catalog::View::closed_sessions() const {
+  return {reinterpret_cast<uint32_t*>(catalog_->map_ + kClosedSessionsAt),
+          std::min(head().closed_sessions, kMostClosedSessions)};
+}
+
+bool Catalog::View::add_closed_session(uint32_t session) {
+  CatalogHead* head = head_if_changeable();
+  const std::span<uint32_t> closed = closed_sessions();
+  if (!head || closed.size() == kMostClosedSessions) return false;
+  shared(closed.data()[closed.size()]).store(session);
+  shared(head->closed_sessions).store(closed.size() + 1);
+  head->closings++;
+  return true;
+}
+
+std::vector<uint32_t> Catalog::View::take_closed_sessions() {
+  const std::span<uint32_t> closed = closed_sessions();
+  CatalogHead* head = closed.empty() ? nullptr : head_if_changeable();
+  if (!head) return {};
+  shared(head->closed_sessions).store(0);
+  return {closed.begin(), closed.end()};
+}
+
+void Catalog::View::reopen_session(uint32_t session) {
+  for (uint32_t& closed : closed_sessions()) {
+    if (closed == session && head_if_changeable()) shared(closed).store(0);
+  }
+}
+
+double Catalog::View::time_s() const {
+  const double latest_s = head().time_s;
+  return std::max(now_ns() / 1e9, latest_s < kLatestTimeS ? latest_s : 0);
+}
+
+void Catalog::View::advance_time(double time_s) {
+  if (CatalogHead* head = head_if_changeable()) raise(head->time_s, time_s);
+}
+
+void Catalog::View::restamp(EntryId id, uint64_t stamp) {
+  if (id >= size_ || !can_change(at(id), sizeof(Entry))) return;
+  const auto word = shared(at(id)->stamp);
+  uint64_t seen = word.load(std::memory_order_relaxed);
+  while (seen && !word.compare_exchange_weak(seen, stamp)) continue;
 }
 
 void Catalog::View::renew(EntryId id, uint64_t stamp) {

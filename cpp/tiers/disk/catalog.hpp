@@ -43,12 +43,18 @@ struct Entry {
   uint32_t checksum;    // Of the key and the object.
   uint32_t written_at_s;
   uint32_t check;  // Of all above, and the entry's number. What follows changes while the object is stored.
-  uint32_t eviction_class;
-  uint64_t stamp;  // When it was last used, in nanoseconds. No two are equal.
+  uint32_t standing;
+  uint64_t stamp;  // The lowest is evicted first.
 };
 static_assert(sizeof(Entry) == 80);
 
 constexpr uint64_t kLargestObjectBytes = ~uint32_t{0};
+
+// Stamps count what is written, and not time, so they keep pace with a burst and stand still at night.
+constexpr uint64_t kStampsPerExtent = 1024;
+constexpr uint64_t kMostTurnoversAhead = 16;           // A turnover is as many extents as the store has.
+constexpr uint64_t kFirstStamp = uint64_t{1} << 60;    // There is room below, for stamps that lie behind.
+constexpr uint64_t kDamagedStamp = uint64_t{1} << 62;  // No store ever counts this far.
 
 struct CatalogHead {
   std::array<char, 16> magic;
@@ -57,6 +63,11 @@ struct CatalogHead {
   uint64_t used_bytes;
   double spent_bytes;  // Writes that the budget has not yet made up for, as of `spent_at_s`.
   double spent_at_s;
+  uint64_t written_extents;
+  uint64_t listed_stamp;     // Objects up to this one may be on some process's list to evict.
+  double time_s;             // The latest that a cache's clock has shown. Pins end by it.
+  uint32_t closings;         // Of sessions, ever.
+  uint32_t closed_sessions;  // How many are listed behind the head, since their objects have yet to be found.
 };
 
 uint64_t now_ns();
@@ -102,6 +113,25 @@ class Catalog {
     uint64_t take_stamps(uint64_t count);
     // Raises a live entry's stamp, if the disk has room for that.
     void renew(EntryId id, uint64_t stamp);
+    // The same, but it may also lower it.
+    void restamp(EntryId id, uint64_t stamp);
+    // The first of `count` stamps in a row that come just after all that are listed to be evicted.
+    uint64_t take_least_stamps(uint64_t count);
+    // From now on, no stamp is set to `listed` or below, and new ones are above `past`.
+    void note_listed(uint64_t listed, uint64_t past);
+    void note_written(uint64_t extents);
+
+    // The words of standing.hpp.
+    uint32_t standing(EntryId id) const;
+    void set_standing(EntryId id, uint32_t standing);
+    // False if the list is full. This and taking the list need the folder's lock.
+    bool add_closed_session(uint32_t session);
+    std::vector<uint32_t> take_closed_sessions();
+    void reopen_session(uint32_t session);
+
+    // In seconds since 1970, unless a cache's clock has run faster than the machine's.
+    double time_s() const;
+    void advance_time(double time_s);
 
    private:
     friend class Catalog;
@@ -109,6 +139,9 @@ class Catalog {
     Entry* at(EntryId id) const;
     bool can_change(void* bytes, size_t size);
     Entry& to_change(EntryId id);
+    // Null if the disk has no room for a change.
+    CatalogHead* head_if_changeable();
+    std::span<uint32_t> closed_sessions() const;
 
     const Catalog* catalog_;
     uint64_t size_;

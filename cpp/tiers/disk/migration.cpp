@@ -57,9 +57,8 @@ uint64_t convert(const std::string& folder) {
   entries.head_to_change().spent_at_s = std::bit_cast<double>(totals.number());
 
   // Format 1 knows no times, only an order. Its objects count as written now, and keep that order.
-  const uint64_t now = now_ns(), first_stamp = now - std::min(last_stamp, now - 1);
   Entry head{};
-  head.written_at_s = now / 1'000'000'000;
+  head.written_at_s = now_ns() / 1'000'000'000;
   uint64_t used = 0;
   for (lmdb::Cursor cursor(transaction, objects); const auto record = cursor.next();) {
     Fields fields(record->value);
@@ -79,7 +78,7 @@ uint64_t convert(const std::string& folder) {
     std::vector<EntryId> ids;
     while (ids.size() < runs.size()) ids.push_back(used++);
     entries.put(head, runs, ids);
-    entries.set_stamp(ids[0], first_stamp + std::min(stamp, last_stamp));
+    entries.set_stamp(ids[0], kFirstStamp + std::min(stamp, last_stamp));
   }
   catalog.sync();
   return size_bytes;

@@ -10,7 +10,6 @@
 namespace hicache::disk {
 namespace {
 
-constexpr uint64_t kDayNs = 86400 * uint64_t{1'000'000'000};
 constexpr size_t kKeysPerTransaction = 1 << 18;  // Bounds the memory that LMDB takes.
 
 struct Object {
@@ -114,21 +113,23 @@ void settle_claims(std::vector<Object>& objects, const Catalog::View& entries, U
   std::erase_if(objects, [](const Object& object) { return object.id == kNoEntry; });
 }
 
-// Stamps have no check. One far in the future would never be evicted, so those are given anew, in order.
-void settle_stamps(const std::vector<Object>& objects, Catalog::View& entries) {
-  uint64_t last = now_ns();
-  const uint64_t limit = last + kDayNs;
-  std::vector<std::pair<uint64_t, EntryId>> early;
+// Stamps have no check, and one that lies too far ahead would never be evicted. So the count goes on from it,
+// or, if no store could have come so far, the object is stamped anew.
+void settle_stamps(const std::vector<Object>& objects, const Geometry& geometry, Catalog::View& entries) {
+  uint64_t highest = 0;
   for (const Object& object : objects) {
-    if (object.stamp > limit) {
-      early.emplace_back(object.stamp, object.id);
-    } else {
-      last = std::max(last, object.stamp);
-    }
+    if (object.stamp < kDamagedStamp) highest = std::max(highest, object.stamp);
   }
-  std::sort(early.begin(), early.end());
-  for (const auto& [stamp, id] : early) entries.set_stamp(id, ++last);
-  entries.head_to_change().last_stamp = last;
+  CatalogHead& head = entries.head_to_change();
+  const uint64_t reach = kMostTurnoversAhead * geometry.extents * kStampsPerExtent;
+  if (head.last_stamp < kFirstStamp || head.last_stamp >= kDamagedStamp ||
+      head.last_stamp + reach < highest) {
+    head.last_stamp = std::max(highest, kFirstStamp);
+  }
+  head.listed_stamp = 0;
+  for (const Object& object : objects) {
+    if (object.stamp >= kDamagedStamp) entries.set_stamp(object.id, entries.take_stamps(1));
+  }
 }
 
 void write_index(const std::string& path, const Geometry& geometry, const std::vector<Object>& objects,
@@ -160,7 +161,7 @@ void build_index(const std::string& folder, const Geometry& geometry, const Cata
   std::vector<Object> objects = list_objects(entries);
   Usage extents(kPageFile, totals.extents), ids(kCatalog, totals.entries);
   settle_claims(objects, entries, extents, ids, totals);
-  settle_stamps(objects, entries);
+  settle_stamps(objects, geometry, entries);
   Runs free;
   extents.append_free(free);
   ids.append_free(free);

@@ -14,6 +14,7 @@ namespace hicache::disk {
 namespace {
 
 constexpr double kDayS = 86400;
+constexpr size_t kKeysPerTurn = 4096;  // So that a long renewal does not hold up lookups.
 
 std::vector<Name> names_of(KeyList keys) {
   std::vector<Name> names(keys.size());
@@ -95,7 +96,9 @@ Store::Store(const std::string& folder, const std::vector<std::string>& page_fil
       pages_(page_files),
       mapping_(std::move(mapping)),
       readers_(mapping_ ? std::make_unique<Readers>(folder, geometry_, *locks_) : nullptr),
-      catalog_(folder, geometry_) {
+      catalog_(folder, geometry_),
+      lifetimes_(geometry_.extents),
+      order_(geometry_.extents) {
   const std::string path = folder + "/index";
   if (access(path.c_str(), F_OK)) build_index(folder, geometry_, catalog_, pages_);
   index_.emplace(path, geometry_, false);
@@ -114,18 +117,36 @@ bool Store::contains_prefix(std::string_view prefix) {
   return !writing.begin().names_with_prefix(name_of(prefix), 1).empty();
 }
 
-std::vector<bool> Store::touch(KeyList keys) {
+std::vector<bool> Store::touch(KeyList keys, std::span<const Outlook> outlooks) {
   const std::vector<Name> names = names_of(keys);
   std::vector<bool> found(keys.size());
-  Reading reading(*this);
-  Catalog::View& entries = reading.snapshot.entries();
-  const uint64_t first_stamp = entries.take_stamps(keys.size());
-  for (size_t i = 0; i < names.size(); ++i) {
-    const auto object = reading.snapshot.find(names[i]);
-    if (object) entries.renew(object->id, first_stamp + i);
-    found[i] = object.has_value();
+  std::vector<EntryId> ids(keys.size(), kNoEntry);
+  for (size_t first = 0; first < names.size(); first += kKeysPerTurn) {
+    Reading reading(*this);
+    for (size_t i = first; i < std::min(names.size(), first + kKeysPerTurn); ++i) {
+      if (const auto object = reading.snapshot.find(names[i])) ids[i] = object->id, found[i] = true;
+    }
   }
+  {
+    const auto turn = take_turn(reading_, *locks_, timeout_s_);
+    Catalog::View entries = catalog_.view();
+    if (outlooks.empty()) {
+      uint64_t stamp = entries.take_stamps(ids.size());
+      for (const EntryId id : ids) entries.renew(id, stamp++);
+    } else {
+      lifetimes_.renew(entries, ids, outlooks);
+    }
+  }
+  close_sessions(outlooks);
   return found;
+}
+
+void Store::close_sessions(std::span<const Outlook> outlooks) {
+  const std::vector<uint32_t> sessions = sessions_left_closed(outlooks);
+  if (sessions.empty()) return;
+  const Writing writing(*this);
+  Catalog::View entries = catalog_.view();
+  for (const uint32_t session : sessions) close_session(entries, session);
 }
 
 // Notices that a file was deleted, or that touching its map would kill the process.
@@ -295,6 +316,7 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   CatalogHead& head = change.entries.head_to_change();
   head.spent_bytes = spent_bytes + places.size() * extents_each * kExtentBytes;
   head.spent_at_s = batch.budget.now_s;
+  change.entries.note_written(places.size() * extents_each);
   return places;
 }
 

@@ -16,6 +16,7 @@
 #include <string_view>
 
 #include "allocation.hpp"
+#include "lifetimes.hpp"
 #include "mapping.hpp"
 #include "readers.hpp"
 #include "tiers/file_io.hpp"
@@ -55,8 +56,8 @@ class Store {
 
   std::vector<bool> contains(KeyList keys);
   bool contains_prefix(std::string_view prefix);
-  // Renews the keys in turn, so that the last is evicted last.
-  std::vector<bool> touch(KeyList keys);
+  // Renews the keys in turn, so that the last is evicted last. Outlooks, if there are any, cover them all.
+  std::vector<bool> touch(KeyList keys, std::span<const Outlook> outlooks);
   // Each object's size, kMissing, or 0 if it is corrupt. If it renews them, the first is evicted last.
   std::vector<int64_t> read(KeyList keys, const Memory& memory, size_t threads, bool renews);
   // Stores those that are absent and renews the others, so that the first is evicted last.
@@ -126,6 +127,7 @@ class Store {
   };
 
   void check_files() const;
+  void close_sessions(std::span<const Outlook> outlooks);
   Located locate(KeyList keys, uint64_t object_bytes, bool renews);
   std::vector<Moved> fetch(const Located& located, const Memory& memory, size_t threads);
 
@@ -146,6 +148,7 @@ class Store {
   Catalog catalog_;
   std::optional<Index> index_;
   std::timed_mutex reading_, writing_;
+  Lifetimes lifetimes_;  // Guarded by reading_.
   EvictionOrder order_;  // Guarded by writing_.
 };
 

@@ -1,6 +1,9 @@
 #include "tree/eviction/hints.hpp"
 
 #include <cmath>
+#include <cstring>
+
+#include "hashing/sha256.hpp"
 
 namespace hicache {
 namespace {
@@ -22,6 +25,7 @@ HintId Hints::use_session(const std::string& name) {
     sessions_.push_back({name, ++last_id_, 0});
     by_name_.emplace(sessions_.back().name, std::prev(sessions_.end()));
     hints_.try_emplace(last_id_);
+    digests_.emplace(last_id_, digest_of(name));
   }
   sessions_.back().used_s = tree_.now_s;
   return sessions_.back().id;
@@ -50,7 +54,7 @@ bool Hints::close_session(const std::string& name) {
 }
 
 // Unlike a session, a pin retains its node, so that it also covers pages that are computed later.
-void Hints::pin(const Tokens& prompt, const Marks& marks, double ttl_s) {
+Node* Hints::pin(const Tokens& prompt, const Marks& marks, double ttl_s) {
   if (pins_.size() == limits_.pins) {
     throw InputError("all " + std::to_string(limits_.pins) + " pins are in use; the first ends in " +
                      std::to_string(std::lround(pins_.begin()->first - tree_.now_s)) + " s");
@@ -59,11 +63,28 @@ void Hints::pin(const Tokens& prompt, const Marks& marks, double ttl_s) {
   pins_.emplace(tree_.now_s + ttl_s, ++last_id_);
   place(last_id_, last, kPin);
   last->keep = Keep::kLandmark;
+  for (Node* node = last; node->parent; node = node->parent)
+    node->pinned_until_s =
+        node->pinned_by > 1 ? std::max(node->pinned_until_s, tree_.now_s + ttl_s) : tree_.now_s + ttl_s;
   for (int c = 0; c < tree_.count(); c++) {
     for (Tier tier : kMemories) {
       tree_.each(tree_.needed(last, c), tier, [&](Entry& entry) { tree_.renew(entry, false); });
     }
   }
+  return last;
+}
+
+uint32_t Hints::digest_of(const std::string& name) {
+  char bytes[Sha256::kBytes];
+  Sha256().add(name).finish(bytes);
+  uint32_t digest;
+  std::memcpy(&digest, bytes, sizeof digest);
+  return digest;
+}
+
+uint32_t Hints::digest_of(HintId id) const {
+  const auto found = digests_.find(id);
+  return found == digests_.end() ? 0 : found->second;
 }
 
 void Hints::expire() {
@@ -79,6 +100,7 @@ void Hints::expire() {
 void Hints::count(Node* last, Score score, int change) {
   for (Node* node = last; node->parent; node = node->parent) {
     (score == kPin ? node->pinned_by : node->sessions) += change;
+    if (!node->pinned_by) node->pinned_until_s = 0;
     for (State& state : node->states) {
       for (Entry& entry : state.in) tree_.rescore(entry);
     }
@@ -112,6 +134,7 @@ void Hints::drop(HintId id, bool retire) {
 void Hints::forget(Sessions::iterator session, bool retire) {
   drop(session->id, retire);
   by_name_.erase(session->name);
+  digests_.erase(session->id);
   sessions_.erase(session);
 }
 

@@ -29,7 +29,11 @@ class Hints {
   void extend_session(HintId id, Node* last);
   // What only this session used goes first from now on. Returns whether it was open.
   bool close_session(const std::string& name);
-  void pin(const Tokens& prompt, const Marks& marks, double ttl_s);
+  // Returns the node at which the pin ends.
+  Node* pin(const Tokens& prompt, const Marks& marks, double ttl_s);
+  // What a store knows a session by. It is the same in every process. It is 0 for one that is not open.
+  static uint32_t digest_of(const std::string& name);
+  uint32_t digest_of(HintId id) const;
   // Drops the pins and sessions whose time is up.
   void expire();
 
@@ -56,6 +60,7 @@ class Hints {
   std::unordered_map<HintId, std::list<Hint>> hints_;
   Sessions sessions_;  // The longest idle comes first.
   std::unordered_map<std::string_view, Sessions::iterator> by_name_;
+  std::unordered_map<HintId, uint32_t> digests_;
   std::multimap<double, HintId> pins_;  // By the time at which they end.
 };
 

@@ -92,14 +92,16 @@ class Tails final : public Queue {
 
 }  // namespace
 
-Learned::Learned(Tree& tree, int64_t capacity)
+Learned::Learned(Tree& tree, Capacity capacity)
     : tree_(tree),
       hybrid_(tree.hybrid()),
       page_blocks_(full_blocks(tree)),
       // Without full attention, few blocks stand for many pages.
-      history_(model_, page_blocks_
-                           ? std::min(kMostRememberedPages, kRemembered * capacity / page_blocks_ + 1)
-                           : kMostRememberedPages) {}
+      history_(model_,
+               page_blocks_
+                   ? std::min(kMostRememberedPages,
+                              kRemembered * std::max(capacity.memory, capacity.store) / page_blocks_ + 1)
+                   : kMostRememberedPages) {}
 
 std::unique_ptr<Queue> Learned::make_queue() { return std::make_unique<Tails>(*this); }
 
@@ -123,6 +125,17 @@ void Learned::observe(const Visit& visit) {
       node->run = runs[i].second;
     }
   }
+}
+
+std::optional<Promise> Learned::promise_of(const Node& node) {
+  const auto kind = node.run ? node.run->kind : model_.kind({});
+  Promise promise;
+  float least = std::numeric_limits<float>::max();
+  for (int step = 0; step < Promise::kAges; step++) {
+    least = std::min(least, model_.promise(*kind, 0.99 * Promise::end_s(step)));
+    promise.hits_per_s[step] = least;
+  }
+  return promise;
 }
 
 // Windows and snapshots stand alone, so each is a tail.

@@ -13,10 +13,11 @@ namespace hicache {
 
 class Learned final : public Policy {
  public:
-  Learned(Tree& tree, int64_t capacity);
+  Learned(Tree& tree, Capacity capacity);
 
   std::unique_ptr<Queue> make_queue() override;
   void observe(const Visit& visit) override;
+  std::optional<Promise> promise_of(const Node& node) override;
   void fetch_ahead(std::span<Entry* const> entries);
   float worth(const Entry& entry);
   bool is_tail(const Entry& entry) const;

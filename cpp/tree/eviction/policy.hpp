@@ -2,7 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
+#include "outlook.hpp"
 #include "tree/node.hpp"
 
 namespace hicache {
@@ -39,9 +41,16 @@ class Policy {
   virtual ~Policy() = default;
   virtual std::unique_ptr<Queue> make_queue() = 0;
   virtual void observe(const Visit&) {}
+  // What a node's pages promise from now on, for a store to evict by. Nothing if recency is all that counts.
+  virtual std::optional<Promise> promise_of(const Node&) { return {}; }
 };
 
-// `capacity` is the larger tier's, in blocks.
-std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, int64_t capacity);
+// In blocks.
+struct Capacity {
+  int64_t memory;  // The larger tier's.
+  int64_t store;   // It may keep pages far longer than memory does, and the policy must foresee that far.
+};
+
+std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, Capacity capacity);
 
 }  // namespace hicache

@@ -72,14 +72,19 @@ void Mover::finish_read(Transfer& transfer, int good_end) {
 }
 
 // Pages that a write did not store, or that a touch did not find, are no longer taken to be stored.
-void Mover::finish_storing(const Transfer& transfer, int good_end, bool faulted) {
+void Mover::finish_storing(Transfer& transfer, int good_end, bool faulted) {
   const Range& range = transfer.range;
   const bool is_touch = transfer.kind == Order::kTouch;
-  if (good_end == range.last->end || (is_touch && faulted)) return;
+  if (good_end == range.last->end || (is_touch && (faulted || !transfer.repairs))) return;
   if (tree_.components[range.component].paged()) tree_.at(range.last, good_end);
   const Range lost{range.last, good_end, range.component};
   tree_.each(lost, kDevice, [&](Entry& entry) { state_of(entry).stored = false; });
-  if (is_touch) save(lost, {});
+  if (!is_touch) return;
+  const OrderId before = last_id_;
+  save(lost, {});
+  // A page that is written anew has no outlook, and could leave the store before its own tail.
+  if (last_id_ != before && !transfer.outlooks.empty() && !tree_.is_void(range.last))
+    touch(range, std::move(transfer.outlooks), false);
 }
 
 // A failed load takes its source with it. That may be what is wrong, and no lease may try it for ever.

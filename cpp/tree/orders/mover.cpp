@@ -161,10 +161,15 @@ void Mover::save(const Range& range, Saving saving) {
 void Mover::touch(const Range& range) {
   if (!has_store || tree_.is_void(range.last)) return;
   const std::vector<Range> stored = runs(range, [](const Node&, const State& state) { return state.stored; });
-  for (auto run = stored.rbegin(); run != stored.rend(); ++run) {
-    start({.kind = Order::kTouch, .hashes = tree_.hashes(run->last, run->first)},
-          {.kind = Order::kTouch, .range = *run});
-  }
+  for (auto run = stored.rbegin(); run != stored.rend(); ++run) touch(*run, {});
+}
+
+void Mover::touch(const Range& range, std::vector<Outlook> outlooks, bool repairs) {
+  for (Outlook& outlook : outlooks) outlook.now_s = tree_.now_s;
+  Order order{.kind = Order::kTouch, .hashes = tree_.hashes(range.last, range.first)};
+  order.outlook.assign(reinterpret_cast<const char*>(outlooks.data()), outlooks.size() * sizeof(Outlook));
+  start(std::move(order),
+        {.kind = Order::kTouch, .range = range, .repairs = repairs, .outlooks = std::move(outlooks)});
 }
 
 void Mover::persist(Node* node) {

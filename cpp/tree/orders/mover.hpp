@@ -52,6 +52,8 @@ class Mover {
   void save(const Range& range, Saving saving);
   // Renews a range in the store, and rewrites what the store turns out to have lost.
   void touch(const Range& range);
+  // The same, whether or not it is known to be stored, with outlooks that cover it, or none.
+  void touch(const Range& range, std::vector<Outlook> outlooks, bool repairs = true);
   // Does both, for all that the boundary at a node needs.
   void persist(Node* node);
   // For these two, the caller has made room on the device, and holds the entries on the host.
@@ -91,6 +93,8 @@ class Mover {
     std::array<Blocks, 2> targets{};  // Of a read, by tier.
     bool cancelled = false;
     bool borrows = false;  // Of a lookup.
+    bool repairs = false;  // Of a touch: whether what it does not find is taken for lost.
+    std::vector<Outlook> outlooks{};
   };
 
   // A pool holds all that the boundary `end` needs of the pages from `first` on.
@@ -123,7 +127,7 @@ class Mover {
   void evict(Tier tier, int64_t count);
 
   void finish_read(Transfer& transfer, int good_end);
-  void finish_storing(const Transfer& transfer, int good_end, bool faulted);
+  void finish_storing(Transfer& transfer, int good_end, bool faulted);
   void undo_copy(const Transfer& transfer);
   void free_discarded();
 

@@ -36,6 +36,7 @@ struct Order {
   Blocks device{}, host{};  // For a clone, these are its source and its target.
   std::string hashes{};
   std::vector<std::string> resident{};
+  std::string outlook{};  // Of a touch: the bytes of its Outlooks.
   int row = 0;
   int start = 0;
   bool overwrite = false;

@@ -7,17 +7,48 @@ constexpr int64_t kRenewalsPerNewPage = 8;
 constexpr double kLongestWaitS = 10;
 constexpr size_t kMostTips = 4096;
 
+void raise(Promise& promise, const Promise& least) {
+  for (int step = 0; step < Promise::kAges; step++)
+    promise.hits_per_s[step] = std::max(promise.hits_per_s[step], least.hits_per_s[step]);
+}
+
+// Adds to the last one if they are alike.
+void append(std::vector<Outlook>& outlooks, const Outlook& outlook, int pages) {
+  const bool is_alike = !outlooks.empty() && outlooks.back().session == outlook.session &&
+                        outlooks.back().pinned_s == outlook.pinned_s &&
+                        outlooks.back().promise.hits_per_s == outlook.promise.hits_per_s;
+  (is_alike ? outlooks.back() : outlooks.emplace_back(outlook)).pages += pages;
+}
+
 }  // namespace
 
 void Renewals::add(Node* last) {
   // The list is full only while the store is stuck in the last round, and then one more renewal is no use.
   if (!mover_.has_store || tips_.size() == kMostTips) return;
+  note(last);
+  run_if_due();
+}
+
+void Renewals::add_pin(Node* last) {
+  if (!mover_.has_store) return;
+  note(last);
+  run();
+}
+
+void Renewals::close_session(const std::string& name) {
+  if (!mover_.has_store) return;
+  run();  // Otherwise its last pages would not be known as its own.
+  const Outlook closed{.kind = Outlook::kClosed, .session = Hints::digest_of(name)};
+  // A rank hears only of the components that it writes.
+  for (int c = 0; c < tree_.count(); c++) mover_.touch({tree_.root(), 0, c}, {closed});
+}
+
+void Renewals::note(Node* last) {
   tips_.push_back(tree_.retain(last));
   for (Node* node = last; node->parent && !node->awaits_renewal; node = node->parent) {
     node->awaits_renewal = true;
     waiting_pages_ += node->pages();
   }
-  run_if_due();
 }
 
 void Renewals::before_writing(int pages) {
@@ -41,13 +72,61 @@ void Renewals::run() {
     for (; node->awaits_renewal; node = node->parent) node->awaits_renewal = false;
     first_page[i] = node->end;
   }
+  Joins joins;
   for (size_t i = 0; i < tips_.size(); i++) {
-    for (int c = 0; c < tree_.count(); c++) mover_.touch({tips_[i], first_page[i], c});
-    tree_.release(tips_[i]);
+    if (tree_.is_void(tips_[i])) continue;
+    look_ahead(tips_[i], first_page[i], joins);
+    for (int c = 0; c < tree_.count(); c++) touch_path(c);
   }
+  for (Node* tip : tips_) tree_.release(tip);
   tips_.clear();
   waiting_pages_ = new_pages_ = 0;
   last_round_s_ = tree_.now_s;
+}
+
+// A page is worth at least as much as any that follows it.
+void Renewals::look_ahead(Node* node, int first, Joins& joins) {
+  path_.clear();
+  Outlook outlook;
+  for (; node->end > first; node = node->parent) {
+    if (path_.empty() || path_.back().node->run != node->run) {
+      if (const std::optional<Promise> promise = tree_.policy().promise_of(*node)) {
+        outlook.kind = Outlook::kPromised;
+        raise(outlook.promise, *promise);
+      }
+    }
+    if (const auto found = joins.find(node); found != joins.end()) raise(outlook.promise, found->second);
+    outlook.session = hints_.digest_of(node->only_session);
+    outlook.pinned_s = node->pinned_by ? node->pinned_until_s - tree_.now_s : 0;
+    path_.push_back({node, outlook});
+  }
+  if (node->parent && outlook.kind == Outlook::kPromised) raise(joins[node], outlook.promise);
+}
+
+// One order for each unbroken run of pages, and one for each snapshot.
+void Renewals::touch_path(int component) {
+  const bool is_paged = tree_.components[component].paged();
+  std::vector<Outlook> outlooks;
+  Range run{nullptr, 0, component};
+  bool is_all_stored = true;  // Otherwise a page that the touch misses may have been written since.
+  const auto send = [&] {
+    if (run.last) mover_.touch(run, outlooks, is_all_stored);
+    run.last = nullptr, is_all_stored = true;
+    outlooks.clear();
+  };
+  for (const auto& [node, outlook] : path_) {
+    const State& state = node->states[component];
+    // A pin may name pages that only the store has, of which this tree knows nothing.
+    const bool may_be_stored = state.stored || (node->pinned_by && !state.resident());
+    if (may_be_stored) {
+      if (!run.last) run.last = node;
+      is_all_stored &= state.stored;
+      run.first = is_paged ? node->start : node->end - 1;
+      append(outlooks, outlook, node->end - run.first);
+    }
+    if (!may_be_stored || !is_paged) send();
+  }
+  send();
 }
 
 }  // namespace hicache

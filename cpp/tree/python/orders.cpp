@@ -70,7 +70,7 @@ py::object to_python(const Order& order, const py::module_& types, const py::tup
       return make("Write", order.id, identity(), name, hashes, order.device, order.host, order.overwrite,
                   order.start, order.reused);
     case Order::kTouch:
-      return make("Touch", order.id, identity(), name, hashes);
+      return make("Touch", order.id, identity(), name, hashes, py::bytes(order.outlook));
     case Order::kClear:
       return make("Clear", order.id, identity());
     case Order::kDrain:

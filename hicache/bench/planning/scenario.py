@@ -27,6 +27,7 @@ BlockSize = Annotated[
     int | None, Option(metavar="N", help="Tokens to a hash id, and so to a page.", show_default="512")
 ]
 
+_SCHEMES_WITH_OUR_EVICTION = ("disk", "disks", "shm")
 _NO_MODEL = ModelSpec("no model", {"kv": FullAttention(layers=1, tensors={"kv": ((16,), torch.uint8)})})
 
 
@@ -89,7 +90,9 @@ class Scenario:
     def run(self, tiers: Tiers, **overrides: Any) -> Outcome:
         names = ("write_policy", "prefetch_policy", "eviction_policy")
         policies = {name: value for name in names if (value := getattr(self.options, name)) is not None}
-        return simulate(self.trace, self.layout.spec, tiers, **policies | overrides)
+        scheme, is_url, _ = "".join(self.options.stores[-1:]).strip().partition("://")
+        lru_store = bool(is_url) and scheme not in _SCHEMES_WITH_OUR_EVICTION
+        return simulate(self.trace, self.layout.spec, tiers, lru_store=lru_store, **policies | overrides)
 
     def size(self, blocks: int) -> dict[str, int | None]:
         """A tier's size, in the units that the model gives it."""

@@ -5,12 +5,13 @@ may hit to its last one. Each server has an index of its own, and all share one 
 """
 
 import inspect
-from collections import Counter, OrderedDict, defaultdict
+import os
+import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import takewhile
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from hicache.bench.planning.routing import Routing, route
 from hicache.bench.traces.reading import Arrival, Trace
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
+from hicache.tiers._native import DryStore
 from hicache.tiers.jobs.lookup import find_boundary
 
 DEFAULT_POLICY: str = inspect.signature(Index).parameters["eviction_policy"].default
@@ -26,7 +28,6 @@ DEFAULT_POLICY: str = inspect.signature(Index).parameters["eviction_policy"].def
 _LANES = ("load", "backup", "read", "write")
 _PEAK_S = 60
 _STEP_TOKENS = 1 << 16
-_Key: TypeAlias = tuple[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -61,15 +62,20 @@ def simulate(
     *,
     routing: Routing = "cache_aware",
     sessions: bool = False,
+    lru_store: bool = False,
     **policies: Any,
 ) -> Outcome:
-    """With `sessions`, each request names its session, which is closed after its last one."""
-    shared = _Shared(tiers.store_blocks)
+    """With `sessions`, each request names its session, which is closed after its last one.
+
+    The store evicts as a disk or a pool does. With `lru_store` it goes by recency alone, as Redis does.
+    """
     layout = Layout(spec, trace.page_size)
     last = {arrival.session: arrival for arrival in trace.arrivals}
     names = {session: str(number) for number, session in enumerate(last) if sessions and session is not None}
     cut_requests = 0
     with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="hicache-replay-"))
+        shared = _Shared(DryStore(os.fsencode(folder), tiers.store_blocks), tiers.store_blocks, lru_store)
         indexes = [
             stack.enter_context(
                 Index(
@@ -103,7 +109,7 @@ def simulate(
         [each["prompt_tokens"] for each in stats],
         cut_requests,
         {lane: _rates(shared.moved[lane], duration_s) for lane in _LANES} if duration_s else None,
-        {"host": any(each["host"]["evicted_bytes"] for each in stats), "store": shared.store_overflowed},
+        {"host": any(each["host"]["evicted_bytes"] for each in stats), "store": shared.store.evicted > 0},
     )
 
 
@@ -128,22 +134,15 @@ def _rates(bytes_by_minute: Counter[float], duration_s: float) -> dict[str, floa
     return {"mean": mean, "peak": max(mean, max(bytes_by_minute.values(), default=0) / _PEAK_S)}
 
 
+@dataclass
 class _Shared:
-    """The clock, the counts of bytes, and a store that is a list of keys, under LRU as the real ones are."""
+    """What all servers have in common. The store has a real one's catalog and eviction, and no pages."""
 
-    def __init__(self, store_blocks: int) -> None:
-        self.now_s = 0.0
-        self.moved: defaultdict[str, Counter[float]] = defaultdict(Counter)
-        self.store_blocks = self._free_blocks = store_blocks
-        self.stored: OrderedDict[_Key, int] = OrderedDict()
-        self.store_overflowed = False
-
-    def store(self, new: list[_Key], page_blocks: int) -> None:
-        self.stored.update(dict.fromkeys(new, page_blocks))
-        self._free_blocks -= len(new) * page_blocks
-        while self._free_blocks < 0:
-            self._free_blocks += self.stored.popitem(last=False)[1]
-            self.store_overflowed = True
+    store: DryStore
+    store_blocks: int
+    is_lru: bool
+    now_s: float = 0.0
+    moved: defaultdict[str, Counter[float]] = field(default_factory=lambda: defaultdict(Counter))
 
 
 class _InstantLink:
@@ -151,7 +150,9 @@ class _InstantLink:
 
     def __init__(self, layout: Layout, shared: _Shared) -> None:
         self.has_store = shared.store_blocks > 0
-        self._layout, self._shared, self._stored = layout, shared, shared.stored
+        self._store_bytes = 0 if shared.is_lru else shared.store_blocks * layout.block_bytes
+        self._layout, self._shared, self._store = layout, shared, shared.store
+        self._kinds = {name: number for number, name in enumerate(layout.components)}
         self._done: list[Completion] = []
 
     def submit(self, orders: Sequence[Order]) -> None:
@@ -162,8 +163,10 @@ class _InstantLink:
                 self._done.append(Completion(order.id, pages))
             elif isinstance(order, Lookup):
                 self._done.append(self._look_up(order))
-            elif isinstance(order, Read | Touch):
-                self._done.append(self._renew(order))
+            elif isinstance(order, Read):
+                self._done.append(self._read(order))
+            elif isinstance(order, Touch):
+                self._done.append(self._touch(order))
             elif isinstance(order, Write):
                 self._done.append(self._write(order))
 
@@ -177,9 +180,8 @@ class _InstantLink:
     def _look_up(self, order: Lookup) -> Completion:
         def probe(name: str, pages: range) -> Generator[None, None, Sequence[bool]]:
             yield
-            return [
-                (name, order.hashes[p * HASH_BYTES : (p + 1) * HASH_BYTES]) in self._stored for p in pages
-            ]
+            hashes = order.hashes[pages.start * HASH_BYTES : pages.stop * HASH_BYTES]
+            return self._store.contains(self._kinds[name], hashes)
 
         search = find_boundary(order, self._layout.spec, self._layout.page_size, probe)
         try:
@@ -188,28 +190,21 @@ class _InstantLink:
         except StopIteration as found:
             return Completion(order.id, pages=found.value[0], seen=found.value[1])
 
-    def _renew(self, order: Read | Touch) -> Completion:
-        keys = _keys(order)
-        present = list(takewhile(self._stored.__contains__, keys))
-        for key in filter(self._stored.__contains__, reversed(keys)):
-            self._stored.move_to_end(key)
-        if isinstance(order, Touch):
-            return Completion(order.id, len(present))
-        self._count("read", order.component, len(present))
-        return Completion(order.id, len(present), "missing" if len(present) < len(keys) else None)
+    def _read(self, order: Read) -> Completion:
+        pages = self._store.read(self._kinds[order.component], order.hashes)
+        self._count("read", order.component, pages)
+        return Completion(order.id, pages, "missing" if pages * HASH_BYTES < len(order.hashes) else None)
+
+    def _touch(self, order: Touch) -> Completion:
+        outlook = b"" if self._shared.is_lru else order.outlook
+        return Completion(order.id, self._store.touch(self._kinds[order.component], order.hashes, outlook))
 
     def _write(self, order: Write) -> Completion:
-        keys, page_blocks = _keys(order), self._layout.components[order.component].blocks
-        new = [key for key in keys if key not in self._stored]
-        self._count("write", order.component, len(new))
-        self._shared.store(new, page_blocks)
-        return Completion(order.id, len(keys))
+        page_blocks = self._layout.components[order.component].blocks
+        new = self._store.write(self._kinds[order.component], order.hashes, page_blocks)
+        self._count("write", order.component, new)
+        return Completion(order.id, len(order.hashes) // HASH_BYTES)
 
     def _count(self, lane: str, component: str, pages: int) -> None:
         minute = self._shared.now_s // _PEAK_S
         self._shared.moved[lane][minute] += pages * self._layout.components[component].nbytes
-
-
-def _keys(order: Read | Write | Touch) -> list[_Key]:
-    hashes = order.hashes
-    return [(order.component, hashes[at : at + HASH_BYTES]) for at in range(0, len(hashes), HASH_BYTES)]

@@ -56,6 +56,14 @@ class Form:
             table = np.concatenate([np.repeat(table, self.objects, axis=0), numbers], axis=1)
         return self._scope(identity)._keys(table)
 
+    def outlook(self, of_pages: bytes) -> bytes:
+        """A touch's outlook, counted in objects. Each of its records begins with its count."""
+        if self.objects == 1:
+            return of_pages
+        records = np.frombuffer(of_pages, np.uint32).reshape(-1, _native.OUTLOOK_BYTES // 4).copy()
+        records[:, 0] *= self.objects
+        return records.tobytes()
+
     def spans(self, where: Literal["device", "host"], blocks: Blocks) -> Table:
         """`[objects, spans, 2]`: the address and length of each run of each object of these pages."""
         place = self._places[where]

@@ -108,7 +108,8 @@ class StoreJobs:
         form = self._site.forms[tasks[0].order.component]
         yield None
         keys = form.keys(tasks[0].order.identity, b"".join(task.order.hashes for task in reversed(tasks)))
-        result = page_store.renew(self._site.chain, keys)
+        outlook = form.outlook(b"".join(task.order.outlook for task in tasks))
+        result = page_store.renew(self._site.chain, keys, outlook)
         at = 0
         for task in reversed(tasks):
             present = result.present[at : at + page_count(task.order) * form.objects]

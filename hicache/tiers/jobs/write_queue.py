@@ -41,6 +41,10 @@ def page_count(order: Lookup | Read | Write | Touch) -> int:
     return len(order.hashes) // HASH_BYTES
 
 
+def _are_alike(one: Touch, other: Touch) -> bool:
+    return one.component == other.component and bool(one.outlook) == bool(other.outlook)
+
+
 @dataclass
 class _Stretch:
     """One identity's orders up to a clear, and that clear once it has come."""
@@ -152,7 +156,7 @@ class WriteQueue:
         while touches and touches[0].number < before and len(taken) < _ROUND_ORDERS:
             order = touches[0].order
             pages += page_count(order)
-            if taken and (pages > _ROUND_TOUCHED_PAGES or order.component != taken[0].order.component):
+            if taken and (pages > _ROUND_TOUCHED_PAGES or not _are_alike(order, taken[0].order)):
                 break
             stretch.touched_pages -= page_count(order)
             if (task := touches.popleft()).progress.begin():

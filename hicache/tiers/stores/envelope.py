@@ -31,6 +31,8 @@ class CheckingStore(Store):
     """How many reads a worker has under way at once."""
     _skips_stored = False
     """Whether `_write_absent` is there, which spares a write its own call to `contains`."""
+    _heeds_outlooks = False
+    """Whether `_renew` is there, which keeps each page for as long as the index expects it to pay."""
     _refusal: str | None = None
     """Why the server refuses writes, for as long as it does."""
 
@@ -47,6 +49,10 @@ class CheckingStore(Store):
 
     def _write_absent(self, keys: Sequence[str], spans: Spans) -> list[bool | None]:
         """Like `write`, but a key that is stored already is renewed instead, and gives None."""
+        raise NotImplementedError
+
+    def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
+        """Like `touch`, for any number of keys, with an outlook (cpp/outlook.hpp) that counts in keys."""
         raise NotImplementedError
 
     def _stored_bytes(self, size_bytes: int) -> int:

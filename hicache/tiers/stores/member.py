@@ -60,8 +60,13 @@ class Member:
         """`is_run` says that the pages are useless after their first gap."""
         return self._ask(self.checked._contains_run if is_run else self.checked.contains, keys)
 
-    def touch(self, keys: Keys) -> Answers[bool]:
-        return self._ask(self.checked.touch, keys)
+    def touch(self, keys: Keys, outlook: bytes = b"") -> Answers[bool]:
+        if not (outlook and self.checked._heeds_outlooks):
+            return self._ask(self.checked.touch, keys)
+        try:
+            return Answers(self.call(self.checked._renew, keys, outlook))
+        except StoreDownError:
+            return Answers([False] * len(keys), is_down=True)
 
     def read(self, keys: Keys, spans: Spans, past_gaps: bool = False) -> Answers[int | None]:
         """Each object's size, or None. One of another size than its spans is corrupt, and is deleted."""

@@ -116,8 +116,8 @@ class PageStore:
         return _found(present, is_down or (search.missed_a_store and False in present))
 
 
-def renew(chain: Chain, keys: Keys) -> Result:
-    present, is_down = chain.touch(keys[::-1])
+def renew(chain: Chain, keys: Keys, outlook: bytes = b"") -> Result:
+    present, is_down = chain.touch(keys[::-1], outlook)
     return _found(present[::-1], is_down)
 
 

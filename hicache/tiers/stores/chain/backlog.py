@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,11 @@ class _Kind(NamedTuple):
     overwrite: bool
 
 
+def _kind_of_touch(touch: tuple[Keys, bytes]) -> tuple[str, bool]:
+    keys, outlook = touch
+    return keys.prefix if keys else "", bool(outlook)
+
+
 class Backlog:
     def __init__(
         self, member: Member, pace: Pace, sources: Callable[[], Sequence[Member]], gate: Gate
@@ -48,7 +54,7 @@ class Backlog:
         self._member, self._pace, self._sources, self._gate = member, pace, sources, gate
         self._changed = threading.Condition()
         self._writes: deque[tuple[int, _Kind, Keys]] = deque()
-        self._touches: deque[tuple[int, Keys]] = deque()
+        self._touches: deque[tuple[int, Keys, bytes]] = deque()
         self._touched_pages = 0
         self._last_added = self._last_done = 0
         self._thread: threading.Thread | None = None
@@ -66,12 +72,15 @@ class Backlog:
                 )
                 self._wake()
 
-    def touch(self, keys: Keys) -> None:
+    def touch(self, keys: Keys, outlook: bytes) -> None:
+        outlook = outlook if self._member.checked._heeds_outlooks else b""
+        if not (keys or outlook):
+            return
         with self._changed:
-            self._touches.append((self._last_added + 1, keys))
-            self._touched_pages += len(keys)
+            self._touches.append((self._last_added + 1, keys, outlook))
+            self._touched_pages += max(1, len(keys))
             while self._touched_pages > MOST_PAGES and len(self._touches) > 1:  # A late renewal says least.
-                self._touched_pages -= len(self._touches.popleft()[1])
+                self._touched_pages -= max(1, len(self._touches.popleft()[1]))
             self._wake()
 
     def mark(self) -> int:
@@ -112,8 +121,11 @@ class Backlog:
                 with suppress(ClosedError):
                     for kind, keys in writes.items():
                         self._copy(Keys.join(keys).distinct(), kind)
-                    for keys_of_prefix in touches.values():
-                        self._renew(Keys.join(keys_of_prefix)[::-1].distinct()[::-1])
+                    for _, neighbours in groupby(touches, _kind_of_touch):
+                        alike = list(neighbours)
+                        self._renew(
+                            Keys.join([keys for keys, _ in alike]), b"".join(each for _, each in alike)
+                        )
             except Exception:
                 _log.exception("pages did not reach store %s", self._member.name)
             with self._changed:
@@ -128,32 +140,34 @@ class Backlog:
             pages += len(keys)
         return taken
 
-    def _take_touches(self) -> dict[str, list[Keys]]:
+    def _take_touches(self) -> list[tuple[Keys, bytes]]:
         """A renewal waits for the writes before it, so that a chain's head stays newer than its tail."""
-        taken: dict[str, list[Keys]] = {}
+        taken = []
         pages = 0
         while self._touches and pages < _ROUND_PAGES:
             if self._writes and self._writes[0][0] < self._touches[0][0]:
                 break
-            _, keys = self._touches.popleft()
-            taken.setdefault(keys.prefix, []).append(keys)
-            pages += len(keys)
+            _, keys, outlook = self._touches.popleft()
+            taken.append((keys, outlook))
+            pages += max(1, len(keys))
         self._touched_pages -= pages
         return taken
 
-    def _renew(self, keys: Keys) -> None:
+    def _renew(self, keys: Keys, outlook: bytes) -> None:
         """The keys go from tails to heads. What the store has lost is copied from one that still has it."""
-        present = self._member.touch(keys)
+        keys = keys if outlook else keys[::-1].distinct()[::-1]
+        present = self._member.touch(keys, outlook)
         if present.is_down or all(present.each) or budget_is_low(self._member.stats()):
             return
-        lost = keys[np.flatnonzero(np.logical_not(present.each))][::-1]
+        lost = keys[np.flatnonzero(np.logical_not(present.each))][::-1].distinct()
+        pages = len(keys.distinct())
         for source in self._sources():
             has = np.array(source.contains(lost).each)
             found, lost = lost[np.flatnonzero(has)], lost[np.flatnonzero(~has)]
             while found:
                 # A renewal does not say how long its objects are, but a read of the wrong length does.
                 size_bytes = source.peek(found[:1], self._room(1, 1))[0]
-                if not size_bytes or len(keys) > self._member.longest_prefix([(size_bytes, 1)]):
+                if not size_bytes or pages > self._member.longest_prefix([(size_bytes, 1)]):
                     break
                 found = self._copy(found, _Kind(keys.prefix, size_bytes, False), is_repair=True)
 

@@ -66,17 +66,17 @@ class Chain:
             return _SearchOfOne(self.members[0])
         return Search(self._askers[: max_depth + 1], objects, wait_s)
 
-    def touch(self, keys: Keys) -> Answers[bool]:
+    def touch(self, keys: Keys, outlook: bytes = b"") -> Answers[bool]:
         """Renew the keys in every store. The answer is that of the one that a write would land in."""
         if self.is_single:
-            return self.members[0].touch(keys)
+            return self.members[0].touch(keys, outlook)
         answers = Answers([False] * len(keys), is_down=True)
         depths = _in_turn(self._paces, "write")
         for depth in sorted(depths, key=lambda depth: not self.members[depth].is_taking_writes):
             if answers.is_down:
-                answers = self.members[depth].touch(keys)
-            elif keys:
-                self._backlogs[depth].touch(keys)
+                answers = self.members[depth].touch(keys, outlook)
+            else:
+                self._backlogs[depth].touch(keys, outlook)
         return answers
 
     def next_to_read(self, tried: Sequence[int]) -> int | None:

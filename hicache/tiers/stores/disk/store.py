@@ -56,6 +56,7 @@ class DiskStore(CheckingStore):
     _batch_keys = 4096
     _batch_bytes = 32 << 20  # As much as an index puts in one order, so that all threads have work.
     _skips_stored = True
+    _heeds_outlooks = True
 
     def __init__(self, url: str) -> None:
         options = read_options(url, ("size", "write_budget", "timeout_s"))
@@ -102,7 +103,10 @@ class DiskStore(CheckingStore):
         return self._write(keys, spans, if_stored=None)
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        return self._call(lambda folder: folder.touch(keys))
+        return self._renew(keys, b"")
+
+    def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
+        return self._call(lambda folder: folder.touch(keys, outlook))
 
     def delete(self, keys: Sequence[str]) -> None:
         self._call(lambda folder: folder.remove(keys))

@@ -38,6 +38,7 @@ class DisksStore(CheckingStore):
     _batch_keys = DiskStore._batch_keys
     _read_jobs = 2  # Each keeps every disk busy, and has a staging area as large as a call.
     _skips_stored = True
+    _heeds_outlooks = True
 
     def __init__(self, url: str) -> None:
         options = read_options(url, ("size", "write_budget", "timeout_s"))
@@ -95,7 +96,7 @@ class DisksStore(CheckingStore):
             disks, places = self._holders(keys[missing])
             read_from(disks, places, missing)
         if renews and (len(missing) or len(cut_into_slices(rows, spans)) > 1):
-            self._renew(keys)
+            self._put_in_order(keys)
         return list(sizes)
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
@@ -126,11 +127,14 @@ class DisksStore(CheckingStore):
             self._up()  # With no disk left, this is a fault and no lack of room.
             self._over_budget += min(len(rows), max(0, self._summed()["over_budget_pages"] - over_budget))
         if is_in_pieces:
-            self._renew(keys)
+            self._put_in_order(keys)
         return list(answers)
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         return self._on_any(lambda store: store.touch(keys))
+
+    def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
+        return self._on_any(lambda store: store._renew(keys, outlook))
 
     def delete(self, keys: Sequence[str]) -> None:
         self._ask_all(lambda store: store.delete(keys))
@@ -222,7 +226,7 @@ class DisksStore(CheckingStore):
         held = _flags(jobs)
         return [job.disk for job in jobs], np.where(held.any(axis=0), held.argmax(axis=0), -1)
 
-    def _renew(self, keys: Keys) -> None:
+    def _put_in_order(self, keys: Keys) -> None:
         """A disk keeps a chain's head longest only within one call to it, so pieces are put in order."""
         self.touch(keys[::-1])
 
