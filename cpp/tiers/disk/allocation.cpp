@@ -1,5 +1,8 @@
 #include "allocation.hpp"
 
+#include <numeric>
+#include <set>
+
 namespace hicache::disk {
 namespace {
 
@@ -19,21 +22,47 @@ class Cutter {
     return taken;
   }
 
-  // Up to `count` objects, each cut only after a multiple of `piece` units. What is too short is passed over.
-  Places take_objects(size_t count, uint64_t units_each, uint64_t piece) {
+  // Objects of so many units, each cut only after a multiple of `piece`. What is too short is passed over.
+  Places take_objects(std::span<const uint64_t> objects, uint64_t piece) {
     Places places;
-    for (uint64_t missing = units_each; places.size() < count && next_ < runs_.size();) {
-      const uint64_t length = runs_[next_].count,
+    for (uint64_t taken = 0; places.size() < objects.size() && next_ < runs_.size();) {
+      const uint64_t length = runs_[next_].count, missing = objects[places.size()] - taken,
                      usable = length >= missing ? missing : length / piece * piece;
       if (!usable) {
         passed_.push_back(take(length));
         continue;
       }
       places.extents.push_back(take(usable));
-      if ((missing -= usable)) continue;
+      taken += usable;
+      if (usable < missing) continue;
       places.starts.push_back(places.extents.size());
-      missing = units_each;
+      taken = 0;
     }
+    return places;
+  }
+
+  // Each object takes the shortest run that holds it, or else the longest, and so on. If objects of unequal
+  // size took the runs in their order, each turnover of the store would cut those up further.
+  Places fit_objects(std::span<const uint64_t> objects) {
+    const auto is_shorter = [](Run a, Run b) {
+      return std::pair(a.count, a.start) < std::pair(b.count, b.start);
+    };
+    std::set<Run, decltype(is_shorter)> left(runs_.begin(), runs_.end());
+    Places places;
+    for (uint64_t missing : objects) {
+      while (missing && !left.empty()) {
+        const auto holding = left.lower_bound({0, missing});
+        auto node = left.extract(holding == left.end() ? std::prev(holding) : holding);
+        Run& run = node.value();
+        const Run taken = places.extents.emplace_back(Run{run.start, std::min(missing, run.count)});
+        missing -= taken.count;
+        run = {taken.end(), run.count - taken.count};
+        if (run.count) left.insert(std::move(node));
+      }
+      if (missing) break;
+      places.starts.push_back(places.extents.size());
+    }
+    runs_.assign(left.begin(), left.end());
     return places;
   }
 
@@ -46,6 +75,12 @@ class Cutter {
   Runs runs_, passed_;
   size_t next_ = 0;
 };
+
+// Then no object is split, in whatever order they take the runs.
+bool divide_evenly(const Runs& runs, std::span<const uint64_t> objects) {
+  return std::ranges::all_of(objects, [&](uint64_t units) { return units == objects[0]; }) &&
+         std::ranges::all_of(runs, [&](Run run) { return run.count % objects[0] == 0; });
+}
 
 }  // namespace
 
@@ -71,14 +106,16 @@ Allocation::Allocation(Files files, Change& change, EvictionOrder& order, uint64
                        Run own_stamps)
     : files_(files), change_(change), order_(order), reservation_(reservation), own_stamps_(own_stamps) {}
 
-Places Allocation::reserve(size_t count, uint64_t extents_each, uint64_t piece) {
+Places Allocation::reserve(std::span<const uint64_t> objects, uint64_t piece) {
+  const uint64_t wanted = std::reduce(objects.begin(), objects.end());
   if (piece > 1) {
-    gather_pieces(count, extents_each, piece);
+    gather_pieces(objects, wanted, piece);
   } else {
-    gather(extents_, count * extents_each);
+    gather(extents_, wanted);
   }
   Cutter extents(extents_.runs);
-  Places places = extents.take_objects(count, extents_each, piece);
+  const bool is_in_order = piece > 1 || divide_evenly(extents_.runs, objects);
+  Places places = is_in_order ? extents.take_objects(objects, piece) : extents.fit_objects(objects);
 
   // Only now is it known how many entries they need. Evicting for those frees more extents than are used.
   const size_t runs_cut = extents_.runs.size();
@@ -118,21 +155,20 @@ void Allocation::gather(Gathered& gathered, uint64_t wanted) {
 }
 
 // Short runs are of no use until their neighbours are free too, so this goes on until enough is usable.
-void Allocation::gather_pieces(size_t count, uint64_t extents_each, uint64_t piece) {
+void Allocation::gather_pieces(std::span<const uint64_t> objects, uint64_t extents, uint64_t piece) {
   const uint64_t from =
       reservation_ % (change_.totals.extents + 1);  // At random, so no place clogs the search.
   const auto count_missing = [&] {
-    uint64_t missing = count * extents_each;
-    for (const Run& run : Cutter(extents_.runs).take_objects(count, extents_each, piece).extents)
-      missing -= run.count;
+    uint64_t missing = extents;
+    for (const Run& run : Cutter(extents_.runs).take_objects(objects, piece).extents) missing -= run.count;
     return missing;
   };
-  for (uint64_t missing = count * extents_each; missing; missing = count_missing()) {
-    const uint64_t had = extents_.units, useless = had + missing - count * extents_each;
+  for (uint64_t missing = extents; missing; missing = count_missing()) {
+    const uint64_t had = extents_.units, useless = had + missing - extents;
     const uint64_t wanted = had + std::max(missing, useless / 4);  // Growing steps keep the rounds few.
     const size_t runs_had = extents_.runs.size();
     while (extents_.units < wanted) {
-      const auto run = change_.take_long(from, std::min(piece, extents_each), wanted - extents_.units);
+      const auto run = change_.take_long(from, std::min(piece, objects[0]), wanted - extents_.units);
       if (!run) break;
       extents_.add(*run);
     }

@@ -35,9 +35,9 @@ class Allocation {
   // Eviction spares an object whose stamp is among `own_stamps`: a write does not push out its own chain.
   Allocation(Files files, Change& change, EvictionOrder& order, uint64_t reservation, Run own_stamps);
 
-  // Reserves room for up to `count` objects. An object is cut only after a multiple of `piece` extents. The
-  // caller commits the change.
-  Places reserve(size_t count, uint64_t extents_each, uint64_t piece);
+  // Reserves room for objects of so many extents, or for the first of them. An object is cut only after a
+  // multiple of `piece` extents. The caller commits the change.
+  Places reserve(std::span<const uint64_t> objects, uint64_t piece);
 
  private:
   // What has been gathered of one space.
@@ -49,7 +49,7 @@ class Allocation {
   };
 
   void gather(Gathered& gathered, uint64_t wanted);
-  void gather_pieces(size_t count, uint64_t extents_each, uint64_t piece);
+  void gather_pieces(std::span<const uint64_t> objects, uint64_t extents, uint64_t piece);
   std::optional<Run> grow_page_file(uint64_t wanted);
   std::optional<Run> grow_catalog(uint64_t wanted);
   bool evict();

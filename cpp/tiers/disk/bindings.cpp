@@ -55,28 +55,28 @@ Memory memory_of(const Spans& array, size_t objects) {
         "spans must have the shape [objects, spans, 2], with one object for each key");
   }
   const size_t spans_each = array.shape(1);
-  Memory memory{{reinterpret_cast<const Span*>(array.data()), objects * spans_each}, spans_each, 0};
+  Memory memory{{reinterpret_cast<const Span*>(array.data()), objects * spans_each}, spans_each};
   for (size_t object = 0; object < objects; ++object) {
     uint64_t bytes = 0;
     for (const Span& span : memory.of(object)) {
       if (span.bytes < 0) throw std::invalid_argument("a span has a negative length");
       bytes += span.bytes;
     }
-    if (!object) memory.object_bytes = bytes;
-    if (!bytes || bytes != memory.object_bytes) {
-      throw std::invalid_argument("the objects of a call must be equally long, and not empty");
-    }
+    if (!bytes) throw std::invalid_argument("the spans of an object are empty");
+    memory.sizes.push_back(bytes);
   }
   return memory;
 }
 
 py::list read(const OpenStore& store, const Keys& keys, const Spans& spans, size_t threads, bool renews) {
   const Memory memory = memory_of(spans, keys.size());
+  const auto [least, most] = std::ranges::minmax(memory.sizes);
+  if (least != most) throw std::invalid_argument("the objects of a read must be equally long");
   const std::vector<int64_t> sizes = store.call(&Store::read, keys, memory, threads, renews);
-  const py::object whole = py::int_(memory.object_bytes);
+  const py::object whole = py::int_(most);
   py::list answers(sizes.size());
   for (size_t i = 0; i < sizes.size(); ++i) {
-    if (sizes[i] == static_cast<int64_t>(memory.object_bytes)) {
+    if (sizes[i] == static_cast<int64_t>(most)) {
       answers[i] = whole;
     } else {
       answers[i] = sizes[i] == kMissing ? py::object(py::none()) : py::int_(sizes[i]);

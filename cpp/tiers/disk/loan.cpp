@@ -30,8 +30,9 @@ Loan::Loan(std::shared_ptr<Store> store, KeyList keys, uint64_t object_bytes)
     : store_(std::move(store)), located_(store_->locate(keys, object_bytes, true)) {
   const std::vector<Store::Source>& sources = located_.sources;
   std::vector<EntryId> ids;
-  while (ids.size() < sources.size() && sources[ids.size()].row == ids.size()) {
-    ids.push_back(sources[ids.size()].id);
+  for (const Store::Source& source : sources) {
+    if (source.row != ids.size() || located_.sizes[source.row] != static_cast<int64_t>(object_bytes)) break;
+    ids.push_back(source.id);
   }
   const Catalog::View entries = store_->catalog_.view();
   if (ids.empty() || !store_->readers_->hold(ids, entries.size())) return;
@@ -82,7 +83,9 @@ size_t Loan::count_unmoved(size_t first, size_t count) const {
 }
 
 Reservation::Reservation(std::shared_ptr<Store> store, KeyList keys, uint64_t object_bytes)
-    : store_(std::move(store)), batch_(store_->begin_write(keys, object_bytes, kNoBudget)) {
+    : store_(std::move(store)),
+      object_bytes_(object_bytes),
+      batch_(store_->begin_write(keys, std::vector(keys.size(), object_bytes), kNoBudget)) {
   store_->reserve_in_parts(batch_, [&](Store::Part part) {
     parts_.push_back(std::move(part));
     return true;
@@ -100,7 +103,7 @@ Pieces Reservation::pieces() const {
   for (const Store::Part& part : parts_) {
     for (size_t i = 0; i < part.rows.size(); ++i) objects.push_back(part.places.extents_of(i));
   }
-  return pieces_of(objects, batch_.object_bytes);
+  return pieces_of(objects, object_bytes_);
 }
 
 std::vector<Written> Reservation::publish(size_t threads) {
@@ -108,9 +111,9 @@ std::vector<Written> Reservation::publish(size_t threads) {
   for (const Store::Part& part : std::exchange(parts_, {})) {
     const size_t count = part.rows.size();
     std::vector<Store::Moved> filled(count);
-    in_parallel(count, useful_threads(threads, count, count * batch_.object_bytes), [&](size_t i, size_t) {
+    in_parallel(count, useful_threads(threads, count, count * object_bytes_), [&](size_t i, size_t) {
       const uint32_t key_sum = batch_.key_sums[part.rows[i]];
-      filled[i].sum = store_->mapping_->sum(key_sum, part.places.extents_of(i), batch_.object_bytes);
+      filled[i].sum = store_->mapping_->sum(key_sum, part.places.extents_of(i), object_bytes_);
     });
     store_->publish(batch_, part, filled);
   }

@@ -50,6 +50,7 @@ class Reservation {
 
  private:
   std::shared_ptr<Store> store_;
+  uint64_t object_bytes_;
   Store::Batch batch_;
   std::vector<Store::Part> parts_;
 };

@@ -4,6 +4,7 @@
 
 #include <cerrno>
 #include <chrono>
+#include <numeric>
 
 #include "hashing/sha256.hpp"
 #include "recovery.hpp"
@@ -36,6 +37,12 @@ Name name_of(std::string_view key) { return names_of({&key, 1})[0]; }
 
 Span bytes_in_file(const Run& run) {
   return {static_cast<int64_t>(run.start * kExtentBytes), static_cast<int64_t>(run.count * kExtentBytes)};
+}
+
+std::vector<Span> first_bytes(std::span<const Span> memory, int64_t bytes) {
+  std::vector<Span> spans(memory.begin(), memory.end());
+  for (Span& span : spans) bytes -= span.bytes = std::min(span.bytes, bytes);
+  return spans;
 }
 
 uint32_t sum_of_key(std::string_view key) { return crc32c(0, key.data(), key.size()); }
@@ -174,7 +181,7 @@ Store::Located Store::locate(KeyList keys, uint64_t object_bytes, bool renews) {
     const auto& [id, head] = *object;
     if (renews) entries.renew(id, last_stamp - row);
     located.sizes[row] = head.size_bytes;
-    if (head.size_bytes != object_bytes) continue;
+    if (head.size_bytes > object_bytes) continue;
     if (!entries.places(id, head, extents)) {
       if (entries.get_live(id, names[row])) throw Damaged("an object's entries do not add up");
       extents.resize(located.places.starts.back());
@@ -196,21 +203,28 @@ Store::Located Store::locate(KeyList keys, uint64_t object_bytes, bool renews) {
 std::vector<Store::Moved> Store::fetch(const Located& located, const Memory& memory, size_t threads) {
   const std::vector<Source>& sources = located.sources;
   std::vector<Moved> moved(sources.size());
+  std::vector<std::span<const Span>> targets;
+  std::vector<std::vector<Span>> shortened;
+  for (const Source& source : sources) {
+    const uint64_t bytes = located.sizes[source.row];
+    const std::span<const Span> room = memory.of(source.row);
+    targets.push_back(bytes == located.object_bytes ? room
+                                                    : shortened.emplace_back(first_bytes(room, bytes)));
+  }
   if (mapping_) {
     std::vector<EntryId> ids;
     for (const Source& source : sources) ids.push_back(source.id);
     const bool held = readers_->hold(ids, catalog_.view().size());
-    threads = useful_threads(threads, ids.size(), ids.size() * memory.object_bytes);
+    threads = useful_threads(threads, ids.size(), ids.size() * located.object_bytes);
     in_parallel(ids.size(), threads, [&](size_t i, size_t) {
-      moved[i].sum =
-          mapping_->read(sources[i].key_sum, located.places.extents_of(i), memory.of(sources[i].row));
+      moved[i].sum = mapping_->read(sources[i].key_sum, located.places.extents_of(i), targets[i]);
     });
     if (held) readers_->release(ids);
     return moved;
   }
   FileBatch objects;
   for (size_t i = 0; i < sources.size(); ++i) {
-    objects.add(memory.of(sources[i].row), sources[i].key_sum);
+    objects.add(targets[i], sources[i].key_sum);
     for (const Run& run : located.places.extents_of(i)) objects.add_range(bytes_in_file(run));
   }
   objects.read(pages_.stripes(), threads);
@@ -219,7 +233,7 @@ std::vector<Store::Moved> Store::fetch(const Located& located, const Memory& mem
 }
 
 std::vector<int64_t> Store::read(KeyList keys, const Memory& memory, size_t threads, bool renews) {
-  Located located = locate(keys, memory.object_bytes, renews);
+  Located located = locate(keys, memory.sizes[0], renews);
   if (located.sources.empty()) return std::move(located.sizes);
   const std::vector<Moved> moved = fetch(located, memory, threads);
   const Catalog::View entries = catalog_.view();
@@ -236,7 +250,7 @@ std::vector<int64_t> Store::read(KeyList keys, const Memory& memory, size_t thre
 }
 
 std::vector<Written> Store::write(KeyList keys, const Memory& memory, Budget budget, size_t threads) {
-  Batch batch = begin_write(keys, memory.object_bytes, budget);
+  Batch batch = begin_write(keys, memory.sizes, budget);
   reserve_in_parts(batch, [&](Part part) {
     publish(batch, part, fill(batch, part, memory, threads));
     return batch.results[part.rows.back()] != Written::kNoRoom;
@@ -245,11 +259,15 @@ std::vector<Written> Store::write(KeyList keys, const Memory& memory, Budget bud
 }
 
 // Renews the objects that are stored, and lists those that are absent.
-Store::Batch Store::begin_write(KeyList keys, uint64_t object_bytes, Budget budget) {
-  Batch batch{object_bytes, budget, names_of(keys), std::vector(keys.size(), Written::kNoRoom)};
-  if (object_bytes > kLargestObjectBytes) return batch;
+Store::Batch Store::begin_write(KeyList keys, std::vector<uint64_t> sizes, Budget budget) {
+  Batch batch{std::move(sizes), budget, names_of(keys), std::vector(keys.size(), Written::kNoRoom)};
   for (const std::string_view key : keys) batch.key_sums.push_back(sum_of_key(key));
-  batch.fitting = std::min(geometry_.extents / extents_for(object_bytes), geometry_.entries);
+  for (uint64_t extents = 0; const uint64_t bytes : batch.sizes) {
+    extents += extents_for(bytes);
+    if (bytes > kLargestObjectBytes || extents > geometry_.extents || batch.fitting == geometry_.entries)
+      break;
+    ++batch.fitting;
+  }
   Reading reading(*this);
   Catalog::View& entries = reading.snapshot.entries();
   batch.stamps = {entries.take_stamps(keys.size()), keys.size()};
@@ -298,12 +316,17 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   Change change = writing.begin();
   change.reclaim();
 
-  const uint64_t extents_each = extents_for(batch.object_bytes);
   const double spent_bytes = spent_by_now(change.entries.head(), batch.budget);
-  const double affordable = (batch.budget.bytes_a_day - spent_bytes) / (extents_each * kExtentBytes);
-  const size_t count = std::clamp<double>(affordable, 0, rows.size());
-  for (const size_t row : rows.subspan(count)) batch.results[row] = Written::kOverBudget;
-  if (!count) {
+  std::vector<uint64_t> affordable;  // The extents of each object.
+  for (double left_bytes = batch.budget.bytes_a_day - spent_bytes; const size_t row : rows) {
+    const uint64_t extents = extents_for(batch.sizes[row]);
+    if ((left_bytes -= extents * kExtentBytes) >= 0) {
+      affordable.push_back(extents);
+    } else {
+      batch.results[row] = Written::kOverBudget;
+    }
+  }
+  if (affordable.empty()) {
     // After the clock was set back, the budget refills from the new time on.
     double& spent_at_s = change.entries.head_to_change().spent_at_s;
     spent_at_s = std::min(spent_at_s, batch.budget.now_s);
@@ -311,12 +334,13 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   }
 
   Allocation allocation({geometry_, catalog_, pages_}, change, order_, reservation, batch.stamps);
-  Places places = allocation.reserve(count, extents_each, mapping_ ? kPieceExtents : 1);
+  Places places = allocation.reserve(affordable, mapping_ ? kPieceExtents : 1);
   change.commit();
   CatalogHead& head = change.entries.head_to_change();
-  head.spent_bytes = spent_bytes + places.size() * extents_each * kExtentBytes;
+  const uint64_t extents = std::reduce(affordable.begin(), affordable.begin() + places.size());
+  head.spent_bytes = spent_bytes + extents * kExtentBytes;
   head.spent_at_s = batch.budget.now_s;
-  change.entries.note_written(places.size() * extents_each);
+  change.entries.note_written(extents);
   return places;
 }
 
@@ -325,7 +349,7 @@ std::vector<Store::Moved> Store::fill(const Batch& batch, const Part& part, cons
   const std::span<const size_t> rows = part.rows;
   std::vector<Moved> moved(rows.size());
   if (mapping_) {
-    threads = useful_threads(threads, rows.size(), rows.size() * memory.object_bytes);
+    threads = useful_threads(threads, rows.size(), rows.size() * memory.sizes[0]);
     in_parallel(rows.size(), threads, [&](size_t i, size_t) {
       moved[i].sum = mapping_->write(batch.key_sums[rows[i]], part.places.extents_of(i), memory.of(rows[i]));
     });
@@ -347,13 +371,13 @@ void Store::publish(Batch& batch, const Part& part, std::span<const Moved> fille
   Change change = writing.begin();
   change.end_reservation(part.reservation);
   Entry head{};
-  head.size_bytes = batch.object_bytes;
   head.written_at_s = now_ns() / 1'000'000'000;
   Runs unused;
   int failure = 0;
   for (size_t i = 0; i < places.size(); ++i) {
     const size_t row = part.rows[i];
     head.name = batch.names[row];
+    head.size_bytes = batch.sizes[row];
     head.key_sum = batch.key_sums[row];
     head.checksum = filled[i].sum;
     if (filled[i].error) {

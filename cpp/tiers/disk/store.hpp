@@ -25,11 +25,11 @@ namespace hicache::disk {
 
 using KeyList = std::span<const std::string_view>;
 
-// The memory of a batch of equally long objects.
+// The memory of a batch of objects.
 struct Memory {
   std::span<const Span> spans;
   size_t spans_each;
-  uint64_t object_bytes;
+  std::vector<uint64_t> sizes = {};  // Equal, unless it is a write.
   std::span<const Span> of(size_t object) const { return spans.subspan(object * spans_each, spans_each); }
 };
 
@@ -58,7 +58,8 @@ class Store {
   bool contains_prefix(std::string_view prefix);
   // Renews the keys in turn, so that the last is evicted last. Outlooks, if there are any, cover them all.
   std::vector<bool> touch(KeyList keys, std::span<const Outlook> outlooks);
-  // Each object's size, kMissing, or 0 if it is corrupt. If it renews them, the first is evicted last.
+  // Each object's size, kMissing, or 0 if it is corrupt. One that is shorter than its memory fills the start.
+  // If it renews them, the first is evicted last.
   std::vector<int64_t> read(KeyList keys, const Memory& memory, size_t threads, bool renews);
   // Stores those that are absent and renews the others, so that the first is evicted last.
   std::vector<Written> write(KeyList keys, const Memory& memory, Budget budget, size_t threads);
@@ -90,7 +91,7 @@ class Store {
     bool is_live(const Catalog::View& entries) const;
   };
 
-  // Where the objects of one read are. Only those of the right size are sources.
+  // Where the objects of one read are. Those that are too long are no sources.
   struct Located {
     uint64_t object_bytes;
     std::vector<int64_t> sizes;
@@ -100,13 +101,13 @@ class Store {
 
   // One call of `write`.
   struct Batch {
-    uint64_t object_bytes;
+    std::vector<uint64_t> sizes;
     Budget budget;
     std::vector<Name> names;
     std::vector<Written> results;
     std::vector<uint32_t> key_sums = {};
     std::vector<size_t> absent = {};
-    size_t fitting = 0;  // How many objects of this size the store can hold.
+    size_t fitting = 0;  // How many of these objects the store can hold.
     Run stamps = {};
 
     uint64_t stamp_of(size_t row) const { return stamps.end() - 1 - row; }
@@ -131,7 +132,7 @@ class Store {
   Located locate(KeyList keys, uint64_t object_bytes, bool renews);
   std::vector<Moved> fetch(const Located& located, const Memory& memory, size_t threads);
 
-  Batch begin_write(KeyList keys, uint64_t object_bytes, Budget budget);
+  Batch begin_write(KeyList keys, std::vector<uint64_t> sizes, Budget budget);
   void reserve_in_parts(Batch& batch, const std::function<bool(Part)>& use);
   Places reserve(Batch& batch, std::span<const size_t> rows, uint64_t reservation);
   std::vector<Moved> fill(const Batch& batch, const Part& part, const Memory& memory, size_t threads);

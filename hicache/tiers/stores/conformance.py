@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store
+from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, first_bytes
 
 __all__ = ["StoreConformance"]
 
@@ -83,6 +83,20 @@ class StoreConformance:
         memory, spans, places = _scattered(3, 1000, 2)
         assert store.read(short.keys + long.keys + exact.keys, spans) == [999, 100_000, 1000]
         assert np.array_equal(memory[2, places], exact.data[0]) and not memory[:, ~places].any()
+
+    def test_a_store_that_says_so_takes_unequal_sizes_in_one_call(self, store: Store) -> None:
+        if not getattr(store, "takes_unequal_sizes", False):
+            return
+        sizes = [70_000, 1, 4096, 99_997, 100_000, 4097]
+        for pieces in (1, 2, 40):
+            objects = Objects(len(sizes), max(sizes))
+            memory, spans, places = _scattered(len(sizes), max(sizes), pieces)
+            memory[:, places] = objects.data
+            assert store.write(objects.keys, first_bytes(spans, sizes)) == [True] * len(sizes)
+            memory[:] = 0
+            assert store.read(objects.keys, spans) == sizes and not memory[:, ~places].any()
+            for size, got, wanted in zip(sizes, memory[:, places], objects.data, strict=True):
+                assert np.array_equal(got[:size], wanted[:size]), "wrong bytes"
 
     def test_a_key_can_be_written_twice_and_replaced_after_a_delete(self, store: Store) -> None:
         objects = Objects(2, 5000)

@@ -1,17 +1,23 @@
-"""Where checksums are made and checked: in a store that overlaps them with its I/O, or around any other."""
+"""Where checksums are made and checked: in a store that overlaps them with its I/O, or around any other.
+
+They are the envelope's lowest layer, so they cover the bytes as stored. A layer that changes bytes, as
+codec.py does, is a `CheckingStore` over another one.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hicache.tiers import _native
 from hicache.tiers.stores.keys import Keys, Rows
-from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, object_bytes
+from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, first_bytes
 
 _Rows = TypeVar("_Rows", bound=Rows)
 
 _TRAILER_BYTES = 4
+_SUM_WITH_TRAILER = 0x48674BC7  # The CRC-32C of any bytes that end with their own.
 _SLICE_BYTES = 8 << 20  # Small enough to be summed while it is still in the CPU's cache.
 _MANY_SPANS = 16
 _SHORT_SPAN_BYTES = 64 << 10
@@ -23,6 +29,7 @@ class CheckingStore(Store):
     These are hicache's own stores. A `PageStore` gives them `Keys`, and others give them lists of strings.
     """
 
+    takes_unequal_sizes = True
     _batch_keys = BATCH_KEYS
     """The most keys that a `PageStore` puts in one call."""
     _batch_bytes = 8 << 20
@@ -59,6 +66,9 @@ class CheckingStore(Store):
         """How much of the store's `capacity_bytes` an object of this size takes."""
         return size_bytes
 
+    def _gauge(self, spans: Spans) -> None:
+        """Look at pages before their write, if what `_stored_bytes` answers depends on their bytes."""
+
 
 class Envelopes:
     """One call's objects, each followed by its checksum. They move a few rows at a time.
@@ -67,9 +77,12 @@ class Envelopes:
     So the spans given out for some rows are good only until those of the next.
     """
 
-    def __init__(self, keys: Sequence[str], spans: Spans, slice_bytes: int) -> None:
-        self.object_bytes = size = object_bytes(spans)
-        self._whole_bytes = size + _TRAILER_BYTES
+    def __init__(self, keys: Sequence[str], spans: Spans, slice_bytes: int, unequal: bool = True) -> None:
+        """`unequal` says whether the store takes unequal sizes."""
+        lengths = spans[:, :, 1].sum(axis=1)
+        self.object_bytes = size = int(lengths.max())
+        self.whole_bytes = size + _TRAILER_BYTES
+        self._takes_shorter = unequal
         self._keys, self._spans = Keys.of(keys), spans
         self._step = min(len(keys), max(1, slice_bytes // size))
         self._sums = np.zeros(len(keys), "<u4")
@@ -77,7 +90,10 @@ class Envelopes:
         self._buffer = np.empty((self._step, size if self._joins else 0), np.uint8)
         self._places = self._buffer.ctypes.data + size * np.arange(self._step)
         self._rooms = np.empty((len(keys), 2 if self._joins else spans.shape[1] + 1, 2), np.int64)
-        self._rooms[:, :-1] = (0, size) if self._joins else spans
+        if self._joins:
+            self._rooms[:, 0, 1] = lengths
+        else:
+            self._rooms[:, :-1] = spans
         self._rooms[:, -1, 0] = self._sums.ctypes.data + _TRAILER_BYTES * np.arange(len(keys))
         self._rooms[:, -1, 1] = _TRAILER_BYTES
 
@@ -103,7 +119,7 @@ class Envelopes:
         """Deliver a slice that was read into its room. Return sizes as a `CheckingStore` does."""
         if len(found) != len(rows):
             raise ValueError(f"the store gave {len(found)} sizes for {len(rows)} keys")
-        fits = np.array([at for at, size in enumerate(found) if size == self._whole_bytes], np.int64)
+        fits = np.array([at for at, size in enumerate(found) if size == self.whole_bytes], np.int64)
         filled = np.asarray(rows)[fits]
         objects = self._keys[filled], self._spans[filled]
         sums = _native.scatter(*objects, self._places[fits]) if self._joins else _native.checksums(*objects)
@@ -111,10 +127,23 @@ class Envelopes:
             return [self.object_bytes] * len(rows)
         stored = np.array(found, float)  # None becomes NaN.
         missing = np.isnan(stored)
+        if self._takes_shorter and len(shorter := np.flatnonzero(stored < self.whole_bytes)):
+            stored[shorter] *= self._deliver_shorter(rows, shorter, stored[shorter])
         stored[missing] = stored[fits[sums != self._sums[filled]]] = 0
         sizes = np.maximum(0, stored - _TRAILER_BYTES).astype(np.int64).astype(object)
         sizes[missing] = None
         return list(sizes)
+
+    def _deliver_shorter(
+        self, rows: Rows, some: Rows, stored_bytes: NDArray[np.float64]
+    ) -> NDArray[np.bool_]:
+        """Whether each is sound. Its trailer lies wherever it ends."""
+        keys = self._keys[rows][some]
+        if self._joins:
+            spans = first_bytes(self._spans[rows][some], stored_bytes - _TRAILER_BYTES)
+            _native.scatter(keys, spans, self._places[some])
+        sums = _native.checksums(keys, first_bytes(self.room(rows)[some], stored_bytes))
+        return np.equal(sums, _SUM_WITH_TRAILER)
 
 
 class Trailers(CheckingStore):
@@ -122,12 +151,14 @@ class Trailers(CheckingStore):
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.takes_unequal_sizes = getattr(store, "takes_unequal_sizes", False)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         return _flags(self._store.contains(list(keys)), len(keys))
 
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
-        keys, envelopes, sizes = Keys.of(keys), Envelopes(keys, spans, _SLICE_BYTES), []
+        keys, sizes = Keys.of(keys), []
+        envelopes = Envelopes(keys, spans, _SLICE_BYTES, self.takes_unequal_sizes)
         for rows in envelopes.slices(np.arange(len(keys))):
             sizes += envelopes.check(rows, self._store.read(list(keys[rows]), envelopes.room(rows)))
         return sizes
@@ -150,6 +181,10 @@ class Trailers(CheckingStore):
     @property
     def _refusal(self) -> str | None:  # type: ignore[override]
         return getattr(self._store, "_refusal", None)
+
+
+def with_checksums(store: Store) -> CheckingStore:
+    return store if isinstance(store, CheckingStore) else Trailers(store)
 
 
 def _flags(answers: Iterable[object], count: int) -> list[bool]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Spans: TypeAlias = NDArray[np.int64]
 """`[objects, spans, 2]`: the address and length of each piece of each object."""
@@ -29,6 +29,10 @@ class Store(Protocol):
     The store owes: calls are safe from several threads. One that makes no progress for about `TIMEOUT_S`
     raises, any exception means "down", and later calls recover unaided. Once a call has returned or
     raised, its spans are never touched again.
+
+    A codec needs more, which a class promises with the attribute `takes_unequal_sizes = True`. The objects
+    of a `write` may then differ in length. A `read` puts an object that is shorter than its spans at their
+    start, and may leave anything in the rest of them.
     """
 
     @abstractmethod
@@ -84,6 +88,18 @@ def views(spans: Spans) -> list[memoryview]:
 def object_bytes(spans: Spans) -> int:
     lengths: list[int] = spans[0, :, 1].tolist()
     return sum(lengths)
+
+
+def longest_bytes(spans: Spans) -> int:
+    return int(spans[:, :, 1].sum(axis=1).max())
+
+
+def first_bytes(spans: Spans, sizes: ArrayLike) -> Spans:
+    """The spans, cut off after so many bytes of each object."""
+    cut, lengths = spans.copy(), spans[:, :, 1]
+    left = np.reshape(sizes, (-1, 1)) - (lengths.cumsum(axis=1) - lengths)
+    cut[:, :, 1] = np.minimum(lengths, np.maximum(0, left))
+    return cut
 
 
 def has_hung_up(idle: socket.socket) -> bool:

@@ -41,11 +41,11 @@ class Channel:
     def exist(self, keys: list[str]) -> Any:
         return self._client.batch_is_exist(keys)
 
-    def get(self, keys: list[str], size_bytes: int, stride_bytes: int) -> Any:
-        return self._client.batch_get_into(keys, self._places(keys, stride_bytes), [size_bytes] * len(keys))
+    def get(self, keys: list[str], sizes: list[int], stride_bytes: int) -> Any:
+        return self._client.batch_get_into(keys, self._places(keys, stride_bytes), sizes)
 
-    def put(self, keys: list[str], size_bytes: int, stride_bytes: int) -> Any:
-        return self._client.batch_put_from(keys, self._places(keys, stride_bytes), [size_bytes] * len(keys))
+    def put(self, keys: list[str], sizes: list[int], stride_bytes: int) -> Any:
+        return self._client.batch_put_from(keys, self._places(keys, stride_bytes), sizes)
 
     def owners(self, keys: list[str]) -> dict[str, str]:
         """Whose memory each object is read from."""

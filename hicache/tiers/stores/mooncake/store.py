@@ -147,9 +147,9 @@ class MooncakeStore(CheckingStore):
         """The stored size of each object that was requested, or None."""
         codes = wave.finish() if len(wave.rows) else []
         for at, code in enumerate(codes):
-            if code in (_BAD_ARGUMENT, _TRANSFER_FAILED):  # Either may mean another size.
+            if code in (_BAD_ARGUMENT, _TRANSFER_FAILED):  # Either may mean a longer object.
                 size = wave.channel.ask("size", wave.names[at])
-                codes[at] = code if size == wave.stored_bytes else size
+                codes[at] = code if 0 <= size <= wave.stored_bytes else size
         if _TRANSFER_FAILED in codes:
             failed = [key for key, code in zip(wave.names, codes, strict=True) if code == _TRANSFER_FAILED]
             for owner in wave.channel.ask("owners", failed).values():

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from hicache.tiers import _native
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.mooncake.process import Channel, ClientProcess
-from hicache.tiers.stores.protocol import Spans, object_bytes
+from hicache.tiers.stores.protocol import Spans, first_bytes, longest_bytes
 
 # Each wave costs calls to the master and a wait for its last object, so small ones are slow.
 _WAVE_OBJECTS = 128
@@ -50,23 +50,25 @@ class Wave:
         self.channel, self.rows = channel, rows
         self._pace, self._keys, self._spans = pace, keys, spans
         self._started_at = 0.0
-        size_bytes = object_bytes(spans)
+        size_bytes = longest_bytes(spans)
         self.stored_bytes = size_bytes + _TRAILER_BYTES
         self._stride_bytes = _stride_bytes(size_bytes)
         self._places = channel.buffer.ctypes.data + self._stride_bytes * np.arange(len(rows))
-        self._trailers = np.ndarray(len(rows), "<u4", channel.buffer, size_bytes, self._stride_bytes)
+        # A number begins at each byte, since a trailer lies wherever its object ends.
+        self._numbers = np.ndarray(len(channel.buffer) - _TRAILER_BYTES + 1, "<u4", channel.buffer, 0, 1)
 
     @property
     def names(self) -> list[str]:
         return list(self._keys[self.rows])
 
     def seal(self) -> None:
-        self._trailers[:] = _native.gather(self._keys[self.rows], self._spans[self.rows], self._places)
+        sums = _native.gather(self._keys[self.rows], self._spans[self.rows], self._places)
+        self._numbers[self._stride_bytes * np.arange(len(sums)) + self._sizes()] = sums
 
     def start(self, request: str) -> None:
         self._started_at = time.monotonic()
-        moves_bytes = len(self.rows) * self.stored_bytes
-        self.channel.send(request, self.names, self.stored_bytes, self._stride_bytes, moves_bytes=moves_bytes)
+        sizes = (self._sizes() + _TRAILER_BYTES).tolist()
+        self.channel.send(request, self.names, sizes, self._stride_bytes, moves_bytes=sum(sizes))
 
     def finish(self) -> list[int]:
         """Mooncake's result for each object."""
@@ -78,17 +80,23 @@ class Wave:
     def deliver(self, found: list[int | None]) -> list[int | None]:
         """Fill the spans of the objects whose stored size fits. Return sizes as a `CheckingStore` does."""
         sizes = [size and max(0, size - _TRAILER_BYTES) for size in found]
-        fits = np.flatnonzero([size == self.stored_bytes for size in found])
-        sums = _native.scatter(self._keys[self.rows[fits]], self._spans[self.rows[fits]], self._places[fits])
-        for corrupt in fits[sums != self._trailers[fits]]:
+        known = np.array(sizes, float)  # None becomes NaN.
+        fits = np.flatnonzero((known > 0) & (known <= self.stored_bytes - _TRAILER_BYTES))
+        rows, lengths = self.rows[fits], known[fits].astype(np.int64)
+        sums = _native.scatter(self._keys[rows], first_bytes(self._spans[rows], lengths), self._places[fits])
+        for corrupt in fits[sums != self._numbers[self._stride_bytes * fits + lengths]]:
             sizes[corrupt] = 0
+        return sizes
+
+    def _sizes(self) -> NDArray[np.int64]:
+        sizes: NDArray[np.int64] = self._spans[self.rows, :, 1].sum(axis=1)
         return sizes
 
 
 @contextmanager
 def in_waves(client: ClientProcess, pace: Pace, keys: Sequence[str], spans: Spans) -> Iterator[list[Wave]]:
     """Waves take turns on two channels, so that one can be copied while the other moves."""
-    keys, stride_bytes = Keys.of(keys), _stride_bytes(object_bytes(spans))
+    keys, stride_bytes = Keys.of(keys), _stride_bytes(longest_bytes(spans))
     most = max(1, min(_WAVE_OBJECTS, pace.wave_bytes // stride_bytes))
     parts = np.array_split(np.arange(len(keys)), -(-len(keys) // most))
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 from hicache.tiers.stores.redis.settings import Address, Login, Tls
@@ -92,7 +93,7 @@ class Link:
                 self.receive()
 
     def receive(self, into: list[memoryview] | None = None) -> Any:
-        """The next reply. With `into`, a string gives its length, and fills the views if it fits exactly."""
+        """The next reply. With `into`, a string gives its length, and goes into the views if it fits."""
         room = sum(map(len, into)) if into else 0
         while (end := self._buffer.find(b"\r\n", self._start, self._end)) < 0:
             self._receive_more(_BUFFER_BYTES if room <= _COPIED_BYTES else _HEADER_BYTES)
@@ -118,8 +119,8 @@ class Link:
             return [self.receive() for _ in range(number)]
         if into is None:
             return self._receive_text(number)
-        if number == room:
-            self._fill(into, room)
+        if number <= room:
+            self._fill(into if number == room else _first_bytes(into, number), number)
         else:
             self._skip(number + 2)
         return number
@@ -222,6 +223,11 @@ class Link:
                 raise HangUpError("Redis closed the connection")
             self._progress_at = time.monotonic()
             return moved
+
+
+def _first_bytes(views: list[memoryview], size: int) -> list[memoryview]:
+    starts = accumulate(map(len, views), initial=0)
+    return [view[: size - start] for view, start in zip(views, starts, strict=False) if start < size]
 
 
 def _pump(move: Callable[[list[memoryview]], int], pieces: list[Any]) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 from hicache.errors import InputError
 from hicache.tiers.stores.envelope import CheckingStore, Envelopes
 from hicache.tiers.stores.keys import Keys
-from hicache.tiers.stores.protocol import Spans, object_bytes, views
+from hicache.tiers.stores.protocol import Spans, longest_bytes, object_bytes, views
 from hicache.tiers.stores.redis.link import HangUpError, Link, RefusalError, SettingsError, encode
 from hicache.tiers.stores.redis.router import WRITES_REFUSED, Router
 from hicache.tiers.stores.redis.server import Server
@@ -74,7 +74,7 @@ class RedisStore(CheckingStore):
         return [(0 if r.code == "WRONGTYPE" else None) if isinstance(r, RefusalError) else r for r in replies]
 
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
-        names, size = _names(keys), object_bytes(spans)
+        names, size = _names(keys), longest_bytes(spans)
         more = [b"PX", *self._ttl_ms] if self._ttl_ms else []
         exchange = partial(_set, names, partial(Envelopes, keys, spans, _SLICE_BYTES), more)
         links = min(_MOST_LINKS, -(-_UNANSWERED_BYTES // size)) if size >= _LONG_VALUE_BYTES else 1
@@ -174,10 +174,10 @@ def _set(
     replies = []
     for some in envelopes.slices(rows):
         sealed = envelopes.sealed(some)
-        size = int(sealed[0, :, 1].sum())
+        sizes = sealed[:, :, 1].sum(axis=1).tolist()
         commands: list[list[Any]] = [
             [b"%b$%d\r\n%b\r\n$%d\r\n" % (head, len(names[row]), names[row], size), *value, tail]
-            for row, value in zip(some, _views_of_each(sealed), strict=True)
+            for row, size, value in zip(some, sizes, _views_of_each(sealed), strict=True)
         ]
         if envelopes.object_bytes < _LONG_VALUE_BYTES or not links[0].is_near:
             links[0].send(list(chain.from_iterable(commands)))

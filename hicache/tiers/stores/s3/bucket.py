@@ -78,20 +78,20 @@ class Bucket:
             return False
         return True
 
-    def get(self, name: str, size_bytes: int) -> Body | int | None:
-        """The object if it has this size, or else its size, or None if it is missing."""
+    def get(self, name: str, most_bytes: int) -> Body | int | None:
+        """The object if it is no longer than this, or else its size, or None if it is missing."""
         try:
             with self._client() as client:
                 reply = obstore.get(client, name)
-                if (stored_bytes := reply.meta["size"]) != size_bytes:
+                if (stored_bytes := reply.meta["size"]) > most_bytes:
                     return stored_bytes
                 body = np.frombuffer(memoryview(reply.bytes()), np.uint8)
         except RefusalError as refusal:
             if refusal.status != 404:
                 raise
             return None
-        if len(body) != size_bytes:
-            raise ConnectionError(f"the server sent {len(body)} of an object's {size_bytes} bytes")
+        if len(body) != stored_bytes:
+            raise ConnectionError(f"the server sent {len(body)} of an object's {stored_bytes} bytes")
         return body
 
     def put(self, name: str, body: Body, limit_s: float) -> None:

@@ -24,7 +24,7 @@ from hicache.errors import InputError
 from hicache.tiers import _native
 from hicache.tiers.stores.envelope import CheckingStore, Envelopes
 from hicache.tiers.stores.keys import Keys
-from hicache.tiers.stores.protocol import Spans, object_bytes
+from hicache.tiers.stores.protocol import Spans, first_bytes
 from hicache.tiers.stores.s3.senders import Senders
 from hicache.tiers.stores.s3.settings import parse_url
 from hicache.tiers.stores.s3.sightings import Sightings
@@ -106,7 +106,7 @@ class S3Store(CheckingStore):
     def read(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
         _refuse_after_fork()
         keys, envelopes = Keys.of(keys), Envelopes(keys, spans, _SLICE_BYTES)
-        size_bytes = object_bytes(envelopes.room([0]))
+        size_bytes = envelopes.whole_bytes
         at_once, wait_s = self._pace(len(keys), size_bytes)
         requests = (partial(self._get, key, size_bytes) for key in keys)
         sizes: list[int | None] = [None] * len(keys)
@@ -122,7 +122,7 @@ class S3Store(CheckingStore):
     def write(self, keys: Sequence[str], spans: Spans) -> list[bool]:
         _refuse_after_fork()
         keys, envelopes = Keys.of(keys), Envelopes(keys, spans, _SLICE_BYTES)
-        size_bytes = object_bytes(envelopes.room([0]))
+        size_bytes = envelopes.whole_bytes
         at_once, wait_s = self._pace(len(keys), size_bytes)
         limit_s = self._limit_s(size_bytes)
         refusals: list[RefusalError] = []
@@ -139,11 +139,11 @@ class S3Store(CheckingStore):
             for rows in envelopes.slices(np.arange(len(keys))):
                 bodies = np.empty((len(rows), size_bytes), np.uint8)
                 places = bodies.ctypes.data + size_bytes * np.arange(len(rows))
-                _native.gather(keys[rows], envelopes.sealed(rows), places)
-                for key, body in zip(keys[rows], bodies, strict=True):
+                _native.gather(keys[rows], sealed := envelopes.sealed(rows), places)
+                for key, body, length in zip(keys[rows], bodies, sealed[:, :, 1].sum(axis=1), strict=True):
                     if refusals:  # A server that is throttling gets no more of this call.
                         return
-                    yield partial(put, key, body)
+                    yield partial(put, key, body[:length])
 
         waiting, written = requests(), []
         if self._refusal:  # One page will tell whether the server still refuses.
@@ -325,10 +325,11 @@ def _deliver(
     """Copy a slice's bodies into their spans, and check them."""
     found = [replies[row] for row in rows]
     places = {at: body.ctypes.data for at, body in enumerate(found) if isinstance(body, np.ndarray)}
+    sizes = [len(body) if isinstance(body, np.ndarray) else body for body in found]
     if places:
-        room = envelopes.room(rows)[list(places)]
+        room = first_bytes(envelopes.room(rows)[list(places)], np.array([sizes[at] for at in places]))
         _native.scatter(keys[rows][list(places)], room, np.array(list(places.values())))
-    return envelopes.check(rows, [len(body) if isinstance(body, np.ndarray) else body for body in found])
+    return envelopes.check(rows, sizes)
 
 
 def _every_stride(count: int) -> set[int]:
