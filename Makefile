@@ -41,7 +41,7 @@ test-sanitized: setup
 	ASAN_OPTIONS=detect_leaks=0 HICACHE_SANITIZE=1 \
 	$(BIN)/pytest -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
 	    tests/cache tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py \
-	    tests/stores/test_pool.py
+	    tests/stores/test_pool.py tests/stores/test_codec*.py
 
 # The engines share nothing, so their tests run side by side.
 test-plugins: setup system

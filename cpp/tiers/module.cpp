@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "blocks.hpp"
+#include "codec/bindings.hpp"
 #include "copy.hpp"
 #include "crc32c.hpp"
 #include "disk/bindings.hpp"
@@ -83,6 +84,7 @@ PYBIND11_MODULE(_native, m) {
   bind_blocks(m);
   bind_copy(m);
   bind_keys(m);
+  codec::bind(m);
   disk::bind(m);
   m.def("checksums", checksums, "keys"_a, "spans"_a, "portable"_a = false);
   m.def("gather", gather, "keys"_a, "spans"_a, "rows"_a);

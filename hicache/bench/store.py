@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 import psutil
 import typer
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Column, Table
 
@@ -62,7 +63,7 @@ def measure(url: str, page_size: int, page_bytes: int, pages: int) -> dict[str, 
     """Time the writing of one chain, and the lookup and read of its prefixes."""
     scope = Scope(f"bench-{secrets.token_hex(8)}", b"")
     hashes = [secrets.token_bytes(32) for _ in range(pages)]
-    pool = np.random.default_rng(0).integers(0, 256, (pages, page_bytes), np.uint8)
+    pool = _pages_like_bf16(pages, page_bytes)
     spans = np.array([[[page.ctypes.data, page_bytes]] for page in pool])
 
     def timed(call: Callable[..., Result], count: int, *arguments: Any) -> float:
@@ -108,6 +109,14 @@ def break_even(loads: list[dict[str, Any]], prefill_rate: float) -> int | None:
         return None
     even = short - short_s * (long - short) / (long_s - short_s)
     return int((even // page_size + 1) * page_size)
+
+
+def _pages_like_bf16(pages: int, page_bytes: int) -> NDArray[np.uint8]:
+    """Noise with the high bytes of normal floats, which a codec shrinks about as it does a model's pages."""
+    rng = np.random.default_rng(0)
+    pool = rng.integers(0, 256, (pages, page_bytes), np.uint8)
+    pool[:, 1::2] = rng.standard_normal(page_bytes // 2, np.float32).view(np.uint32) >> 24
+    return pool
 
 
 def _show(result: dict[str, Any]) -> None:

@@ -19,6 +19,11 @@ from hicache.tiers.stores.conformance import StoreConformance
 from hicache.tiers.stores.mooncake import process, waves
 from hicache.tiers.stores.mooncake import store as mooncake
 from hicache.tiers.stores.page_store import PageStore, Result
+from tests.stores.codec_rig import (
+    ShrinkingConformance,
+    assert_works_beside_a_process_without_the_codec,
+    with_codec,
+)
 from tests.stores.rig import SCOPE, Chain, assert_multiturn_reaches_its_ceiling, log_lines, spans_of
 
 
@@ -49,6 +54,17 @@ class TestConformance(StoreConformance):
         yield store
         if store is not kept:
             store.close()
+
+
+class TestWithTheCodec(ShrinkingConformance):
+    @pytest.fixture
+    def store(self, shared):
+        with closing(open_store(with_codec(shared.url))) as store:
+            yield store
+
+
+def test_the_codec_works_beside_a_process_without_it(shared):
+    assert_works_beside_a_process_without_the_codec(shared.url)
 
 
 @pytest.fixture

@@ -38,6 +38,14 @@ def test_a_store_that_is_too_small_is_named(tmp_path):
         store(f"disk://{tmp_path}?size=4MiB", size="8MiB")
 
 
+def test_its_pages_shrink_under_the_codec(tmp_path):
+    url = f"disk://{tmp_path}?size=16MiB"
+    with pytest.raises(HiCacheError, match="lower --size"):
+        store(url, token_bytes="16KiB", size="18MiB")
+    store(f"{url}&codec=lossless", token_bytes="16KiB", size="18MiB", json=tmp_path / "out.json")
+    assert json.loads((tmp_path / "out.json").read_text())["loads"][-1]["tokens"] == 18 * 64
+
+
 @pytest.mark.parametrize(
     "bad",
     [

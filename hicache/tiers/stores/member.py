@@ -13,7 +13,7 @@ import numpy as np
 from hicache.errors import ClosedError
 from hicache.tiers.stores.admission import WriteHealth, budget_is_low, longest_chain
 from hicache.tiers.stores.breaker import Breaker, StoreDownError
-from hicache.tiers.stores.envelope import CheckingStore, Trailers
+from hicache.tiers.stores.envelope import with_checksums
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.protocol import Spans, Store, object_bytes
 from hicache.tiers.stores.url import open_store, redact
@@ -38,7 +38,7 @@ class Member:
         self.name = redact(store) if isinstance(store, str) else type(store).__name__
         self._owned = isinstance(store, str)
         self.store = open_store(store) if isinstance(store, str) else store
-        self.checked = self.store if isinstance(self.store, CheckingStore) else Trailers(self.store)
+        self.checked = with_checksums(self.store)
         self._breaker = Breaker(self.name, clock)
         self._health = WriteHealth(self.name, clock)
         self._over_budget_seen = 0
@@ -153,6 +153,8 @@ class Member:
         stats = self._stats_of_store()
         if self._held_back:
             stats["over_budget_pages"] = stats.get("over_budget_pages", 0) + self._held_back
+        for name in ("read", "written"):  # Only a codec makes them differ.
+            stats.setdefault(f"{name}_stored_bytes", self._counts[f"{name}_bytes"])
         up, taking_writes = self._breaker.up, self.is_taking_writes
         return (
             stats | self._counts | {"errors": self._breaker.errors, "up": up, "taking_writes": taking_writes}

@@ -81,6 +81,8 @@ class PageStore:
         if not len(hashes):
             return Result(0)
         table = _checked(spans, len(hashes))
+        for member in self._chain.members:
+            member.checked._gauge(table)
         limits = [
             member.admit([(start, len(hashes))], [(object_bytes(table), 1)]) for member in self._chain.members
         ]

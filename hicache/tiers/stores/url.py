@@ -8,6 +8,7 @@ from typing import TypeAlias
 from urllib.parse import unquote
 
 from hicache.errors import InputError
+from hicache.tiers.stores.codec import Lossless
 from hicache.tiers.stores.protocol import Store
 
 Stores: TypeAlias = str | Store | Sequence[str | Store]
@@ -59,15 +60,28 @@ def begins_with_pool(stores: Sequence[str | Store]) -> bool:
 def open_store(url: str) -> Store:
     """Raise `InputError` for what is wrong for good. A store that is merely down opens, and recovers."""
     known = {name: EntryPoint(name, f"{__package__}.{at}", _GROUP) for name, at in _BUILT_IN.items()}
-    known |= {p.name: p for p in entry_points(group=_GROUP) if p.name in _YIELDING or p.name not in _BUILT_IN}
+    added = {p.name: p for p in entry_points(group=_GROUP) if p.name in _YIELDING or p.name not in _BUILT_IN}
+    known |= added
     scheme, separator, rest = url.strip().partition("://")
-    if not separator or scheme.lower() not in known:
+    if not separator or (scheme := scheme.lower()) not in known:
         raise InputError(
             f"store {redact(url)!r} has no known scheme; start it with one of "
             f"{', '.join(f'{name}://' for name in sorted(known))}, as in disk://~/kv-cache?size=100GiB"
         )
-    store: Store = known[scheme.lower()].load()(f"{scheme.lower()}://{rest}")
-    return store
+    kind, url = known[scheme].load(), f"{scheme}://{rest}"
+    takes_codec = getattr(kind, "takes_unequal_sizes", False)
+    codec, without_codec = _take_codec(url)
+    if codec == "lossless" and not takes_codec:
+        raise InputError(
+            f"store {redact(url)} cannot have codec=lossless: {known[scheme].value} does not hold objects of "
+            "unequal size; leave the option out, or have the class promise takes_unequal_sizes"
+        )
+    # To any other store, an option of that name is its own.
+    if takes_codec and codec not in (None, "none", "lossless"):
+        shown = "unknown" if _may_hold_password(url) else repr(codec)
+        raise InputError(f"store option codec is {shown}; give it once, as codec=lossless or codec=none")
+    store: Store = kind(without_codec if takes_codec and scheme in added else url)
+    return Lossless(store) if codec == "lossless" else store
 
 
 def redact(url: str) -> str:
@@ -83,13 +97,12 @@ def redact(url: str) -> str:
 
 
 def read_options(url: str, known: Collection[str]) -> dict[str, str]:
-    """The options after the "?"."""
-    options = {}
+    """The options after the "?". Every built-in store has `codec`, which `open_store` sees to."""
+    options, known = {}, (*known, "codec")
     for number, option in enumerate(filter(None, url.partition("?")[2].split("&")), 1):
         name, _, value = option.partition("=")
         if name not in known or name in options or not value:
-            # With a password in the URL, this may be a piece of it.
-            shown = f"number {number}" if "@" in url or "password" in url else repr(name)
+            shown = f"number {number}" if _may_hold_password(url) else repr(name)
             raise InputError(
                 f"store {redact(url)}: option {shown} is unknown, repeated or empty; "
                 f"give each of these at most once, as name=value: {', '.join(known)}"
@@ -106,3 +119,17 @@ def parse_seconds(name: str, text: str) -> float:
     if not 0.001 <= seconds <= 1e9:
         raise InputError(f"store option {name} is {text!r}; give a number of seconds from 0.001 to 1e9")
     return seconds
+
+
+def _take_codec(url: str) -> tuple[str | None, str]:
+    """The value of the option `codec`, and the URL without it."""
+    place, _, query = url.partition("?")
+    options = query.split("&")
+    values = [unquote(option.partition("=")[2]) for option in options if option.startswith("codec=")]
+    others = "&".join(option for option in options if not option.startswith("codec="))
+    return "&codec=".join(values) if values else None, f"{place}?{others}" if others else place
+
+
+def _may_hold_password(url: str) -> bool:
+    """If so, what looks like an option may be a piece of it."""
+    return "@" in url or "password" in url

@@ -31,7 +31,8 @@ from hicache.tiers.stores.protocol import Spans, Store, object_bytes
 Wanted: TypeAlias = NDArray[np.bool_]
 """`[stores, objects]`: which objects of a write each store is to have."""
 
-_SUMMED = (*COUNTERS, "errors", "capacity_bytes", "used_bytes", "over_budget_pages", "queued_pages")
+_SIZES = ("read_stored_bytes", "written_stored_bytes", "capacity_bytes", "used_bytes")
+_SUMMED = (*COUNTERS, *_SIZES, "errors", "over_budget_pages", "queued_pages")
 
 
 class Chain:

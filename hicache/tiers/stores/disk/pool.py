@@ -23,7 +23,7 @@ from hicache.tiers.stores.disk.folder import Medium, open_folder
 from hicache.tiers.stores.disk.header import Header
 from hicache.tiers.stores.disk.store import NO_BUDGET_BYTES, DiskStore, parse_path
 from hicache.tiers.stores.envelope import CheckingStore
-from hicache.tiers.stores.url import read_options
+from hicache.tiers.stores.url import read_options, redact
 
 SHARED_MEMORY = Path("/dev/shm")
 _STEP_BYTES = 256 << 20  # Ctrl-C is noticed between two steps.
@@ -42,6 +42,11 @@ class PoolStore(DiskStore):
         options = read_options(url, ("size", "verify", "timeout_s"))
         if (verify := options.get("verify", "true")) not in ("true", "false"):
             raise InputError(f"store option verify is {verify!r}; give true or false")
+        if options.get("codec") == "lossless":
+            raise InputError(
+                f"store {redact(url)} cannot have codec=lossless: a pool lends its pages to the device as "
+                "they lie; leave the option out, or give it to a disk:// store behind the pool"
+            )
         self.verifies = verify == "true"
         """Whether pages that go straight to a device have their checksums checked."""
         self._memory = _SharedMemory()
