@@ -209,12 +209,11 @@ def test_pages_in_pieces_and_whole_ones_share_a_load_and_agree_with_the_usual_wa
     h = Harness("own", spec, 32, "cpu", 16, **options)
     h.fill("kv", pages := h.blocks("kv", 2), 0)
     h.run(h.write("kv", pages[:1]))
-    others = Chain("others", 200, 70_000)
+    free_bytes = pool.stats()["capacity_bytes"] - pool.stats()["used_bytes"]
+    others = Chain("others", free_bytes // (72 << 10), 72 << 10)  # One more would evict the first page.
     pool.write(others.keys, spans_of(others.data))
     pool.delete(others.keys[::2])
-    rest = pool.reserve(Chain("rest", 2).keys, 300_000, pool.mapping)
     h.run(h.write("kv", pages[1:], first=1))
-    rest.close()
 
     h.run(usual := h.read("kv", h.blocks("kv", 2), h.blocks("kv", 2)))
     assert h.holds("kv", usual.device, 0)
