@@ -48,7 +48,7 @@ def hit_rate(kind, touching, pause_s):
             url = f"disk://{stack.enter_context(tempfile.TemporaryDirectory())}?size={size_mib}MiB"
         store = stack.enter_context(closing(open_store(url)))
         if not touching:
-            store.touch = lambda keys: [True] * len(keys)
+            store.touch = store._renew = lambda keys, *_: [True] * len(keys)
         tiers = {"device_size": f"{TURNS * TURN_TOKENS}tok", "host_size": 0, "store": store}
         cache = stack.enter_context(HiCache(SPEC, prefetch_policy="wait_complete", **tiers))
         for tokens in requests():

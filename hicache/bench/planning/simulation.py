@@ -95,7 +95,7 @@ def simulate(
         for arrival, server in zip(trace.arrivals, route(trace, tiers.servers, routing), strict=True):
             shared.now_s = arrival.time_s - trace.arrivals[0].time_s
             index, session = indexes[server], names.get(arrival.session)
-            _serve(index, arrival, session)
+            serve(index, arrival, session)
             if session and last[arrival.session] is arrival:
                 for each in indexes:
                     each.close_session(session)
@@ -113,7 +113,7 @@ def simulate(
     )
 
 
-def _serve(index: Index, arrival: Arrival, session: str | None) -> None:
+def serve(index: Index, arrival: Arrival, session: str | None) -> None:
     pages = arrival.pages[: index.max_tokens // index.page_size]
     prompt_tokens, end = min(arrival.input_tokens, index.max_tokens), len(pages) * index.page_size
     # Every token of a page is the page's number. The last row stands for the prompt's partial page.
