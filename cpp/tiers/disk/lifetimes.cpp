@@ -7,8 +7,8 @@ namespace {
 
 constexpr double kRememberedTurnovers = 2;
 
-// In hits per second held. It falls from 64, by a factor of sqrt(2).
-double price_at(int step) { return std::ldexp(step % 2 ? std::sqrt(0.5) : 1.0, 6 - step / 2); }
+// Prices are in hits per second held. They fall from 64, and halve every so many steps.
+constexpr double kHighestPrice = 64, kStepsPerHalving = 8;
 
 }  // namespace
 
@@ -23,10 +23,13 @@ std::vector<uint32_t> sessions_left_closed(std::span<const Outlook> outlooks) {
 
 Lifetimes::ByPrice Lifetimes::lifetimes_of(const Promise& promise) {
   ByPrice lifetime_s;
-  for (int price = 0, step = 0; price < kPrices; price++) {
-    while (step < Promise::kAges && promise.hits_per_s[step] >= price_at(price)) step++;
-    lifetime_s[price] = step ? Promise::end_s(step - 1) : 0;
+  int price = 0;
+  double age_s = 0;
+  for (int step = 0; step < Promise::kAges; age_s = Promise::end_s(step++)) {
+    const double affordable = kStepsPerHalving * std::log2(kHighestPrice / promise.hits_per_s[step]);
+    while (price < kPrices && price < affordable) lifetime_s[price++] = age_s;
   }
+  std::fill(lifetime_s.begin() + price, lifetime_s.end(), age_s);
   return lifetime_s;
 }
 
@@ -79,6 +82,7 @@ double Lifetimes::at_price(const ByPrice& values) const {
 
 int64_t Lifetimes::shift_of(const ByPrice& lifetime_s) const {
   const double most = kMostTurnoversAhead * capacity_extents_ * kStampsPerExtent;
+  if (stamps_per_s_ && !at_price(lifetime_s)) return -most;  // It is not worth its room even now.
   return std::clamp((at_price(lifetime_s) - usual_lifetime_s_) * stamps_per_s_, -most, most);
 }
 

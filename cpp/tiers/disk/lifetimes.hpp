@@ -29,7 +29,7 @@ class Lifetimes {
   void renew(Catalog::View& entries, std::span<const EntryId> ids, std::span<const Outlook> outlooks);
 
  private:
-  static constexpr int kPrices = 64;
+  static constexpr int kPrices = 256;
   using ByPrice = std::array<double, kPrices>;
 
   static ByPrice lifetimes_of(const Promise& promise);
