@@ -85,6 +85,20 @@ def test_blocks_that_a_kernel_cuts_up_come_back_exact():
     engine.audit()
 
 
+def test_a_list_of_stores_is_a_chain_and_each_of_them_hits(tmp_path):
+    def engine_on(stores):
+        return Engine(
+            change=lambda config: config.kv_transfer_config.kv_connector_extra_config.update(store=stores)
+        )
+
+    urls = [f"shm://{tmp_path}/near?size=16MiB", f"disk://{tmp_path}/far?size=16MiB&codec=lossless"]
+    for stores, hit in [(urls, {}), *((url, {"store": 10 * PAGE}) for url in urls)]:
+        engine = engine_on(stores)
+        assert engine.ask(PROMPT).hit == hit
+        engine.audit()
+        engine.ranks[0].connector.shutdown()
+
+
 def test_a_queued_request_is_prefetched_on_arrival(store):
     Engine("full", store).ask(PROMPT)
     engine = Engine("full", store)

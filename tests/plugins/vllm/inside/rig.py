@@ -265,7 +265,7 @@ class Rank:
         self.connector = HiCacheConnector(config, KVConnectorRole.WORKER, cache)
 
         def simulated(spec, **options):
-            return Worker(spec, **options | {"store": store}, _executor=self.executor)
+            return Worker(spec, **options | {"store": store or options["store"]}, _executor=self.executor)
 
         def register():
             with patch("hicache.plugins.vllm.worker.Worker", simulated):
