@@ -118,3 +118,20 @@ def test_closing_the_cache_renews_what_still_waits(make, store):
     store.calls.clear()
     model.cache.close()
     assert store.calls == [("touch", list(store.objects)[::-1])]
+
+
+def test_pages_that_the_store_had_lost_get_their_outlook_once_they_are_written_again():
+    store = Recorded()
+    store.serve(prompt(16 * 10 + 1))
+    store.serve(prompt(16 * 10 + 1))
+    store.now_s += 10
+    store.index.poll()
+    [touch] = store.mailbox.take()
+    store.mailbox.report([Completion(touch.id, 4)])
+    store.index.poll()
+    write, again = store.mailbox.take()
+    assert (write.start, again.hashes, again.outlook) == (4, touch.hashes, touch.outlook)
+
+    store.mailbox.report([Completion(write.id, 6), Completion(again.id, 4)])
+    store.index.poll()
+    assert not store.mailbox.take()  # A store that keeps losing them is not chased.

@@ -1,6 +1,7 @@
 """A disk store and a pool evict by what the caches that share them have learned, and by their hints."""
 
 import random
+import struct
 from contextlib import ExitStack, closing
 from itertools import count, islice
 
@@ -15,6 +16,8 @@ from hicache.tiers.jobs.form import Form
 from tests.bench.traffic import request, save
 from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle, full, spec_of
+from tests.stores.disk_rig import opened
+from tests.stores.rig import SCOPE, Chain, spans_of
 
 PAGE = 16
 SPEC = spec_of(kv=full(layers=1, width=64))  # A page is one extent.
@@ -53,6 +56,11 @@ class Node:
         with cache.lease(tokens_of(ids)) as lease:
             lease.wait()
             return lease.hit.by_tier["store"] // PAGE
+
+
+def renew_now(cache):
+    cache._core.renew_now()
+    assert cache.flush()
 
 
 def tokens_of(ids):
@@ -128,13 +136,39 @@ def test_heads_outlive_tails_whoever_reads_and_renews_them(node, monkeypatch):
         if len(seen) % 3:
             continue
         for cache in caches:  # Until its round of renewals, a cache cannot know what the store has lost.
-            cache._core.renew_now()
-            assert cache.flush()
+            renew_now(cache)
         for ids in seen[-60:]:
             present = store.contains(form.keys(SPEC.identity, b"".join(map(chains[ids[0]].get, ids))))
             assert present == sorted(present, reverse=True)
             partly_stored += present[0] and not present[-1]
     assert partly_stored > 50
+
+
+def test_a_tail_that_was_read_does_not_outlive_a_head_that_memory_served(tmp_path):
+    seconds = count()
+
+    def renew(chain, hits_per_s):
+        promise = [hits_per_s] * 28 + [0] * 12  # It lasts three minutes, and the store has room for one.
+        pages.disk._renew(
+            chain.keys[::-1], struct.pack("<IIIfd40f", len(chain.keys), 1, 0, 0, next(seconds), *promise)
+        )
+
+    def write_others(number):
+        for hits_per_s in (1e-2, 1e-3):
+            (other := Chain(f"{number} {hits_per_s}", 2, 4096)).write(pages)
+            renew(other, hits_per_s)
+
+    with opened(tmp_path, "size=1MiB") as pages:
+        for number in range(200):
+            write_others(number)
+        (chain := Chain("poor", 8, 4096)).write(pages)
+        renew(chain, 1e-4)
+        assert pages.read(SCOPE, chain.hashes[4:], spans_of(chain.data[4:])).pages == 4
+        renew(chain, 1e-4)
+        for number in range(200, 300):
+            write_others(number)
+            assert (present := list(chain.stored(pages))) == sorted(present, reverse=True)
+        assert not any(present)
 
 
 @pytest.mark.parametrize("policy", ["learned", "lru"])
@@ -172,16 +206,17 @@ def test_what_only_a_closed_session_used_goes_first(node, policy):
     node.serve(cache, [1, 2, *range(11, 19)], session="stays")
     node.serve(cache, [1, 2, *range(21, 29)], session="ends")
     node.serve(cache, range(31, 39), session="returns")
+    renew_now(cache)
     for session in ("ends", "returns"):
         other.close_session(session)
     assert other.flush()
     node.serve(cache, range(31, 39), session="returns")
+    renew_now(cache)
 
-    for page in range(node.pages - 36 + 8):  # With no time passing, all pages promise the same.
+    for page in range(node.pages - 36 + 12):  # With no time passing, all pages promise the same.
         node.serve(other, [1000 + page])
-    assert node.stored([1, 2, *range(21, 29)]) == 2
-    assert node.stored([1, 2, *range(11, 19)]) == node.stored(range(101, 111)) == 10
-    assert node.stored(range(31, 39)) == 8
+    prompts = [[1, 2, *range(21, 29)], range(101, 111), [1, 2, *range(11, 19)], range(31, 39)]
+    assert list(map(node.stored, prompts)) == [2, 6, 10, 8]
 
 
 @pytest.mark.parametrize("outlook", [b"short", bytes(184), b"\1\0\0\0" + b"\xff" * 180])
