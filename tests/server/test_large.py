@@ -138,9 +138,9 @@ def test_holes_in_the_heap_go_back_to_the_system(monkeypatch):
     libc, size_bytes = ctypes.CDLL(None), 100_000  # Too small to get a mapping of its own.
     libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
     blocks = sorted(ctypes.memset(libc.malloc(size_bytes), 1, size_bytes) for _ in range(2000))
+    before = psutil.Process().memory_info().rss  # A server of another test may trim at any moment.
     for block in blocks[::2]:
         libc.free(block)
-    before = psutil.Process().memory_info().rss
     with heap.trimming():
         until(lambda: before - psutil.Process().memory_info().rss > 800 * size_bytes, 10)
     for block in blocks[1::2]:
