@@ -13,6 +13,7 @@ import torch
 from hicache.errors import InputError
 from hicache.group import Group
 from hicache.layout import Layout
+from hicache.learned_state import StateKeeper
 from hicache.orders import Link
 from hicache.sizes import Sizes, is_auto, plan_sizes
 from hicache.spec import ModelSpec
@@ -119,6 +120,7 @@ class HiCache(Index):
                 **vars(sizes),
                 **settings,
             )
+            self._keeper = StateKeeper(self, stores, None if group is None else ranks.trade)
             on_failure.pop_all()
         # Leases keep the dispatcher alive, so a dropped cache is freed once its last lease has gone too.
         self._when_dropped = weakref.finalize(self._dispatcher, _close_in_background, self._worker)
@@ -138,6 +140,7 @@ class HiCache(Index):
         finally:
             self._when_dropped.detach()
             self._worker.close(0.0)
+            self._keeper.close()
 
 
 def _close_in_background(worker: Worker) -> None:

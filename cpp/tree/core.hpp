@@ -101,6 +101,8 @@ class Core {
   void evict(Tier tier) { mover_.evict_all(tier); }
   void clear();
   void set_identity(const std::string& identity);
+  std::string learned_state() { return tree_.policy().learned_state(); }
+  bool restore_learned_state(const std::string& state) { return tree_.policy().restore(state); }
   void close_all(double now_s);
   std::vector<Event>& events() { return tree_.events; }
   Counts counts();

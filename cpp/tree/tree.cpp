@@ -78,7 +78,7 @@ Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks
     : components(std::move(components)),
       page_tokens(page_tokens),
       hybrid_(has(Component::kWindow) || has(Component::kRecurrent)),
-      policy_(make_policy(policy, *this, {std::max(device_blocks, host_blocks), store_blocks})),
+      policy_(make_policy(policy, *this, {int64_t{device_blocks} + host_blocks, store_blocks})),
       tiers_{{{Pool(device_blocks)}, {Pool(host_blocks)}}},
       ghosts_(kGhosts),
       root_(retain(make_node({}, 0, 0))) {

@@ -89,7 +89,7 @@ def play(node, caches, records):
 
 @pytest.mark.parametrize("servers", [1, 2])
 def test_chats_outlast_documents_as_the_replay_foretells(node, tmp_path, servers):
-    records = chats_among_documents(900)
+    records = chats_among_documents(400 + 500 * servers)  # Each is LRU for its first 512 requests.
     hits = play(node, [node.cache() for _ in range(servers)], records)
 
     trace = read_trace(save(tmp_path / "trace.jsonl", records), None, PAGE)

@@ -13,24 +13,41 @@ enum Role : uint8_t { kMatched = 1, kShared, kNew, kOrphan };
 constexpr int kWaysOfSharedPrefix = 4;
 constexpr size_t kVisits = 32;  // waiting runs brought up to date for each request
 constexpr size_t kPrintsFetched = 128;
+constexpr int64_t kRemembered = 33;  // times the capacity
+constexpr int64_t kMostPages = 1 << 24;
 constexpr size_t kMostStretches = 1 << 18;
+constexpr int kMostAveraged = 256;
+constexpr double kRequestWeight = 6;  // in reuses, if it is of the mean length
+
+// Without full attention, few blocks stand for many pages.
+int64_t pages_to_remember(Capacity capacity, Costs costs) {
+  if (!costs.page) return kMostPages;
+  return std::min(kMostPages, kRemembered * std::max(capacity.memory, capacity.store) / costs.page + 1);
+}
 
 }  // namespace
 
-History::Stretch* History::add(Stretch* parent, std::vector<uint32_t> prints) {
+History::History(ReuseModel& model, Capacity capacity, Costs costs)
+    : model_(model), most_pages_(pages_to_remember(capacity, costs)) {
+  trials.emplace_back(kInMemory, capacity.memory, costs, model, stretches_);
+  if (capacity.store) trials.emplace_back(kInStore, capacity.store, costs, model, stretches_);
+}
+
+Stretch* History::add(Stretch* parent, std::vector<uint32_t> prints) {
   Stretch& stretch = stretches_.emplace_back();
   stretch.place = std::prev(stretches_.end());
   stretch.prints = std::move(prints), stretch.parent = parent, stretch.id = ++last_id_;
   return by_key_[key(parent, stretch.prints[0])] = &stretch;
 }
 
-History::Stretch* History::split(Stretch* tail, size_t pages) {
+Stretch* History::split(Stretch* tail, size_t pages) {
   std::vector<uint32_t> front;
   move_front(tail->prints, front, pages);
   Stretch* head = add(tail->parent, std::move(front));
   head->run = tail->run, head->uses = tail->uses, head->ways_on = 1, head->next = tail;
   tail->parent = head;
   by_key_[key(head, tail->prints[0])] = tail;
+  for (Trial& trial : trials) trial.split(*head, *tail);
   return head;
 }
 
@@ -69,7 +86,12 @@ size_t History::match(std::span<const uint32_t> prints) {
   return matched;
 }
 
+// A run from before a change of traffic teaches as little as the statistics from then.
 void History::count_wait(Run& run, double now_s) {
+  if (run.halvings != model_.halvings()) {
+    run.weight *= std::exp2(run.halvings - model_.halvings());
+    run.halvings = model_.halvings();
+  }
   const double age_s = std::max(run.counted_age_s, now_s - run.since_s);
   model_.count_wait(*run.kind, run.counted_age_s, age_s, run.weight * run.pages);
   run.counted_age_s = age_s;
@@ -94,6 +116,7 @@ const History::Runs& History::follow(std::span<const uint32_t> prints, double ar
   const bool continues = deepest && (repeats || deepest->ways_on < kWaysOfSharedPrefix);
   const int64_t turn = continues ? deepest->run->turn + 1 : 0;
 
+  for (Trial& trial : trials) trial.judge(path_, prints.size(), arrived_s);
   for (Stretch* stretch : path_) {
     Run& run = *stretch->run;
     count_wait(run, arrived_s);
@@ -108,7 +131,7 @@ const History::Runs& History::follow(std::span<const uint32_t> prints, double ar
   }
 
   const uint8_t suffix = scale(prints.size() - matched) + (continues ? 0 : kFeatureValues / 2);
-  const double weight = 1 / std::sqrt(prints.size());
+  const double weight = page_weight(prints.size());
   runs_.clear();
   Features previous{};
   int end = 0;
@@ -122,25 +145,47 @@ const History::Runs& History::follow(std::span<const uint32_t> prints, double ar
                       stretch.run ? kMatched : kNew};
     if (shared) features = {features[kUses], 0, 0, 0, kShared};
     if (std::exchange(previous, features) != features) {
-      waiting_.push_back(std::make_shared<Run>(Run{model_.kind(features), now_s, 0, weight, turn, 0}));
+      waiting_.push_back(
+          std::make_shared<Run>(Run{model_.kind(features), now_s, 0, weight, model_.halvings(), turn}));
       runs_.emplace_back(0, waiting_.back());
     }
     stretch.run = runs_.back().second;
     stretch.run->pages += stretch.prints.size();
     runs_.back().first = end += stretch.prints.size();
   }
+  renew_path(now_s);
+  tidy(kVisits + runs_.size(), now_s);
+  tick(now_s);
+  return runs_;
+}
+
+// A request weighs as the square root of its length against the mean, so the size of a page does not matter.
+double History::page_weight(size_t pages) {
+  averaged_ = std::min(averaged_ + 1, kMostAveraged);
+  mean_pages_ += (pages - mean_pages_) / averaged_;
+  return kRequestWeight / std::sqrt(pages * mean_pages_);
+}
+
+void History::renew_path(double now_s) {
   for (auto stretch = path_.rbegin(); stretch != path_.rend(); ++stretch) {
+    for (Trial& trial : trials) trial.admit(**stretch);
     stretches_.splice(stretches_.end(), stretches_, (*stretch)->place);
   }
-  tidy(kVisits + runs_.size(), now_s);
-  model_.tick();
-  return runs_;
+  for (Trial& trial : trials) trial.make_room(*path_.back(), now_s);
+}
+
+void History::tick(double now_s) {
+  const double before = model_.halvings();
+  model_.tick(now_s);
+  if (model_.halvings() == before) return;
+  for (Trial& trial : trials) trial.verdict.fade(std::exp2(before - model_.halvings()));
 }
 
 // Pages that are never reused must count too, so the waiting runs are visited in rotation.
 void History::tidy(size_t visits, double now_s) {
   while (pages_ > most_pages_ || stretches_.size() > kMostStretches) {
     Stretch& oldest = stretches_.front();
+    for (Trial& trial : trials) trial.forget(oldest, now_s);
     count_wait(*oldest.run, now_s);
     oldest.run->pages -= oldest.prints.size(), pages_ -= oldest.prints.size();
     if (oldest.parent && oldest.parent->next == &oldest) oldest.parent->next = nullptr;

@@ -2,18 +2,26 @@
 
 #include <random>
 
+#include "tree/eviction/saved_state.hpp"
 #include "tree/tree.hpp"
 
 namespace hicache {
 namespace {
 
-constexpr int64_t kRemembered = 33, kMostRememberedPages = 1 << 24;  // times the capacity
-constexpr size_t kDraws = 16, kRunnersUp = 4;
-constexpr int kLongestWalk = 8;
+// A saved verdict holds for a capacity within this share of the one that it was reached at.
+constexpr double kLikeCapacity = 0.125;
 
 int64_t full_blocks(const Tree& tree) {
   int64_t blocks = 0;
   for (const Component& c : tree.components) blocks += c.kind == Component::kFull ? c.blocks : 0;
+  return blocks;
+}
+
+int64_t boundary_blocks(const Tree& tree) {
+  int64_t blocks = 0;
+  for (const Component& c : tree.components) {
+    if (c.kind != Component::kFull) blocks += int64_t{c.blocks} * (c.paged() ? c.window : 1);
+  }
   return blocks;
 }
 
@@ -52,6 +60,7 @@ class Tails final : public Queue {
   void put_back(Entry& entry) override { all_.put_back(entry); }
 
   Entry* victim() override {
+    if (!policy_.trusts_model(kInMemory)) return all_.victim();
     scored_.clear();
     if (tails_.size() <= kDraws) shortlist_ = tails_;
     for (size_t i = 0; tails_.size() > kDraws && i < kDraws; i++) {
@@ -83,7 +92,7 @@ class Tails final : public Queue {
   }
 
   Learned& policy_;
-  Lru all_;  // for when every tail drawn is under transfer
+  Lru all_;  // for while the model is not trusted, and for when every tail drawn is under transfer
   std::vector<Entry*> tails_, shortlist_, drawn_;
   std::vector<std::tuple<float, int64_t, int, Entry*>> scored_;
   std::minstd_rand random_;
@@ -96,12 +105,7 @@ Learned::Learned(Tree& tree, Capacity capacity)
     : tree_(tree),
       hybrid_(tree.hybrid()),
       page_blocks_(full_blocks(tree)),
-      // Without full attention, few blocks stand for many pages.
-      history_(model_,
-               page_blocks_
-                   ? std::min(kMostRememberedPages,
-                              kRemembered * std::max(capacity.memory, capacity.store) / page_blocks_ + 1)
-                   : kMostRememberedPages) {}
+      history_(model_, capacity, {page_blocks_, boundary_blocks(tree)}) {}
 
 std::unique_ptr<Queue> Learned::make_queue() { return std::make_unique<Tails>(*this); }
 
@@ -128,6 +132,7 @@ void Learned::observe(const Visit& visit) {
 }
 
 std::optional<Promise> Learned::promise_of(const Node& node) {
+  if (!trusts_model(kInStore)) return {};
   const auto kind = node.run ? node.run->kind : model_.kind({});
   Promise promise;
   float least = std::numeric_limits<float>::max();
@@ -136,6 +141,31 @@ std::optional<Promise> Learned::promise_of(const Node& node) {
     promise.hits_per_s[step] = least;
   }
   return promise;
+}
+
+std::string Learned::learned_state() const {
+  SavedState state{.model = model_.summary()};
+  for (size_t level = 0; level < history_.trials.size(); level++) {
+    const Trial& trial = history_.trials[level];
+    state.trials[level] = {double(trial.capacity), trial.verdict.evidence};
+  }
+  return state.encode();
+}
+
+bool Learned::restore(std::string_view bytes) {
+  const std::optional<SavedState> state = SavedState::decode(bytes);
+  if (!state) return false;
+  model_.restore(*state->model);
+  for (size_t level = 0; level < history_.trials.size(); level++) {
+    Trial& trial = history_.trials[level];
+    const auto& [capacity, evidence] = state->trials[level];
+    if (std::abs(capacity - trial.capacity) <= kLikeCapacity * capacity) trial.verdict.evidence = evidence;
+  }
+  return true;
+}
+
+bool Learned::trusts_model(Level level) const {
+  return level < std::ssize(history_.trials) && history_.trials[level].verdict.trusts_model();
 }
 
 // Windows and snapshots stand alone, so each is a tail.
@@ -174,10 +204,19 @@ float Learned::worth(const Entry& entry) {
   return hybrid_ ? promise * density(entry) : promise;
 }
 
+// Whether all of the window, or the snapshot, that a hit at the node's end needs is in some tier.
+bool Learned::has_boundary(const Node& node, int component) const {
+  const int first = tree_.components[component].reach(node.end);
+  for (const Node* part = &node; part->end > first; part = part->parent) {
+    const State& state = part->states[component];
+    if (!state.resident() && !state.stored) return false;
+  }
+  return true;
+}
+
 // Pages that a hit here gains over one at the last fork or landmark, for each block that this takes.
 float Learned::density(const Entry& entry) const {
   const Node* node = entry.node;
-  const bool full = tree_.components[entry.component].kind == Component::kFull;
   const Node* top = node;
   for (int i = 0; i < kLongestWalk && !starts_branches(*top->parent); i++) top = top->parent;
   const int64_t pages = node->end - top->start;
@@ -186,8 +225,7 @@ float Learned::density(const Entry& entry) const {
     const Component& component = tree_.components[c];
     if (component.kind == Component::kFull) continue;
     // Pages that end at no boundary serve nobody, unless a lease is still at work on them.
-    const State& state = node->states[c];
-    if (full && !state.resident() && !state.stored && !node->refs && !node->children) return 0;
+    if (!node->refs && !node->children && !has_boundary(*node, c)) return 0;
     blocks +=
         int64_t{component.blocks} * (component.paged() ? std::min<int64_t>(component.window, pages) : 1);
   }

@@ -4,6 +4,9 @@
 // and age promises. A queue compares a few tails drawn at random, the runners-up of its last choice, and
 // those newly exposed, which comes close to comparing all of them. The draws are seeded, so ranks choose
 // alike.
+//
+// The model orders evictions only while a trial (trial.hpp) shows that it beats LRU. At other times, and at
+// first, the queues are plain LRU.
 #pragma once
 
 #include "tree/eviction/history.hpp"
@@ -18,11 +21,16 @@ class Learned final : public Policy {
   std::unique_ptr<Queue> make_queue() override;
   void observe(const Visit& visit) override;
   std::optional<Promise> promise_of(const Node& node) override;
+  std::string learned_state() const override;
+  bool restore(std::string_view bytes) override;
+
+  bool trusts_model(Level level) const;
   void fetch_ahead(std::span<Entry* const> entries);
   float worth(const Entry& entry);
   bool is_tail(const Entry& entry) const;
 
  private:
+  bool has_boundary(const Node& node, int component) const;
   float density(const Entry& entry) const;
 
   Tree& tree_;

@@ -43,11 +43,15 @@ class Policy {
   virtual void observe(const Visit&) {}
   // What a node's pages promise from now on, for a store to evict by. Nothing if recency is all that counts.
   virtual std::optional<Promise> promise_of(const Node&) { return {}; }
+  // What it has learned, for a later process to start from. Empty if it learns nothing.
+  virtual std::string learned_state() const { return {}; }
+  // Before the first request. A state that is malformed changes nothing, and gives false.
+  virtual bool restore(std::string_view) { return false; }
 };
 
 // In blocks.
 struct Capacity {
-  int64_t memory;  // The larger tier's.
+  int64_t memory;  // Of both tiers.
   int64_t store;   // It may keep pages far longer than memory does, and the policy must foresee that far.
 };
 

@@ -5,35 +5,39 @@
 //     base[age] * product over features of (overall[value] * by_age[value][group of ages])
 //
 // Each factor is fitted as reuses observed over reuses expected, shrunk toward 1, from the time that pages
-// have waited, reused or not. Old statistics fade, and the number of kinds is bounded.
+// have waited, reused or not. Old statistics fade, and fast once the traffic has changed (surprise.hpp). The
+// number of kinds is bounded.
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <map>
 #include <memory>
+#include <vector>
+
+#include "tree/eviction/surprise.hpp"
 
 namespace hicache {
 
-enum Feature { kUses, kTurn, kSuffix, kOutput, kRole, kFeatures };
-using Features = std::array<uint8_t, kFeatures>;  // 0 stands for "does not apply"
-constexpr int kFeatureValues = 64;
-
-// 1 for less than 1, then one value for each doubling, up to half of kFeatureValues.
-uint8_t scale(double amount);
-
 class ReuseModel {
  public:
-  static constexpr int kAges = 28, kAgesInGroup = 4, kGroups = kAges / kAgesInGroup;
-  using ByAge = std::array<double, kAges>;
-  using ByGroup = std::array<double, kGroups>;
-
   struct Kind {
     Features features{};
-    ByAge waited_s{};
     ByGroup factor{};
-    ByGroup at_base_rate{};              // reuses to expect if the factor were 1
     std::array<float, kAges> promise{};  // 0 until asked for
+    ByAge waited_s{};
+    ByGroup at_base_rate{};  // reuses to expect if the factor were 1
+    ByGroup lately{};        // the same, of the waits since the last fit
+  };
+
+  // All that a later process needs to go on from here. It has no kinds, only their sums by feature value.
+  struct Summary {
+    struct Term {
+      double overall = 1;
+      ByGroup reuses{};
+      ByGroup exposure{};  // reuses to expect if this term were 1
+    };
+
+    ByAge reuses{}, exposure_s{};
+    ByFeatureValue<Term> terms{};
   };
 
   ReuseModel();
@@ -41,26 +45,50 @@ class ReuseModel {
   void count_wait(Kind& kind, double from_age_s, double to_age_s, double weight);
   void count_reuse(const Kind& kind, double age_s, double weight);
   // Called once per request. It refits every so often.
-  void tick();
+  void tick(double now_s);
   // The most hits per second held that a page of this age offers, over all the times that it could be kept
   // for.
-  float promise(Kind& kind, double age_s) const;
+  float promise(Kind& kind, double age_s) const {
+    const int age = age_of(age_s);
+    return kind.promise[age] > 0 ? kind.promise[age] : kind.promise[age] = best_rate(kind, age);
+  }
+  // How many times changes of traffic have halved the statistics so far.
+  double halvings() const { return halvings_; }
+
+  std::unique_ptr<Summary> summary() const;
+  // Before anything has been counted.
+  void restore(const Summary& summary);
 
  private:
   struct Term {
+    Term() { by_age.fill(1); }
+
     double overall = 1;
-    ByGroup by_age{1, 1, 1, 1, 1, 1, 1};
+    ByGroup by_age;
     ByGroup reuses{};
+    ByGroup inherited_exposure{};
   };
 
+  void set_factor(Kind& kind) const;
+  ByGroup at_base_rate(const Kind& kind) const;
+  ByAge exposure_s() const;
+  double notice_change(int requests);
   void fade(double kept);
   void refit();
   void refit(Feature feature);
+  void refit_base();
+  float best_rate(const Kind& kind, int age) const;
 
-  std::map<Features, std::shared_ptr<Kind>> kinds_;
-  std::array<std::array<Term, kFeatureValues>, kFeatures> terms_{};
-  ByAge base_{}, reuses_{};
-  int64_t requests_ = 0;
+  std::map<Features, std::shared_ptr<Kind>> by_features_;
+  std::vector<Kind*> kinds_;  // the same, for the sweeps of a fit
+  ByFeatureValue<Term> terms_{};
+  ByAge base_{}, reuses_{}, inherited_exposure_s_{};
+  Surprise surprise_;
+  double halvings_ = 0;
+  double requests_ = 0;  // halved along with the statistics, so that a model is young again after a change
+  int unfitted_requests_ = 0;
+  double fitted_s_ = 0;
+  std::array<double, 2> gaps_s_{};  // the mean time between requests, in each of the last two periods
 };
 
 }  // namespace hicache

@@ -229,6 +229,8 @@ void bind_core(py::module_& m) {
       .def("evict", guarded(&Core::evict))
       .def("clear", guarded(&Core::clear))
       .def("set_identity", guarded(&Core::set_identity))
+      .def("learned_state", [](Bound& self) { return py::bytes(guarded(&Core::learned_state)(self)); })
+      .def("restore_learned_state", guarded(&Core::restore_learned_state))
       .def("close_all", guarded(&Core::close_all))
       .def("events", [](Bound& self) { return std::vector(self.core.events()); })
       .def("events_taken", [](Bound& self) { self.core.events().clear(); })

@@ -46,6 +46,7 @@ class Tiers:
 @dataclass(frozen=True)
 class Outcome:
     hit_tokens: dict[str, int]
+    hit_tokens_by_request: list[int]
     prompt_tokens_by_server: list[int]
     cut_requests: int
     """Those that did not fit on the device, and kept only their first pages."""
@@ -72,7 +73,7 @@ def simulate(
     layout = Layout(spec, trace.page_size)
     last = {arrival.session: arrival for arrival in trace.arrivals}
     names = {session: str(number) for number, session in enumerate(last) if sessions and session is not None}
-    cut_requests = 0
+    cut_requests, hit_tokens_by_request = 0, []
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="hicache-replay-"))
         shared = _Shared(DryStore(os.fsencode(folder), tiers.store_blocks), tiers.store_blocks, lru_store)
@@ -95,7 +96,7 @@ def simulate(
         for arrival, server in zip(trace.arrivals, route(trace, tiers.servers, routing), strict=True):
             shared.now_s = arrival.time_s - trace.arrivals[0].time_s
             index, session = indexes[server], names.get(arrival.session)
-            serve(index, arrival, session)
+            hit_tokens_by_request.append(serve(index, arrival, session))
             if session and last[arrival.session] is arrival:
                 for each in indexes:
                     each.close_session(session)
@@ -106,6 +107,7 @@ def simulate(
         stats, duration_s = [index.stats() for index in indexes], trace.duration_s
     return Outcome(
         {tier: sum(each["hit_tokens"][tier] for each in stats) for tier in stats[0]["hit_tokens"]},
+        hit_tokens_by_request,
         [each["prompt_tokens"] for each in stats],
         cut_requests,
         {lane: _rates(shared.moved[lane], duration_s) for lane in _LANES} if duration_s else None,
@@ -113,7 +115,8 @@ def simulate(
     )
 
 
-def serve(index: Index, arrival: Arrival, session: str | None) -> None:
+def serve(index: Index, arrival: Arrival, session: str | None = None) -> int:
+    """Return how many of its tokens hit."""
     pages = arrival.pages[: index.max_tokens // index.page_size]
     prompt_tokens, end = min(arrival.input_tokens, index.max_tokens), len(pages) * index.page_size
     # Every token of a page is the page's number. The last row stands for the prompt's partial page.
@@ -127,6 +130,7 @@ def serve(index: Index, arrival: Arrival, session: str | None) -> None:
         while (start := lease.length) < end:
             stop = min(end, start + _STEP_TOKENS, lease.next_boundary or end)
             index.prepare([lease], [stop - start]).commit([tokens[start:stop]])
+        return lease.hit.tokens
 
 
 def _rates(bytes_by_minute: Counter[float], duration_s: float) -> dict[str, float]:

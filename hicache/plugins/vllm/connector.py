@@ -78,6 +78,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         else:
             identity = self.scheduler.index.spec.identity
             self.scheduler.in_flight.abandon()
+            self.scheduler.keeper.close()
         self.scheduler = SchedulerSide(
             self._vllm_config, self._kv_cache_config, self._options, manager.block_pool, pools, identity
         )
@@ -182,5 +183,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return self.worker.take_completions()
 
     def shutdown(self) -> None:
+        if hasattr(self, "scheduler"):
+            self.scheduler.keeper.close()
         if hasattr(self, "worker"):
             self.worker.close()

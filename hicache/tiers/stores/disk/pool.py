@@ -51,7 +51,7 @@ class PoolStore(DiskStore):
         """Whether pages that go straight to a device have their checksums checked."""
         self._memory = _SharedMemory()
         self._waits_until_s = time.monotonic() + _START_S
-        self._start(_parse_place(url), options, NO_BUDGET_BYTES)
+        self._start(parse_place(url), options, NO_BUDGET_BYTES)
         self._waits_until_s = 0.0
 
     @property
@@ -172,7 +172,7 @@ def _is_in_memory(path: Path) -> bool:
     return next((mounts[place] for place in (path, *path.parents) if place in mounts), "tmpfs") == "tmpfs"
 
 
-def _parse_place(url: str) -> Path:
+def parse_place(url: str) -> Path:
     name = url.partition("://")[2].partition("?")[0]
     if name.startswith(("/", "~", "./", "../")):
         return parse_path(url)
