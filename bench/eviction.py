@@ -1,12 +1,13 @@
 """Hit rates of the eviction policies on public traces, and the cost of a replay.
 
-    python bench/eviction.py [FOLDER] [--part table|sessions|drift|speed] [--json FILE] [--plot FILE]
+    python bench/eviction.py [FOLDER] [--part table|sessions|drift|restart|speed] [--json FILE] [--plot FILE]
 
 Hit rates are exact, and the same on any machine. Only the part `speed` needs a quiet one.
 """
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -17,9 +18,9 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from hicache import FullAttention, ModelSpec
+from hicache import FullAttention, Index, Mailbox, ModelSpec
 from hicache.bench.planning.bounds import belady_tokens, ceiling_tokens
-from hicache.bench.planning.simulation import DEFAULT_POLICY, Tiers, simulate
+from hicache.bench.planning.simulation import DEFAULT_POLICY, Tiers, serve, simulate
 from hicache.bench.traces.reading import Trace, read_trace
 
 MOONCAKE = "github.com/kvcache-ai/Mooncake at 3b5a594, in FAST25-release/traces"
@@ -33,6 +34,8 @@ TRACES = {
     "agent": ("agent_trace.jsonl.gz", AGENTS, (1489, 2978, 7445, 14890)),
 }
 DRIFT_BLOCKS = 2978
+# In minutes from a change of traffic or a restart.
+SPANS = {"0-20": (0, 20), "20-40": (20, 40), "20-end": (20, math.inf), "all": (0, math.inf)}
 SPEC = ModelSpec("trace", {"kv": FullAttention(layers=1, tensors={"kv": ((16,), torch.uint8)})})
 
 
@@ -76,16 +79,52 @@ def sessions(traces, _):
             }
 
 
+def hits_by_request(trace, policy=DEFAULT_POLICY):
+    return simulate(trace, SPEC, Tiers(DRIFT_BLOCKS), eviction_policy=policy).hit_tokens_by_request
+
+
+def rates_by_span(trace, hit_tokens):
+    rates, first_s = {}, trace.arrivals[0].time_s
+    for name, (start, end) in SPANS.items():
+        within = [i for i, a in enumerate(trace.arrivals) if start <= (a.time_s - first_s) / 60 < end]
+        if asked := sum(trace.arrivals[i].input_tokens for i in within):
+            rates[name] = round(100 * sum(hit_tokens[i] for i in within) / asked, 2)
+    return rates
+
+
 def drift(traces, _):
-    """A trace's hit rate from a cold start, and after the policy has learnt other traffic."""
-    cold = {name: hits(trace, DRIFT_BLOCKS) for name, trace in traces.items()}
+    """A trace's hit rates from a cold start, and after the policy has learned other traffic."""
     for name, trace in traces.items():
-        row = {"trace": name, "lru": percent(hits(trace, DRIFT_BLOCKS, "lru"), trace)}
-        row["cold"] = percent(cold[name], trace)
+        runs = {"lru": hits_by_request(trace, "lru"), "cold": hits_by_request(trace)}
         for before in sorted(traces.keys() - {name}):
-            tokens = hits(joined([traces[before], trace]), DRIFT_BLOCKS) - cold[before]
-            row[f"after_{before}"] = percent(tokens, trace)
-        yield row
+            both = hits_by_request(joined([traces[before], trace]))
+            runs[f"after_{before}"] = both[len(traces[before].arrivals) :]
+        for run, hit_tokens in runs.items():
+            yield {"trace": name, "run": run} | rates_by_span(trace, hit_tokens)
+
+
+def serve_from(state, trace):
+    """Return each request's hit, and what the policy has learned by the end."""
+    now_s, hit_tokens = 0.0, []
+    sizes = {"device_blocks": DRIFT_BLOCKS, "page_size": trace.page_size, "max_running": 1}
+    with Index(SPEC, Mailbox(), clock=lambda: now_s, **sizes) as index:
+        if state:
+            index._core.restore_learned_state(state)
+        for arrival in trace.arrivals:
+            now_s = arrival.time_s
+            hit_tokens.append(serve(index, arrival))
+        return hit_tokens, index._core.learned_state()
+
+
+def restart(traces, _):
+    """A trace's second half in an empty cache, without and with what was learned in the first."""
+    for name, trace in traces.items():
+        half = len(trace.arrivals) // 2
+        first, second = (replace(trace, arrivals=a) for a in (trace.arrivals[:half], trace.arrivals[half:]))
+        state = serve_from(None, first)[1]
+        runs = {"lru": hits_by_request(second, "lru"), "cold": hits_by_request(second)}
+        for run, hit_tokens in (runs | {"restored": serve_from(state, second)[0]}).items():
+            yield {"trace": name, "run": run} | rates_by_span(second, hit_tokens)
 
 
 def speed(traces, folder):
@@ -147,7 +186,7 @@ def draw(path, rows):
 
 
 def main():
-    parts = {part.__name__: part for part in (table, sessions, drift, speed)}
+    parts = {part.__name__: part for part in (table, sessions, drift, restart, speed)}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path, nargs="?", default=Path("traces"), help="where the traces are")
     parser.add_argument("--part", choices=parts, action="append", help="run only this; may be repeated")
