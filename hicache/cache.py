@@ -99,17 +99,8 @@ class HiCache(Index):
                 shard = ranks.share(spec, page_size, stores, bool(reuse_across_tp), settings | uses)
                 sizes = ranks.smallest(partial(plan, shard.layout, local_ranks=ranks.local_ranks))
                 worker = ranks.together(partial(open_worker, shard.layout, sizes))
-                own = [worker._lends, worker._has_chain, worker._store_bytes]
-                lends, chains, store_bytes = zip(*ranks.trade(own), strict=True)
-                link = Ranks(
-                    worker,
-                    ranks.channel,
-                    shard,
-                    clock,
-                    lends=all(lends),
-                    has_chain=any(chains),
-                    store_bytes=min(store_bytes),
-                )
+                lends, chains = zip(*ranks.trade([worker._lends, worker._has_chain]), strict=True)
+                link = Ranks(worker, ranks.channel, shard, clock, lends=all(lends), has_chain=any(chains))
             super().__init__(
                 spec,
                 link,

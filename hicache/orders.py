@@ -39,6 +39,7 @@ __all__ = [
 ]
 
 HASH_BYTES = 32
+MOST_SEEN = 2**31 - 1
 
 Fault: TypeAlias = Literal["missing", "corrupt", "down", "dropped", "cancelled"]
 """Why an order stopped short. "dropped" is a write that the store had no room or budget for."""
@@ -217,6 +218,7 @@ class Completion:
     pages: int = 0
     fault: Fault | None = None
     seen: int = 0
+    """Of a lookup, how far full attention is stored. Of a touch, the worker's share of a disk, in blocks."""
     busy_s: float = 0.0
     """Time spent on the order itself, without its wait in a queue."""
     depth: int = 0

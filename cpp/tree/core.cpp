@@ -17,7 +17,7 @@ WritePolicy parse_write_policy(const std::string& name) {
 
 Core::Core(const Settings& settings, Arrays arrays)
     : tree_(settings.components, settings.page_size, settings.device_blocks, settings.host_blocks,
-            settings.store_blocks, settings.eviction_policy),
+            settings.eviction_policy),
       mover_(tree_, parse_write_policy(settings.write_policy), settings.has_store, settings.order_blocks,
              settings.identity),
       holdback_(tree_, mover_, settings.busy_leases),

@@ -22,9 +22,8 @@ struct Settings {
   int64_t max_length = 0;
   std::string eviction_policy, write_policy, prefetch_policy;
   bool has_store = false;
-  int64_t store_blocks = 0;  // Of the largest store that evicts by outlooks, as far as is known.
-  int order_blocks = 0;      // The most in one read or write.
-  int interval_pages = 0;    // Between the boundaries that a long prompt keeps.
+  int order_blocks = 0;    // The most in one read or write.
+  int interval_pages = 0;  // Between the boundaries that a long prompt keeps.
   bool layerwise = false;
   bool borrows = false;  // Layerwise leases load straight from a pool.
   bool makes_events = false;

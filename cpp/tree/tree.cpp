@@ -74,11 +74,11 @@ bool mergeable(const Node& head, const Node& tail, const std::vector<Component>&
 }  // namespace
 
 Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
-           int64_t store_blocks, const std::string& policy)
+           const std::string& policy)
     : components(std::move(components)),
       page_tokens(page_tokens),
       hybrid_(has(Component::kWindow) || has(Component::kRecurrent)),
-      policy_(make_policy(policy, *this, {int64_t{device_blocks} + host_blocks, store_blocks})),
+      policy_(make_policy(policy, *this, int64_t{device_blocks} + host_blocks)),
       tiers_{{{Pool(device_blocks)}, {Pool(host_blocks)}}},
       ghosts_(kGhosts),
       root_(retain(make_node({}, 0, 0))) {

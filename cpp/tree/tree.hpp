@@ -33,7 +33,7 @@ struct Event {
 class Tree {
  public:
   Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
-       int64_t store_blocks, const std::string& policy);
+       const std::string& policy);
 
   const std::vector<Component> components;
   const int page_tokens;

@@ -97,8 +97,6 @@ class Worker:
         self._has_chain = len(stores) > 1
         self._lends = False
         """Whether layerwise leases can load straight from a pool."""
-        self._store_bytes = 0
-        """The size of the largest store that evicts as the index advises."""
         self._layout = Layout(spec, page_size, block_bytes)
         self._sizes = Sizes(device_blocks, host_blocks, max_running)
         self._executor = _executor or (
@@ -206,8 +204,6 @@ class Worker:
         unstaged = set(filter(memory.suits_a_store, forms if chain.takes_any_spans else ()))
         pool = PoolAccess(chain, mapping, memory, forms) if mapping and reaches_pool else None
         self._lends = pool is not None
-        advised = [member for member in chain.members if member.checked._heeds_outlooks]
-        self._store_bytes = max((member.stats().get("capacity_bytes", 0) for member in advised), default=0)
         if isinstance(chain.members[0].store, PoolStore) and not mapping:
             _log.warning("the pool is not open yet, so this cache will copy its pages whole, which is slower")
         self._executor.open(_COPY_LANES | store_lanes(chain) | ({"check": _CHECK_JOBS} if pool else {}))

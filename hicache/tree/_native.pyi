@@ -60,7 +60,6 @@ class Settings:
         write_policy: str,
         prefetch_policy: str,
         has_store: bool,
-        store_blocks: int,
         order_blocks: int,
         interval_pages: int,
         layerwise: bool,

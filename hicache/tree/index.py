@@ -100,7 +100,6 @@ class Index:
             write_policy=str(write_policy),
             prefetch_policy=str(prefetch_policy),
             has_store=link.has_store,
-            store_blocks=getattr(link, "_store_bytes", 0) // layout.block_bytes,
             order_blocks=_ORDER_BYTES // layout.block_bytes,
             interval_pages=max(
                 -(-_INTERVAL_TOKENS // page_size), *(_INTERVAL_WINDOWS * shape.window for shape in shapes)

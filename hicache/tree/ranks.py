@@ -15,6 +15,7 @@ from hicache.errors import RankError
 from hicache.layout import Layout
 from hicache.orders import (
     HASH_BYTES,
+    MOST_SEEN,
     Backup,
     Batch,
     Cancel,
@@ -92,11 +93,10 @@ class Ranks:
         *,
         lends: bool = False,
         has_chain: bool = False,
-        store_bytes: int = 0,
     ) -> None:
-        """The last three are the same on every rank: all have a pool, any has a chain, the smallest store."""
+        """The last two are the same on every rank: whether all have a pool, and whether any has a chain."""
         self.has_store = worker.has_store
-        self._lends, self._has_chain, self._store_bytes = lends, has_chain, store_bytes
+        self._lends, self._has_chain = lends, has_chain
         self.layout = shard.layout
         self._worker, self._channel, self._shard = worker, channel, shard
         self._clock, self._began_s, self._now_s = clock, clock(), 0.0
@@ -207,7 +207,9 @@ class Ranks:
             if isinstance(order, Load | LoadLent | Backup):
                 self._skipped[order.id] = Completion(order.id, len(order.device) // blocks)
             elif isinstance(order, Read | Write | Touch):
-                self._skipped[order.id] = Completion(order.id, len(order.hashes) // HASH_BYTES)
+                # The least that any rank has seen counts, and this one sets no limit.
+                seen = MOST_SEEN if isinstance(order, Touch) else 0
+                self._skipped[order.id] = Completion(order.id, len(order.hashes) // HASH_BYTES, seen=seen)
             return None
         if isinstance(order, Touch) or (used := own[name].blocks) == blocks:
             return order

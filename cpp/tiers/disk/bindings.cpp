@@ -177,18 +177,20 @@ std::vector<Outlook> outlooks_of(std::string_view bytes, size_t pages) {
 void bind_dry_store(py::module_& module) {
   using std::string_view;
   py::class_<DryStore>(module, "DryStore")
-      .def(py::init<const std::string&, uint64_t>())
+      .def(py::init<const std::string&, uint64_t, size_t>())
       .def_readonly("evicted", &DryStore::evicted)
+      .def("own_room", &DryStore::own_room)
       .def("contains",
            [](DryStore& store, uint8_t kind, string_view hashes) { return store.contains({kind, hashes}); })
       .def("read",
            [](DryStore& store, uint8_t kind, string_view hashes) { return store.read({kind, hashes}); })
       .def("touch",
-           [](DryStore& store, uint8_t kind, string_view hashes, string_view outlook) {
-             return store.touch({kind, hashes}, outlooks_of(outlook, hashes.size() / DryStore::kHashBytes));
+           [](DryStore& store, size_t process, uint8_t kind, string_view hashes, string_view outlook) {
+             return store.touch(process, {kind, hashes},
+                                outlooks_of(outlook, hashes.size() / DryStore::kHashBytes));
            })
-      .def("write", [](DryStore& store, uint8_t kind, string_view hashes, uint64_t size) {
-        return store.write({kind, hashes}, size);
+      .def("write", [](DryStore& store, size_t process, uint8_t kind, string_view hashes, uint64_t size) {
+        return store.write(process, {kind, hashes}, size);
       });
 }
 
@@ -264,6 +266,7 @@ void bind(py::module_& module) {
       .def("remove", [](const OpenStore& store, const Keys& keys) { store.call(&Store::remove, keys); })
       .def("remove_some", [](const OpenStore& store,
                              std::string_view prefix) { return store.call(&Store::remove_some, prefix); })
+      .def("own_room_bytes", [](const OpenStore& store) { return store.get()->own_room_bytes(); })
       .def("usage", [](const OpenStore& store, double budget_bytes,
                        double now_s) { return store.get()->usage({budget_bytes, now_s}); })
       .def("audit",

@@ -24,12 +24,13 @@ size_t before_gap(const std::vector<EntryId>& ids) { return std::ranges::find(id
 
 }  // namespace
 
-DryStore::DryStore(const std::string& folder, uint64_t capacity)
+DryStore::DryStore(const std::string& folder, uint64_t capacity, size_t processes)
     : capacity_(capacity),
       catalog_(folder, geometry_for(capacity)),
       entries_(first_view(catalog_)),
-      lifetimes_(capacity),
-      order_(capacity) {}
+      order_(capacity) {
+  while (lifetimes_.size() < processes) lifetimes_.emplace_back(capacity);
+}
 
 size_t DryStore::Hash::operator()(const Name& name) const {
   return std::hash<std::string_view>()({name.data(), name.size()});
@@ -66,17 +67,17 @@ size_t DryStore::read(Keys keys) {
   return before_gap(ids);
 }
 
-size_t DryStore::touch(Keys keys, std::span<const Outlook> outlooks) {
+size_t DryStore::touch(size_t process, Keys keys, std::span<const Outlook> outlooks) {
   if (outlooks.empty()) return read(keys);
   std::vector<EntryId> ids = find(keys);
   const size_t present = before_gap(ids);
   std::ranges::reverse(ids);
-  lifetimes_.renew(entries_, ids, outlooks);
+  lifetimes_.at(process).renew(entries_, ids, outlooks);
   for (const uint32_t session : sessions_left_closed(outlooks)) close_session(entries_, session);
   return present;
 }
 
-size_t DryStore::write(Keys keys, uint64_t size) {
+size_t DryStore::write(size_t process, Keys keys, uint64_t size) {
   const std::vector<Name> names = names_of(keys);
   const std::vector<EntryId> ids = find(keys);
   const Run stamps{entries_.take_stamps(names.size()), names.size()};
@@ -94,7 +95,7 @@ size_t DryStore::write(Keys keys, uint64_t size) {
     free_ids_.pop_back();
     used_ += size, written++;
   }
-  entries_.note_written(written * size);
+  lifetimes_.at(process).note_written(entries_, written * size);
   return written;
 }
 

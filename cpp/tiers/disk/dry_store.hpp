@@ -2,6 +2,7 @@
 // and is for one thread. Sizes are in any one unit, which stands for an extent.
 #pragma once
 
+#include <deque>
 #include <string_view>
 #include <unordered_map>
 
@@ -20,14 +21,15 @@ class DryStore {
     std::string_view hashes;
   };
 
-  DryStore(const std::string& folder, uint64_t capacity);
+  DryStore(const std::string& folder, uint64_t capacity, size_t processes);
 
+  uint64_t own_room(size_t process) const { return lifetimes_.at(process).own_room_extents(); }
   std::vector<bool> contains(Keys keys) const;
   // These two return how many precede the first gap.
   size_t read(Keys keys);
-  size_t touch(Keys keys, std::span<const Outlook> outlooks);
+  size_t touch(size_t process, Keys keys, std::span<const Outlook> outlooks);
   // Returns how many were new. Those that the store cannot hold beside the ones before them are left out.
-  size_t write(Keys keys, uint64_t size);
+  size_t write(size_t process, Keys keys, uint64_t size);
 
   uint64_t evicted = 0;
 
@@ -43,7 +45,7 @@ class DryStore {
   const uint64_t capacity_;
   Catalog catalog_;
   Catalog::View entries_;
-  Lifetimes lifetimes_;
+  std::deque<Lifetimes> lifetimes_;  // Each process has its own.
   EvictionOrder order_;
   std::unordered_map<Name, EntryId, Hash> ids_;
   std::vector<EntryId> free_ids_;

@@ -33,7 +33,13 @@ Lifetimes::ByPrice Lifetimes::lifetimes_of(const Promise& promise) {
   return lifetime_s;
 }
 
+void Lifetimes::note_written(Catalog::View& entries, uint64_t extents) {
+  entries.note_written(extents);
+  own_extents_in_round_ += extents;
+}
+
 void Lifetimes::begin_round(Catalog::View& entries, double now_s) {
+  const double own_extents = own_extents_in_round_.exchange(0);
   const CatalogHead head = entries.head();
   if (round_s_) {
     const double remembered = kRememberedTurnovers * capacity_extents_;
@@ -45,6 +51,8 @@ void Lifetimes::begin_round(Catalog::View& entries, double now_s) {
     elapsed_s_ = elapsed_s_ * kept + elapsed_s;
     if (written > 0)
       backlog_extents_ = std::lerp(backlog_extents_, backlog_of(head), written / written_extents_);
+    own_extents_ = own_extents_ * kept + std::min(own_extents, written);
+    if (written > 0) own_room_extents_ = capacity_extents_ * own_extents_ / written_extents_;
     renewed_extents_ *= kept;
     for (double& lifetime_s : renewed_lifetime_s_) lifetime_s *= kept;
     set_price();

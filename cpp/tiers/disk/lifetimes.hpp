@@ -13,6 +13,8 @@
 // outlives its tails, whichever processes renew them.
 #pragma once
 
+#include <atomic>
+
 #include "catalog.hpp"
 #include "outlook.hpp"
 
@@ -23,7 +25,12 @@ std::vector<uint32_t> sessions_left_closed(std::span<const Outlook> outlooks);
 
 class Lifetimes {
  public:
-  explicit Lifetimes(uint64_t capacity_extents) : capacity_extents_(capacity_extents) {}
+  explicit Lifetimes(uint64_t capacity_extents)
+      : capacity_extents_(capacity_extents), own_room_extents_(capacity_extents) {}
+
+  // Any thread may call these two. The room is this process's share of recent writes, times the capacity.
+  void note_written(Catalog::View& entries, uint64_t extents);
+  uint64_t own_room_extents() const { return own_room_extents_; }
 
   // `ids` has the outlooks' pages, with kNoEntry for one that is absent. It needs no lock of the folder's.
   void renew(Catalog::View& entries, std::span<const EntryId> ids, std::span<const Outlook> outlooks);
@@ -41,13 +48,14 @@ class Lifetimes {
   int64_t shift_of(const ByPrice& lifetime_s) const;
 
   const double capacity_extents_;
+  std::atomic<uint64_t> own_room_extents_, own_extents_in_round_ = 0;
   std::optional<double> round_s_;  // By the cache's clock.
   double to_store_time_s_ = 0;
   uint64_t seen_written_extents_ = 0;
 
   // Of the recent past, in which the weight of a moment falls with what has been written since.
   double written_extents_ = 0, elapsed_s_ = 0, backlog_extents_ = 0;  // By all processes.
-  double renewed_extents_ = 0;                                        // By this one.
+  double own_extents_ = 0, renewed_extents_ = 0;                      // By this one.
   ByPrice renewed_lifetime_s_{};                                      // Summed over those extents.
 
   // These stay the same for a round of renewals, so that its heads and tails are stamped alike.

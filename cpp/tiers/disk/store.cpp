@@ -340,7 +340,7 @@ Places Store::reserve(Batch& batch, std::span<const size_t> rows, uint64_t reser
   const uint64_t extents = std::reduce(affordable.begin(), affordable.begin() + places.size());
   head.spent_bytes = spent_bytes + extents * kExtentBytes;
   head.spent_at_s = batch.budget.now_s;
-  change.entries.note_written(extents);
+  lifetimes_.note_written(change.entries, extents);
   return places;
 }
 

@@ -73,6 +73,7 @@ class Store {
   };
   // Waits for nothing.
   Usage usage(Budget budget) const;
+  uint64_t own_room_bytes() const { return lifetimes_.own_room_extents() * kExtentBytes; }
   Snapshot::Audit audit();
   // Has every user of the folder open it again. The first to do so builds a new index.
   void discard_index();

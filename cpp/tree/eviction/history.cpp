@@ -16,21 +16,29 @@ constexpr size_t kPrintsFetched = 128;
 constexpr int64_t kRemembered = 33;  // times the capacity
 constexpr int64_t kMostPages = 1 << 24;
 constexpr size_t kMostStretches = 1 << 18;
+constexpr int64_t kStepsToShrink = 32;  // so that no one request pays for evicting much
 constexpr int kMostAveraged = 256;
 constexpr double kRequestWeight = 6;  // in reuses, if it is of the mean length
 
 // Without full attention, few blocks stand for many pages.
-int64_t pages_to_remember(Capacity capacity, Costs costs) {
+int64_t pages_to_remember(int64_t capacity, Costs costs) {
   if (!costs.page) return kMostPages;
-  return std::min(kMostPages, kRemembered * std::max(capacity.memory, capacity.store) / costs.page + 1);
+  return std::min(kMostPages, kRemembered * capacity / costs.page + 1);
 }
 
 }  // namespace
 
-History::History(ReuseModel& model, Capacity capacity, Costs costs)
-    : model_(model), most_pages_(pages_to_remember(capacity, costs)) {
-  trials.emplace_back(kInMemory, capacity.memory, costs, model, stretches_);
-  if (capacity.store) trials.emplace_back(kInStore, capacity.store, costs, model, stretches_);
+History::History(ReuseModel& model, int64_t capacity, Costs costs)
+    : model_(model), costs_(costs), most_pages_(pages_to_remember(capacity, costs)) {
+  trials.emplace_back(kInMemory, capacity, costs, model, stretches_);
+}
+
+// A store may keep pages far longer than memory does, and the history must reach that far.
+void History::note_store_room(int64_t blocks) {
+  if (trials.size() == kInStore) trials.emplace_back(kInStore, blocks, costs_, model_, stretches_);
+  int64_t& capacity = trials[kInStore].capacity;
+  capacity = std::max(blocks, capacity - capacity / kStepsToShrink - 1);
+  most_pages_ = pages_to_remember(std::max(trials[kInMemory].capacity, capacity), costs_);
 }
 
 Stretch* History::add(Stretch* parent, std::vector<uint32_t> prints) {

@@ -17,9 +17,11 @@ namespace hicache {
 
 class History {
  public:
-  History(ReuseModel& model, Capacity capacity, Costs costs);
+  History(ReuseModel& model, int64_t capacity, Costs costs);
 
-  std::vector<Trial> trials;  // By level. A store of unknown size has none.
+  std::vector<Trial> trials;  // By level. A store has one once it has told of its room.
+
+  void note_store_room(int64_t blocks);
 
   // Returns the request's runs, each with the page at which it ends.
   using Runs = std::vector<std::pair<int, std::shared_ptr<Run>>>;
@@ -41,7 +43,8 @@ class History {
   void tidy(size_t visits, double now_s);
 
   ReuseModel& model_;
-  const int64_t most_pages_;
+  const Costs costs_;
+  int64_t most_pages_;
   int64_t pages_ = 0;
   double mean_pages_ = 0;  // of the last `averaged_` requests or so
   int averaged_ = 0;

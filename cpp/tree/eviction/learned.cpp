@@ -101,7 +101,7 @@ class Tails final : public Queue {
 
 }  // namespace
 
-Learned::Learned(Tree& tree, Capacity capacity)
+Learned::Learned(Tree& tree, int64_t capacity)
     : tree_(tree),
       hybrid_(tree.hybrid()),
       page_blocks_(full_blocks(tree)),
@@ -156,6 +156,8 @@ bool Learned::restore(std::string_view bytes) {
   const std::optional<SavedState> state = SavedState::decode(bytes);
   if (!state) return false;
   model_.restore(*state->model);
+  if (const double blocks = state->trials[kInStore].capacity; blocks >= 1)
+    note_store_room(std::min(blocks, 0x1p31));
   for (size_t level = 0; level < history_.trials.size(); level++) {
     Trial& trial = history_.trials[level];
     const auto& [capacity, evidence] = state->trials[level];

@@ -16,11 +16,12 @@ namespace hicache {
 
 class Learned final : public Policy {
  public:
-  Learned(Tree& tree, Capacity capacity);
+  Learned(Tree& tree, int64_t capacity);
 
   std::unique_ptr<Queue> make_queue() override;
   void observe(const Visit& visit) override;
   std::optional<Promise> promise_of(const Node& node) override;
+  void note_store_room(int64_t blocks) override { history_.note_store_room(blocks); }
   std::string learned_state() const override;
   bool restore(std::string_view bytes) override;
 

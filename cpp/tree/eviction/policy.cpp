@@ -15,7 +15,7 @@ struct Plain final : Policy {
 
 }  // namespace
 
-std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, Capacity capacity) {
+std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, int64_t capacity) {
   if (name == "learned") return std::make_unique<Learned>(tree, capacity);
   if (name == "lru") return std::make_unique<Plain<Lru>>();
   if (name == "priority") return std::make_unique<Plain<ByPriority>>();

@@ -43,18 +43,15 @@ class Policy {
   virtual void observe(const Visit&) {}
   // What a node's pages promise from now on, for a store to evict by. Nothing if recency is all that counts.
   virtual std::optional<Promise> promise_of(const Node&) { return {}; }
+  // A store that evicts by those promises has about this many blocks for what this tree writes.
+  virtual void note_store_room(int64_t) {}
   // What it has learned, for a later process to start from. Empty if it learns nothing.
   virtual std::string learned_state() const { return {}; }
   // Before the first request. A state that is malformed changes nothing, and gives false.
   virtual bool restore(std::string_view) { return false; }
 };
 
-// In blocks.
-struct Capacity {
-  int64_t memory;  // Of both tiers.
-  int64_t store;   // It may keep pages far longer than memory does, and the policy must foresee that far.
-};
-
-std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, Capacity capacity);
+// `capacity` is that of both tiers, in blocks.
+std::unique_ptr<Policy> make_policy(const std::string& name, Tree& tree, int64_t capacity);
 
 }  // namespace hicache

@@ -35,7 +35,7 @@ class Trial {
         stretches_(stretches),
         oldest_(stretches.end()) {}
 
-  const int64_t capacity;  // in blocks
+  int64_t capacity;  // in blocks
   Verdict verdict;
 
   // Counts what each cache had of a request's `pages`, of which `path` is known, when it arrived.

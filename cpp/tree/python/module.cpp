@@ -111,13 +111,12 @@ void bind_settings(py::module_& m) {
       .def_readonly("window", &Component::window);
   py::class_<Settings>(m, "Settings")
       .def(py::init<std::string, std::vector<Component>, int, int, int, int64_t, std::string, std::string,
-                    std::string, bool, int64_t, int, int, bool, bool, bool, bool, bool, int, size_t, size_t,
-                    double>(),
+                    std::string, bool, int, int, bool, bool, bool, bool, bool, int, size_t, size_t, double>(),
            py::kw_only(), "identity"_a, "components"_a, "page_size"_a, "device_blocks"_a, "host_blocks"_a,
            "max_length"_a, "eviction_policy"_a, "write_policy"_a, "prefetch_policy"_a, "has_store"_a,
-           "store_blocks"_a, "order_blocks"_a, "interval_pages"_a, "layerwise"_a, "borrows"_a,
-           "makes_events"_a, "lists_table_changes"_a, "clock_stops"_a, "busy_leases"_a, "most_sessions"_a,
-           "most_pins"_a, "session_idle_s"_a);
+           "order_blocks"_a, "interval_pages"_a, "layerwise"_a, "borrows"_a, "makes_events"_a,
+           "lists_table_changes"_a, "clock_stops"_a, "busy_leases"_a, "most_sessions"_a, "most_pins"_a,
+           "session_idle_s"_a);
 }
 
 void bind_results(py::module_& m) {

@@ -19,7 +19,7 @@ from hicache import Index, ModelSpec
 from hicache.bench.planning.routing import Routing, route
 from hicache.bench.traces.reading import Arrival, Trace
 from hicache.layout import Layout
-from hicache.orders import HASH_BYTES, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
+from hicache.orders import HASH_BYTES, MOST_SEEN, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
 from hicache.tiers._native import DryStore
 from hicache.tiers.jobs.lookup import find_boundary
 
@@ -76,12 +76,14 @@ def simulate(
     cut_requests, hit_tokens_by_request = 0, []
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="hicache-replay-"))
-        shared = _Shared(DryStore(os.fsencode(folder), tiers.store_blocks), tiers.store_blocks, lru_store)
+        shared = _Shared(
+            DryStore(os.fsencode(folder), tiers.store_blocks, tiers.servers), tiers.store_blocks, lru_store
+        )
         indexes = [
             stack.enter_context(
                 Index(
                     spec,
-                    _InstantLink(layout, shared),
+                    _InstantLink(layout, shared, server),
                     device_blocks=tiers.device_blocks,
                     host_blocks=tiers.host_blocks,
                     page_size=trace.page_size,
@@ -91,7 +93,7 @@ def simulate(
                     **policies,
                 )
             )
-            for _ in range(tiers.servers)
+            for server in range(tiers.servers)
         ]
         for arrival, server in zip(trace.arrivals, route(trace, tiers.servers, routing), strict=True):
             shared.now_s = arrival.time_s - trace.arrivals[0].time_s
@@ -152,9 +154,9 @@ class _Shared:
 class _InstantLink:
     """Completes each order as it is given."""
 
-    def __init__(self, layout: Layout, shared: _Shared) -> None:
+    def __init__(self, layout: Layout, shared: _Shared, server: int) -> None:
         self.has_store = shared.store_blocks > 0
-        self._store_bytes = 0 if shared.is_lru else shared.store_blocks * layout.block_bytes
+        self._server = server
         self._layout, self._shared, self._store = layout, shared, shared.store
         self._kinds = {name: number for number, name in enumerate(layout.components)}
         self._done: list[Completion] = []
@@ -200,12 +202,17 @@ class _InstantLink:
         return Completion(order.id, pages, "missing" if pages * HASH_BYTES < len(order.hashes) else None)
 
     def _touch(self, order: Touch) -> Completion:
-        outlook = b"" if self._shared.is_lru else order.outlook
-        return Completion(order.id, self._store.touch(self._kinds[order.component], order.hashes, outlook))
+        is_lru = self._shared.is_lru
+        pages = self._store.touch(
+            self._server, self._kinds[order.component], order.hashes, b"" if is_lru else order.outlook
+        )
+        return Completion(
+            order.id, pages, seen=0 if is_lru else min(self._store.own_room(self._server), MOST_SEEN)
+        )
 
     def _write(self, order: Write) -> Completion:
         page_blocks = self._layout.components[order.component].blocks
-        new = self._store.write(self._kinds[order.component], order.hashes, page_blocks)
+        new = self._store.write(self._server, self._kinds[order.component], order.hashes, page_blocks)
         self._count("write", order.component, new)
         return Completion(order.id, len(order.hashes) // HASH_BYTES)
 

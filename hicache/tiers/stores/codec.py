@@ -73,6 +73,9 @@ class Lossless(CheckingStore):
             self._below.touch(_as_stored(raw, is_raw))
         return _flags(is_coded | is_raw)
 
+    def _own_room_bytes(self) -> int:
+        return self._below._own_room_bytes()
+
     def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
         """The store learns from each outlook, so it gets one call, with the key that each page lies under."""
         raw, is_coded = Keys.of(keys), np.zeros(len(keys), bool)

@@ -62,6 +62,10 @@ class CheckingStore(Store):
         """Like `touch`, for any number of keys, with an outlook (cpp/outlook.hpp) that counts in keys."""
         raise NotImplementedError
 
+    def _own_room_bytes(self) -> int:
+        """The part of a store that heeds outlooks which falls to this process, by its share of the writes."""
+        return 0
+
     def _stored_bytes(self, size_bytes: int) -> int:
         """How much of the store's `capacity_bytes` an object of this size takes."""
         return size_bytes

@@ -108,6 +108,11 @@ class DiskStore(CheckingStore):
     def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
         return self._call(lambda folder: folder.touch(keys, outlook))
 
+    def _own_room_bytes(self) -> int:
+        with suppress(OSError):
+            return folder.own_room_bytes() if (folder := self._folder) else 0
+        return 0
+
     def delete(self, keys: Sequence[str]) -> None:
         self._call(lambda folder: folder.remove(keys))
         self._note_change()

@@ -136,6 +136,9 @@ class DisksStore(CheckingStore):
     def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
         return self._on_any(lambda store: store._renew(keys, outlook))
 
+    def _own_room_bytes(self) -> int:
+        return sum(store._own_room_bytes() for disk in self._disks if (store := disk.store))
+
     def delete(self, keys: Sequence[str]) -> None:
         self._ask_all(lambda store: store.delete(keys))
 
