@@ -25,12 +25,14 @@ struct Outlook {
     kUsual,     // The policy has no opinion, so they are kept as long as any page.
     kPromised,  // They are kept for as long as their promise is worth their room.
     kClosed,    // There are no pages. What only `session` used is evicted first.
+    kOnDevice,  // A device keeps them, and will write them again before it evicts them. They go first.
   };
 
   uint32_t pages = 0;
   Kind kind = kUsual;
   uint32_t session = 0;  // A digest of the only session that has used them, or 0.
   float pinned_s = 0;    // How much longer they are pinned.
+  double age_s = 0;      // How long ago they were used.
   double now_s = 0;      // By the cache's clock.
   Promise promise{};
 };

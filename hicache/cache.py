@@ -98,8 +98,8 @@ class HiCache(Index):
                 shard = ranks.share(spec, page_size, stores, bool(reuse_across_tp), settings | uses)
                 sizes = ranks.smallest(partial(plan, shard.layout, local_ranks=ranks.local_ranks))
                 worker = ranks.together(partial(open_worker, shard.layout, sizes))
-                own = [worker._lends, worker._has_chain, worker._store_bytes]
-                lends, chains, store_bytes = zip(*ranks.trade(own), strict=True)
+                own = [worker._lends, worker._has_chain, worker._store_bytes, worker._store_is_pool]
+                lends, chains, store_bytes, pools = zip(*ranks.trade(own), strict=True)
                 link = Ranks(
                     worker,
                     ranks.channel,
@@ -108,6 +108,7 @@ class HiCache(Index):
                     lends=all(lends),
                     has_chain=any(chains),
                     store_bytes=min(store_bytes),
+                    store_is_pool=all(pools),
                 )
             super().__init__(
                 spec,

@@ -68,7 +68,10 @@ class LoadLent:
 
 @dataclass(frozen=True, slots=True)
 class Backup:
-    """Copy from the device to the host."""
+    """Copy from the device to the host.
+
+    The index may reuse the device blocks before the completion. It then throws the copy away.
+    """
 
     id: int
     component: str

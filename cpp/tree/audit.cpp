@@ -39,11 +39,13 @@ Audit::Audit(Tree& tree, const Mover& mover, const Renewals& renewals, const Hin
     check_node(*node);
     if (node->awaits_renewal) awaiting_renewal += node->pages();
     for (const State& state : node->states) {
-      for (OrderId id : {state.reading, state.loading}) {
+      demoting_ += state.demoting != 0;
+      for (OrderId id : {state.reading, state.loading, state.demoting}) {
         require(!id || mover.in_flight(id), "a page awaits no order");
       }
     }
   }
+  require(!demoting_, "a page awaits a demotion that does not cover it");
   require(keyed == tree.siblings_.size(), "a key has outlived its node");
   require(awaiting_renewal == renewals.waiting_pages_, "the pages to renew are miscounted");
   for (Tier tier : kMemories) {
@@ -94,6 +96,7 @@ void Audit::count_lease(const Lease& lease) {
 void Audit::count_orders(const Mover& mover) {
   for (const auto& [id, transfer] : mover.transfers_) {
     refs_[transfer.range.last]++;
+    check_demotion(mover, id);
     const bool source_may_be_gone = transfer.kind == Order::kWrite && !mover.discarded_.empty();
     for (Tier tier : kMemories) {
       claim(tier, transfer.targets[tier]);
@@ -108,6 +111,23 @@ void Audit::count_orders(const Mover& mover) {
   for (const Mover::Discarded& discarded : mover.discarded_) {
     claim(kHost, discarded.blocks);
     abandoned_[kHost] += discarded.blocks.size();
+  }
+}
+
+// What a demotion will enter in the host tier must come from the blocks that those pages have now.
+void Audit::check_demotion(const Mover& mover, OrderId id) {
+  const Mover::Transfer& transfer = mover.transfers_.at(id);
+  auto end = transfer.sources.begin();
+  for (const Range& range : transfer.demoted) {
+    refs_[range.last]++;
+    auto at = end += mover.blocks_of(range);
+    tree_.each(range, kDevice, [&](Entry& entry) {
+      if (entry.node->start < range.first && tree_.components[range.component].paged()) return;
+      at -= tree_.blocks_of(entry.node, range.component);
+      if (mover.state_of(entry).demoting != id) return;
+      require(std::equal(entry.blocks.begin(), entry.blocks.end(), at), "a demotion copies another page");
+      demoting_--;
+    });
   }
 }
 
@@ -169,12 +189,21 @@ void Audit::check_node(const Node& node) {
   require(children == node.children, "a node's children are miscounted");
   for (const State& state : node.states) {
     for (const Entry& entry : state.in) check_entry(entry);
+    require(!state.in[kDevice].empty() || !(state.owed || state.demoting),
+            "an evicted page is still to be copied");
+    require(!state.owed || !state.demoting, "a page is owed to the host while on its way there");
+    require(!state.loading || !(state.owed || state.demoting), "a page in doubt is to be copied down");
+    require(!state.owed || tree_.pool(kHost).capacity() || node.deferred,
+            "a page is owed to a pool that was not told");
   }
 }
 
 void Audit::check_entry(const Entry& entry) {
   require(entry.holds == holds_[&entry] && entry.transfers == transfers_[&entry], "an entry's holds are off");
   require(entry.listed == (!entry.empty() && !entry.holds && !entry.leaving), "an entry is wrongly listed");
+  const bool is_scored = entry.listed && !entry.outgoing() && !tree_.is_void(entry.node);
+  require(!is_scored || entry.score == tree_.score_of(entry), "an entry is in the wrong queue");
+  require(!entry.outgoing() || (entry.tier == kDevice && !entry.spare), "an entry is wrongly outgoing");
   require(!entry.set_aside || (entry.listed && entry.transfers), "an idle entry is still set aside");
   require(!entry.leaving || entry.transfers, "an entry is leaving with no transfer");
   require(!entry.evictable() || !tree_.is_void(entry.node), "a cleared page was kept");
@@ -182,7 +211,7 @@ void Audit::check_entry(const Entry& entry) {
           "an entry is part full");
   int children = 0;
   for (const Node* child = entry.node->first_child; child; child = child->next_sibling) {
-    children += child->states[entry.component].in[entry.tier].stays();
+    children += child->states[entry.component].in[entry.tier].kept();
   }
   require(entry.children == children || !tree_.components[entry.component].paged(),
           "an entry's children are miscounted");

@@ -18,12 +18,14 @@ class Audit {
   void claim(Tier tier, std::span<const Block> blocks);
   void count_lease(const Lease& lease);
   void count_orders(const Mover& mover);
+  void check_demotion(const Mover& mover, OrderId id);
   void count_hints(const Hints& hints);
   void check_waits(const Leases& leases, const Admission& admission, const Mover& mover);
   void check_node(const Node& node);
   void check_entry(const Entry& entry);
 
   Tree& tree_;
+  int64_t demoting_ = 0;
   std::array<std::vector<bool>, 2> claimed_;
   std::array<std::array<int64_t, Entry::kUses>, 2> in_entries_{};
   std::array<std::array<int64_t, kScores>, 2> in_queues_{};

@@ -7,10 +7,12 @@ namespace {
 
 WritePolicy parse_write_policy(const std::string& name) {
   if (name == "write_through") return WritePolicy::kThrough;
+  if (name == "write_through_inclusive") return WritePolicy::kInclusive;
   if (name == "write_through_selective") return WritePolicy::kSelective;
   if (name == "write_back") return WritePolicy::kBack;
-  throw InputError("write_policy is '" + name +
-                   "'; use one of write_through, write_through_selective, write_back");
+  throw InputError(
+      "write_policy is '" + name +
+      "'; use one of write_through, write_through_inclusive, write_through_selective, write_back");
 }
 
 }  // namespace
@@ -23,6 +25,7 @@ Core::Core(const Settings& settings, Arrays arrays)
       holdback_(tree_, mover_, settings.busy_leases),
       hints_(tree_, {settings.most_sessions, settings.session_idle_s, settings.most_pins}),
       renewals_(tree_, mover_, hints_),
+      demotion_(tree_, mover_, renewals_, settings.store_is_pool),
       leases_(tree_, mover_, hints_, renewals_, arrays.max_batch, settings.interval_pages),
       admission_(tree_, mover_, leases_, settings.prefetch_policy, settings.layerwise, settings.borrows,
                  settings.clock_stops),
@@ -57,13 +60,16 @@ void Core::save(const Tokens& prompt, Marks marks, int limit_pages, double now_s
   set_time(now_s);
   const auto lease = std::make_shared<Lease>();
   leases_.open(lease, prompt, std::move(marks), limit_pages, std::nullopt);
+  demotion_.stop_for_readers();
   mover_.persist(tree_.at(lease->goal, leases_.resident(*lease)));
   leases_.close(*lease);
 }
 
 void Core::pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s) {
   set_time(now_s);
-  renewals_.add_pin(hints_.pin(prompt, marks, ttl_s));
+  Node* last = hints_.pin(prompt, marks, ttl_s);
+  demotion_.repay(last);
+  renewals_.add_pin(last);
 }
 
 bool Core::close_session(const std::string& name) {
@@ -78,6 +84,7 @@ void Core::open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int li
   const Request request{session ? hints_.use_session(*session) : 0, priority, output_tokens};
   leases_.open(lease, prompt, std::move(marks), limit_pages, request);
   admission_.admit(*lease, follow);
+  demotion_.keep_up();
 }
 
 Room Core::fork(Lease& parent, const LeaseRef& child) {
@@ -95,6 +102,7 @@ void Core::hurry(Lease& lease, double now_s) {
   if (lease.stage == Stage::kSuspended) throw InputError("this lease is suspended; call resume() first");
   tree_.now_s = now_s;
   admission_.hurry(lease);
+  demotion_.keep_up();
 }
 
 void Core::suspend(Lease& lease) {
@@ -108,11 +116,16 @@ void Core::resume(Lease& lease, double now_s) {
   require_between_steps(lease, "resume");
   tree_.now_s = now_s;
   admission_.admit(lease, false);
+  demotion_.keep_up();
 }
 
 void Core::close(Lease& lease, double now_s) {
   if (!lease.is_open()) return;
   tree_.now_s = now_s;
+  if (lease.stage == Stage::kRunning && lease.hit) {
+    const auto [device, host, store] = lease.hit->pages_by_tier;
+    demotion_.note_request(lease.tip, lease.limit, device + host + store, store);
+  }
   steps_.close(lease);
 }
 
@@ -158,6 +171,7 @@ Room Core::prepare(int64_t step, const std::vector<Lease*>& leases, const std::v
   if (room != Room::kNow) return room;
   open_step_ = step;
   holdback_.note_step();
+  demotion_.keep_up();
   return room;
 }
 
@@ -189,11 +203,13 @@ void Core::poll(const std::vector<Completion>& completions, double now_s, bool h
   holdback_.note_poll();
   admission_.poll(completions, hand_out_room);
   renewals_.run_if_due();
+  if (!closed_) demotion_.keep_up();
 }
 
 void Core::forget_all() {
   mover_.cancel_store_orders();
   tree_.clear();
+  demotion_.stop();
   renewals_.run();  // Void pages are not renewed, so this only lets go of them.
 }
 
@@ -220,9 +236,9 @@ void Core::close_all(double now_s) {
 }
 
 Counts Core::counts() {
-  return {admission_.totals,          tree_.nodes(), leases_.size(),
-          hints_.sessions(),          hints_.pins(), mover_.writing_blocks,
-          mover_.skipped_write_blocks};
+  return {admission_.totals,           tree_.nodes(),         leases_.size(),
+          hints_.sessions(),           hints_.pins(),         mover_.writing_blocks,
+          mover_.skipped_write_blocks, mover_.recopied_blocks};
 }
 
 TierCounts Core::tier_counts(Tier tier) {

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "tree/leases/steps.hpp"
+#include "tree/orders/demotion.hpp"
 #include "tree/orders/holdback.hpp"
 
 namespace hicache {
@@ -22,9 +23,10 @@ struct Settings {
   int64_t max_length = 0;
   std::string eviction_policy, write_policy, prefetch_policy;
   bool has_store = false;
-  int64_t store_blocks = 0;  // Of the largest store that evicts by outlooks, as far as is known.
-  int order_blocks = 0;      // The most in one read or write.
-  int interval_pages = 0;    // Between the boundaries that a long prompt keeps.
+  bool store_is_pool = false;  // A node's pool is the only store.
+  int64_t store_blocks = 0;    // Of the largest store that evicts by outlooks, as far as is known.
+  int order_blocks = 0;        // The most in one read or write.
+  int interval_pages = 0;      // Between the boundaries that a long prompt keeps.
   bool layerwise = false;
   bool borrows = false;  // Layerwise leases load straight from a pool.
   bool makes_events = false;
@@ -42,7 +44,7 @@ struct TierCounts {
 
 struct Counts : Totals {
   size_t nodes, leases, sessions, pins;
-  int64_t writing_blocks, skipped_write_blocks;
+  int64_t writing_blocks, skipped_write_blocks, recopied_blocks;
 };
 
 class Core {
@@ -98,6 +100,8 @@ class Core {
 
   // The whole.
   void renew_now() { renewals_.run(); }
+  void restore_copies() { demotion_.stop(); }
+  bool owes_store() { return demotion_.owes_store(); }
   void evict(Tier tier) { mover_.evict_all(tier); }
   void clear();
   void set_identity(const std::string& identity);
@@ -120,6 +124,7 @@ class Core {
   Holdback holdback_;
   Hints hints_;
   Renewals renewals_;
+  Demotion demotion_;
   Leases leases_;
   Admission admission_;
   Tables tables_;

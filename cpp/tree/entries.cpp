@@ -4,13 +4,11 @@
 
 namespace hicache {
 
-namespace {
-
-Score score_of(const Entry& entry) {
-  return entry.spare ? kSpare : entry.node->pinned_by ? kPin : entry.node->sessions ? kSession : kPlain;
+Score Tree::score_of(const Entry& entry) const {
+  if (entry.spare) return kSpare;
+  if (entry.tier == kHost && can_do_without(kHost, entry.node->states[entry.component])) return kCopy;
+  return entry.node->pinned_by ? kPin : entry.node->sessions ? kSession : kPlain;
 }
-
-}  // namespace
 
 void Tree::unlist(Entry& entry) {
   if (entry.listed) queue_of(entry).remove(entry);
@@ -36,7 +34,7 @@ void Tree::update(Entry& entry, Change change) {
     blocks.in_entries[entry.use()] += sign * std::ssize(entry.blocks);
     blocks.in_queues[entry.score] += sign * entry.listed * std::ssize(entry.blocks);
   };
-  const bool stayed = entry.stays(), was_empty = entry.empty();
+  const bool was_kept = entry.kept(), was_empty = entry.empty();
   account(-1);
   change();
   if (entry.holds) entry.leaving = false;
@@ -56,10 +54,16 @@ void Tree::update(Entry& entry, Change change) {
     queue_of(entry).put_back(entry);
   }
   account(+1);
-  if (stayed != entry.stays()) {
+  State& state = entry.node->states[entry.component];
+  if (entry.tier == kDevice && entry.empty() && !was_empty) {
+    state.demoting = 0;
+    state.owed = false;
+  }
+  if (was_kept != entry.kept()) {
     Entry& before = entry.node->parent->states[entry.component].in[entry.tier];
-    if (components[entry.component].paged()) before.children += stayed ? -1 : +1;
-    if (stayed && before.listed) queue_of(before).expose(before);
+    if (components[entry.component].paged()) before.children += was_kept ? -1 : +1;
+    if (was_kept && before.listed) queue_of(before).expose(before);
+    if (exclusive_ == kHost && entry.tier == kDevice) rescore(state.in[kHost]);
   }
   if (entry.component == watched && was_empty != entry.empty() && !is_void(entry.node)) announce(entry);
 }
@@ -117,14 +121,39 @@ void Tree::retire(Node* top) {
   }
 }
 
-// Pins may keep half of a tier, and hints of both kinds three quarters. What is over that goes first.
+void Tree::make_outgoing(Entry& entry) {
+  update(entry, [&] {
+    unlist(entry);
+    entry.score = kOutgoing;
+    entry.listed = true;
+    queue_of(entry).add(entry);
+  });
+}
+
+void Tree::set_exclusive(std::optional<Tier> lower) {
+  exclusive_ = lower;
+  if (!pool(kHost).capacity()) return;
+  const std::vector<Node*> nodes = subtree(root_);
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    for (State& state : (*node)->states) rescore(state.in[kHost]);
+  }
+}
+
 Entry* Tree::victim(Tier tier) {
+  for (Score score : {kSpare, tier == kHost ? kCopy : kOutgoing}) {
+    if (Entry* entry = tiers_[tier].queues[score]->victim()) return entry;
+  }
+  return policy_victim(tier);
+}
+
+// Pins may keep half of a tier, and hints of both kinds three quarters. What is over that goes first.
+Entry* Tree::policy_victim(Tier tier) {
   const Pool& blocks = pool(tier);
   const int64_t pinned = blocks.in_queues[kPin], hinted = pinned + blocks.in_queues[kSession];
   const Score over = 2 * pinned > blocks.capacity()       ? kPin
                      : 4 * hinted > 3 * blocks.capacity() ? kSession
-                                                          : kSpare;
-  for (Score score : {kSpare, over, kPlain, kSession, kPin}) {
+                                                          : kPlain;
+  for (Score score : {over, kPlain, kSession, kPin}) {
     if (Entry* entry = tiers_[tier].queues[score]->victim()) return entry;
   }
   return nullptr;
@@ -137,7 +166,7 @@ void Tree::split_entry(Entry& head, Entry& tail) {
   head.spare = tail.spare;
   head.listed = tail.listed;
   head.score = tail.score;
-  head.children = tail.stays();
+  head.children = tail.kept();
   if (!tail.empty()) move_front(tail.blocks, head.blocks, blocks_of(head.node, head.component));
   if (tail.listed) queue_of(tail).add_head(head, tail);
 }

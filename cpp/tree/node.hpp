@@ -36,10 +36,19 @@ struct Component {
 };
 
 struct Node;
+struct Outlook;
 struct Run;
 
 // Each tier has a queue per score, and evicts from the lowest.
-enum Score : uint8_t { kSpare, kPlain, kSession, kPin, kScores };
+enum Score : uint8_t {
+  kSpare,
+  kCopy,      // On the host: the device keeps this page.
+  kOutgoing,  // On the device: the policy has named it ahead of its eviction, so it is copied down.
+  kPlain,
+  kSession,
+  kPin,
+  kScores
+};
 
 struct Hint {
   Node* node = nullptr;  // if that is deleted, the hint passes to its parent
@@ -54,6 +63,7 @@ struct Hint {
 //   busy -> empty       that copy has failed
 //   idle <-> busy       an order reads it
 //   any <-> held        a lease needs it; an empty entry can be held ahead of its blocks
+//   idle -> outgoing    the next to be evicted, and still idle; a use takes that back
 //   idle -> empty       evicted
 //   idle -> leaving     evicted, but written back first; empty once that has ended, unless held again
 struct Entry {
@@ -65,7 +75,7 @@ struct Entry {
   int64_t stamp = 0;
   int32_t place = -1;
   int32_t holds = 0, transfers = 0;
-  int32_t children = 0;  // If paged, how many of the next nodes have an entry like it that stays.
+  int32_t children = 0;  // If paged, how many of the next nodes have an entry like it that is kept.
   uint16_t component = 0;
   Tier tier = kDevice;
   Score score = kPlain;  // of that queue
@@ -76,6 +86,8 @@ struct Entry {
 
   bool empty() const { return blocks.empty(); }
   bool stays() const { return !empty() && !leaving; }
+  bool outgoing() const { return listed && score == kOutgoing; }
+  bool kept() const { return stays() && !outgoing(); }
   Use use() const { return holds ? kHeld : leaving ? kLeaving : transfers ? kBusy : kIdle; }
   bool evictable() const { return !empty() && use() == kIdle; }
 };
@@ -83,9 +95,11 @@ struct Entry {
 // What is known of one component of one node, besides its entries.
 struct Status {
   OrderId reading = 0, loading = 0;  // in flight from the store, and from the host
+  OrderId demoting = 0;              // in flight to the host, from blocks that have not been evicted since
   LeaseId fresh_before = 0;          // leases older than this count their hit for `origin`
   Tier origin = kDevice;
-  bool backed_up = false;  // it went to the host once; if the host evicted it since, that stands
+  bool backed_up = false;  // it went to the host once; if the host's policy evicted it since, that stands
+  bool owed = false;       // the host or a pool does without it only because the device has it
   bool stored = false;     // only a hint: stores evict too
 };
 
@@ -113,6 +127,7 @@ struct Traits {
   double pinned_until_s = 0;            // when the last of those pins ends
   HintId only_session = 0;              // if all of those leases were of one
   std::shared_ptr<Run> run{};           // for the learned policy
+  std::shared_ptr<const Outlook> deferred{};  // what a pool will be told when it gets these pages back
   bool computed = false;
   bool awaits_renewal = false;  // It was used since the store was last told so.
 

@@ -60,11 +60,11 @@ bool mergeable(const Node& head, const Node& tail, const std::vector<Component>&
   for (size_t c = 0; c < components.size(); c++) {
     const State &a = head.states[c], &b = tail.states[c];
     bool paged = components[c].paged();
-    if (a.reading || b.reading || (paged && (a.stored != b.stored || a.backed_up != b.backed_up)))
-      return false;
+    if (a.reading || b.reading || a.demoting || b.demoting) return false;
+    if (paged && (a.stored != b.stored || a.backed_up != b.backed_up || a.owed != b.owed)) return false;
     for (Tier tier : kMemories) {
       const Entry &x = a.in[tier], &y = b.in[tier];
-      if (x.use() != Entry::kIdle || y.use() != Entry::kIdle) return false;
+      if (x.use() != Entry::kIdle || y.use() != Entry::kIdle || x.outgoing() || y.outgoing()) return false;
       if (paged ? x.empty() != y.empty() || x.spare != y.spare : !x.empty()) return false;
     }
   }
@@ -83,8 +83,9 @@ Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks
       ghosts_(kGhosts),
       root_(retain(make_node({}, 0, 0))) {
   for (Memory& tier : tiers_) {
-    tier.queues = {std::make_unique<Lru>(), policy_->make_queue(), policy_->make_queue(),
-                   policy_->make_queue()};
+    for (int score = 0; score < kScores; score++) {
+      tier.queues[score] = score < kPlain ? std::make_unique<Lru>() : policy_->make_queue();
+    }
   }
 }
 
@@ -272,7 +273,6 @@ void Tree::release(Node* node) {
   }
 }
 
-// Parents come before their children.
 std::vector<Node*> Tree::subtree(Node* top) {
   std::vector<Node*> nodes{top};
   for (size_t i = 0; i < nodes.size(); i++) {

@@ -5,6 +5,7 @@
 // Nothing recurses.
 #pragma once
 
+#include <optional>
 #include <unordered_map>
 
 #include "tree/eviction/lru.hpp"
@@ -74,6 +75,8 @@ class Tree {
 
   // The nodes from page `first` to `last`, head first.
   static std::vector<Node*> path(Node* last, int first);
+  // Parents come before their children.
+  static std::vector<Node*> subtree(Node* top);
   // Tail first.
   template <class Visit>
   void each(const Range& range, Tier tier, Visit visit) const {
@@ -103,7 +106,20 @@ class Tree {
   void rescore(Entry& entry);
   // Makes spare all that is at or below a node, tails first.
   void retire(Node* top);
+  // Puts an idle entry of the device behind those that are outgoing.
+  void make_outgoing(Entry& entry);
   Entry* victim(Tier tier);
+  // The next victim after those that are spare, copies or outgoing.
+  Entry* policy_victim(Tier tier);
+  // Whether a lower tier gives up its copies of what the device keeps, before anything else of use.
+  bool is_exclusive() const { return exclusive_.has_value(); }
+  bool is_exclusive_with(Tier lower) const { return exclusive_ == lower; }
+  void set_exclusive(std::optional<Tier> lower);
+  // Whether that tier can do without this page or snapshot for now.
+  bool can_do_without(Tier lower, const State& state) const {
+    return exclusive_ == lower && state.in[kDevice].kept() && !state.in[kDevice].node->pinned_by;
+  }
+  Score score_of(const Entry& entry) const;
   Policy& policy() { return *policy_; }
 
  private:
@@ -129,13 +145,13 @@ class Tree {
   void split_entry(Entry& head, Entry& tail);
   void merge_entry(Entry& head, Entry& tail);
   Queue& queue_of(const Entry& entry) { return *tiers_[entry.tier].queues[entry.score]; }
-  static std::vector<Node*> subtree(Node* top);
   void unlist(Entry& entry);
   void announce(const Entry& entry);
   template <class Change>
   void update(Entry& entry, Change change);
 
   const bool hybrid_;
+  std::optional<Tier> exclusive_;
   std::unique_ptr<Policy> policy_;
   std::array<Memory, 2> tiers_;
   std::vector<std::unique_ptr<Node>> nodes_;

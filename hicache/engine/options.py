@@ -38,7 +38,10 @@ class Options:
         ),
     ] = None
     write_policy: Annotated[
-        str | None, _flag("write_through, write_through_selective or write_back.", "write_through")
+        str | None,
+        _flag(
+            "write_through, write_through_inclusive, write_through_selective or write_back.", "write_through"
+        ),
     ] = None
     prefetch_policy: Annotated[str | None, _flag("auto, best_effort, wait_complete or timeout.", "auto")] = (
         None

@@ -109,6 +109,9 @@ class Worker:
         with ExitStack() as on_failure:
             on_failure.callback(self._executor.close)
             self._chain = Chain(stores, self._executor.now) if stores else None
+            self._store_is_pool = bool(
+                self._chain and self._chain.is_single and isinstance(self._chain.members[0].store, PoolStore)
+            )
             if self._chain:
                 on_failure.callback(self._chain.close)
                 self._open_with_store(self._chain, buffers, reuse_across_tp)

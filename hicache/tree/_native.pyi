@@ -60,6 +60,7 @@ class Settings:
         write_policy: str,
         prefetch_policy: str,
         has_store: bool,
+        store_is_pool: bool,
         store_blocks: int,
         order_blocks: int,
         interval_pages: int,
@@ -110,6 +111,7 @@ class Counts:
     pins: int
     writing_blocks: int
     skipped_write_blocks: int
+    recopied_blocks: int
 
 class Event:
     kind: Literal["stored", "removed", "cleared"]
@@ -201,6 +203,9 @@ class Core:
 
     # The whole.
     def renew_now(self) -> None: ...
+    def restore_copies(self) -> None: ...
+    @property
+    def owes_store(self) -> bool: ...
     def evict(self, tier: Tier, /) -> None: ...
     def clear(self) -> None: ...
     def set_identity(self, identity: bytes, /) -> None: ...

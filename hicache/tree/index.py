@@ -100,6 +100,7 @@ class Index:
             write_policy=str(write_policy),
             prefetch_policy=str(prefetch_policy),
             has_store=link.has_store,
+            store_is_pool=getattr(link, "_store_is_pool", False),
             store_blocks=getattr(link, "_store_bytes", 0) // layout.block_bytes,
             order_blocks=_ORDER_BYTES // layout.block_bytes,
             interval_pages=max(
@@ -291,6 +292,8 @@ class Index:
         clock = self._dispatcher.clock
         deadline_s = clock() + timeout_s
         self._core.renew_now()  # A renewal finds what the store has lost, while memory can still replace it.
+        if "device" in tiers:
+            self._core.restore_copies()
         for tier in _MEMORIES:
             if tier.name in tiers:
                 self.flush(deadline_s - clock())
@@ -340,6 +343,7 @@ class Index:
             "orders_in_flight": self._core.orders_in_flight,
             "write_queue_bytes": counts.writing_blocks * block_bytes,
             "skipped_write_bytes": counts.skipped_write_blocks * block_bytes,
+            "recopied_bytes": counts.recopied_blocks * block_bytes,
         }
         for tier in _MEMORIES:
             blocks = self._core.tier_counts(tier)
@@ -360,7 +364,7 @@ class Index:
         try:
             self._core.close_all(self._dispatcher.clock())
             with suppress(RankError):
-                self.evict(["device"] if self._writes_back else [], timeout_s)
+                self.evict(["device"] if self._writes_back or self._core.owes_store else [], timeout_s)
         finally:
             self._dispatcher.closed = True
 

@@ -93,10 +93,12 @@ class Ranks:
         lends: bool = False,
         has_chain: bool = False,
         store_bytes: int = 0,
+        store_is_pool: bool = False,
     ) -> None:
-        """The last three are the same on every rank: all have a pool, any has a chain, the smallest store."""
+        """The keywords sum up all ranks' workers, and so are the same on every rank."""
         self.has_store = worker.has_store
-        self._lends, self._has_chain, self._store_bytes = lends, has_chain, store_bytes
+        self._lends, self._has_chain = lends, has_chain
+        self._store_bytes, self._store_is_pool = store_bytes, store_is_pool
         self.layout = shard.layout
         self._worker, self._channel, self._shard = worker, channel, shard
         self._clock, self._began_s, self._now_s = clock, clock(), 0.0

@@ -107,7 +107,7 @@ def test_new_weights_take_effect_when_the_call_is_made_again(make, store):
 
 def test_a_mailbox_gives_each_order_once_and_loses_no_completion():
     mailbox = Mailbox()
-    index = Index(spec_of(), mailbox, device_blocks=8, host_blocks=8)
+    index = Index(spec_of(), mailbox, device_blocks=8, host_blocks=8, write_policy="write_through_inclusive")
     for point in itertools.count(1):
         text = prompt(33, point)
         with index.lease(text) as lease:

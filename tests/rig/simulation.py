@@ -3,6 +3,7 @@
     python -m tests.rig.simulation --seed 17                        # one run
     python -m tests.rig.simulation --seed 0 --runs 2000             # ten million operations
     python -m tests.rig.simulation --ranks 4                        # as four ranks, with delays of their own
+    python -m tests.rig.simulation --crowded                        # with full tiers, which turn exclusive
 
 Each forward checks every byte that it reads, and the audit follows every operation. Stores and copies fail,
 and exceptions cut calls short at any line. Every fifth seed has a real pool for its store.
@@ -63,6 +64,10 @@ WEIGHTS = {
 class Simulation:
     """`random` makes the engine's choices, the same on every rank. `chance` makes what befalls this one."""
 
+    weights = WEIGHTS
+    device_requests, host_requests = (1.5, 2, 5, 20), (0, 0.7, 2, 8, 40)
+    write_policies = ("write_through", "write_through", "write_through_selective", "write_back")
+
     def __init__(self, seed, store, group=None):
         self.random = rng = random.Random(seed)
         self.group = group
@@ -103,12 +108,10 @@ class Simulation:
         request_bytes = 256 * whole.token_bytes + 2 * whole.state_bytes
         self.cache = HiCache(
             self.spec,
-            device_size=int(request_bytes * chance.choice([1.5, 2, 5, 20])) + 8 * whole.state_bytes,
-            host_size=int(request_bytes * rng.choice([0, 0.7, 2, 8, 40])),
+            device_size=int(request_bytes * chance.choice(self.device_requests)) + 8 * whole.state_bytes,
+            host_size=int(request_bytes * rng.choice(self.host_requests)),
             store=self.store if rng.random() < 0.9 else None,
-            write_policy=rng.choice(
-                ["write_through", "write_through", "write_through_selective", "write_back"]
-            ),
+            write_policy=rng.choice(self.write_policies),
             prefetch_policy=rng.choice(["auto", "timeout", "wait_complete", "best_effort"]),
             eviction_policy=rng.choice(["lru", "learned", "priority"]),
             max_running=6,
@@ -131,7 +134,7 @@ class Simulation:
             self.sim.abandoned = True
 
     def operate(self, operations):
-        for name in self.random.choices(list(WEIGHTS), list(WEIGHTS.values()), k=operations):
+        for name in self.random.choices(list(self.weights), list(self.weights.values()), k=operations):
             try:
                 getattr(self, name)()
             except LoadError:
@@ -157,7 +160,7 @@ class Simulation:
 
     def shut_down(self):
         stats = self.cache.stats()
-        self.seen.update(stats["hit_tokens"] | stats["misses"])
+        self.seen.update(stats["hit_tokens"] | stats["misses"] | {"recopied": stats["recopied_bytes"]})
         self.cache.close(self.random.choice([0, 5]))
 
     def tokens(self, count):
@@ -401,25 +404,61 @@ class Simulation:
         self.boot()
 
 
-def simulate(seed, operations=OPERATIONS, ranks=1):
+class Crowded(Simulation):
+    """Many conversations turn the tiers over, so that pages are copied down while their blocks are reused."""
+
+    weights = WEIGHTS | {
+        "step": 400,
+        "open": 160,
+        "close": 160,
+        "evict": 0.3,
+        "copy_fault": 2,
+        "restart": 0.2,
+    }
+    weights |= {"clear": 0.1, "change_weights": 0.1, "suspend": 2}
+    device_requests, host_requests = (6, 10), (3, 8)
+    write_policies = ("write_through", "write_through", "write_through", "write_through_selective")
+
+    def __init__(self, seed, store, group=None):
+        if isinstance(store, FaultyPool):
+            self.host_requests = (0,)
+        if seed % 2:  # Copies then fall behind, and steps overwrite their sources.
+            self.weights = self.weights | {"work": 100, "poll": 120}
+        super().__init__(seed, store, group)
+
+    def some_prompt(self):
+        rng = self.random
+        base = rng.choice(self.history[-40:]) if rng.random() < 0.6 else [rng.randrange(1000)]
+        return (base + self.tokens(rng.randint(1, 90)))[: self.longest]
+
+    def open(self):
+        if len(self.requests) < 3:
+            super().open()
+
+    def cut_other(self, cut):
+        """`save()` would keep a pool inclusive for good."""
+        cut(self.random.choice([self.poll, self.poll, self.prefetch, self.hint]))
+
+
+def simulate(seed, operations=OPERATIONS, ranks=1, crowded=False):
     with ExitStack() as stack:
         store = FaultyStore()
         if seed % 5 == 4:
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
             store = stack.enter_context(closing(FaultyPool(f"shm://{folder}?size=2MiB")))
         store.any_spans = seed % 2 == 1  # Pages then move without staging.
-        return _simulate(seed, operations, ranks, store)
+        return _simulate(Crowded if crowded else Simulation, seed, operations, ranks, store)
 
 
-def _simulate(seed, operations, ranks, store):
+def _simulate(kind, seed, operations, ranks, store):
     try:
         if ranks == 1:
-            return Simulation(seed, store).run(operations)[0]
-        first, *others = Lockstep(ranks).run(lambda group: Simulation(seed, store, group).run(operations))
+            return kind(seed, store).run(operations)[0]
+        first, *others = Lockstep(ranks).run(lambda group: kind(seed, store, group).run(operations))
         assert others == [first] * len(others), "the ranks saw different hits"
         return first[0]
     except Exception as error:
-        flags = f"--seed {seed} --operations {operations} --ranks {ranks}"
+        flags = f"--seed {seed} --operations {operations} --ranks {ranks}" + " --crowded" * (kind is Crowded)
         error.add_note(f"replay with: python -m tests.rig.simulation {flags}")
         raise
 
@@ -430,8 +469,10 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--operations", type=int, default=OPERATIONS)
     parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--crowded", action="store_true")
     arguments = parser.parse_args()
     logging.disable(logging.ERROR)
     seeds = range(arguments.seed, arguments.seed + arguments.runs)
-    seen = sum((simulate(seed, arguments.operations, arguments.ranks) for seed in seeds), Counter())
+    options = arguments.operations, arguments.ranks, arguments.crowded
+    seen = sum((simulate(seed, *options) for seed in seeds), Counter())
     print(f"{len(seeds) * arguments.operations} operations passed: {dict(seen)}")

@@ -166,7 +166,8 @@ std::vector<Outlook> outlooks_of(std::string_view bytes, size_t pages) {
   bool is_sound = bytes.size() % sizeof(Outlook) == 0;
   uint64_t covered = 0;
   for (const Outlook& outlook : outlooks) {
-    is_sound &= std::isfinite(outlook.now_s) && std::isfinite(outlook.pinned_s);
+    is_sound &=
+        std::isfinite(outlook.now_s) && std::isfinite(outlook.age_s) && std::isfinite(outlook.pinned_s);
     covered += outlook.pages;
   }
   if (!is_sound || (!outlooks.empty() && covered != pages))

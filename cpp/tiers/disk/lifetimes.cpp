@@ -10,6 +10,13 @@ constexpr double kRememberedTurnovers = 2;
 // Prices are in hits per second held. They fall from 64, and halve every so many steps.
 constexpr double kHighestPrice = 64, kStepsPerHalving = 8;
 
+// It counts as new again, so the renewal that comes with its next write sets its stamp, higher or lower.
+void give_up(Catalog::View& entries, EntryId id, uint64_t stamp) {
+  if (id >= entries.size() || Standing{entries.standing(id)}.is_pinned_at(entries.time_s())) return;
+  entries.set_standing(id, Standing::kNew);
+  entries.restamp(id, stamp);
+}
+
 }  // namespace
 
 std::vector<uint32_t> sessions_left_closed(std::span<const Outlook> outlooks) {
@@ -21,15 +28,16 @@ std::vector<uint32_t> sessions_left_closed(std::span<const Outlook> outlooks) {
   return closed;
 }
 
-Lifetimes::ByPrice Lifetimes::lifetimes_of(const Promise& promise) {
+Lifetimes::ByPrice Lifetimes::lifetimes_of(const Outlook& outlook) {
   ByPrice lifetime_s;
   int price = 0;
   double age_s = 0;
   for (int step = 0; step < Promise::kAges; age_s = Promise::end_s(step++)) {
-    const double affordable = kStepsPerHalving * std::log2(kHighestPrice / promise.hits_per_s[step]);
+    const double affordable = kStepsPerHalving * std::log2(kHighestPrice / outlook.promise.hits_per_s[step]);
     while (price < kPrices && price < affordable) lifetime_s[price++] = age_s;
   }
   std::fill(lifetime_s.begin() + price, lifetime_s.end(), age_s);
+  for (double& left_s : lifetime_s) left_s = std::max(0.0, left_s - outlook.age_s);
   return lifetime_s;
 }
 
@@ -92,12 +100,17 @@ void Lifetimes::renew(Catalog::View& entries, std::span<const EntryId> ids,
   for (const Outlook& outlook : outlooks) {
     if (outlook.now_s != round_s_) begin_round(entries, outlook.now_s);
     if (outlook.kind == Outlook::kClosed) continue;
+    if (outlook.kind == Outlook::kOnDevice) {
+      for (const EntryId id : ids.first(outlook.pages)) give_up(entries, id, least++);
+      ids = ids.subspan(outlook.pages);
+      continue;
+    }
     if (outlook.session) entries.reopen_session(Standing::of_session(outlook.session).word);
     const Standing standing =
         outlook.pinned_s > 0 ? Standing::pinned_until(outlook.now_s + to_store_time_s_ + outlook.pinned_s)
                              : Standing::of_session(outlook.session);
     const bool is_promised = outlook.kind == Outlook::kPromised;
-    const ByPrice lifetime_s = is_promised ? lifetimes_of(outlook.promise) : ByPrice{};
+    const ByPrice lifetime_s = is_promised ? lifetimes_of(outlook) : ByPrice{};
     const int64_t shift = is_promised ? shift_of(lifetime_s) : 0;
     double extents = 0;
     for (const EntryId id : ids.first(outlook.pages)) {

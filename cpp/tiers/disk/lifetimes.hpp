@@ -10,7 +10,8 @@
 // store is LRU.
 //
 // A head promises at least what its tails do, and only a page's first renewal can stamp it behind. So a head
-// outlives its tails, whichever processes renew them.
+// outlives its tails, whichever processes renew them. The exception is a page that a device keeps: that
+// goes first, and its owner writes it again.
 #pragma once
 
 #include "catalog.hpp"
@@ -32,7 +33,7 @@ class Lifetimes {
   static constexpr int kPrices = 256;
   using ByPrice = std::array<double, kPrices>;
 
-  static ByPrice lifetimes_of(const Promise& promise);
+  static ByPrice lifetimes_of(const Outlook& outlook);
   void begin_round(Catalog::View& entries, double now_s);
   // How much is written before a page whose stamp is not shifted comes up for eviction.
   double backlog_of(const CatalogHead& head) const;

@@ -14,9 +14,14 @@ Outcome Mover::complete(const Completion& done) {
   switch (transfer.kind) {
     case Order::kLoad:
       tree_.each(range, kDevice, [&](Entry& entry) { state_of(entry).loading = 0; });
-      [[fallthrough]];
-    case Order::kBackup:
       if (faulted) undo_copy(transfer);
+      break;
+    case Order::kBackup:
+      if (!transfer.demoted.empty()) {
+        finish_demotion(done.order, transfer, faulted);
+      } else if (faulted) {
+        undo_copy(transfer);
+      }
       break;
     case Order::kLookup:
       // Even a loan that is of no use is returned, since another rank may have got its part.
@@ -69,6 +74,28 @@ void Mover::finish_read(Transfer& transfer, int good_end) {
     scatter(good, tier, blocks.first(good_blocks));
     tree_.pool(tier).give(blocks.subspan(good_blocks));
   }
+}
+
+// A page counts as copied only if its blocks on the device were its own from the order until now.
+void Mover::finish_demotion(OrderId id, const Transfer& transfer, bool faulted) {
+  std::span<const Block> blocks = transfer.targets[kHost];
+  for (const Range& range : transfer.demoted) {
+    std::span<const Block> of_range = blocks.first(blocks_of(range));
+    blocks = blocks.subspan(of_range.size());
+    // Pages that were evicted and computed again may have been joined to those before them.
+    if (tree_.components[range.component].paged()) tree_.at(range.last, range.first);
+    tree_.each(range, kHost, [&](Entry& entry) {
+      const auto own = of_range.last(tree_.blocks_of(entry.node, range.component));
+      of_range = of_range.first(of_range.size() - own.size());
+      State& state = state_of(entry);
+      const bool is_intact = state.demoting == id;
+      if (is_intact) state.demoting = 0;
+      if (is_intact && !faulted && entry.empty()) return tree_.fill(entry, own);
+      tree_.pool(kHost).give(own);
+      if (is_intact && entry.empty()) state.owed = true;
+    });
+  }
+  for (const Range& range : transfer.demoted) tree_.release(range.last);
 }
 
 // Pages that a write did not store, or that a touch did not find, are no longer taken to be stored.

@@ -98,7 +98,40 @@ void Mover::back_up(const Range& range) {
   if (!fitting.pages()) return;
   make_room(kHost, blocks_of(fitting));
   copy(fitting, kHost);
-  tree_.each(fitting, kHost, [&](Entry& entry) { state_of(entry).backed_up = true; });
+  tree_.each(fitting, kHost, [&](Entry& entry) { note_backup(entry); });
+}
+
+void Mover::note_backup(const Entry& entry) {
+  State& state = state_of(entry);
+  if (std::exchange(state.backed_up, true)) recopied_blocks += tree_.blocks_of(entry.node, entry.component);
+  state.owed = false;
+}
+
+void Mover::demote(std::span<const Range> ranges) {
+  Pool& host = tree_.pool(kHost);
+  for (int c = 0; c < tree_.count(); c++) {
+    Order order{.kind = Order::kBackup};
+    Transfer transfer{.kind = Order::kBackup, .range = {tree_.root(), 0, c}};
+    for (const Range& range : ranges) {
+      if (range.component != c || std::ssize(order.device) + blocks_of(range) > host.room()) continue;
+      const Blocks sources = gather(range, kDevice);
+      order.device.insert(order.device.end(), sources.begin(), sources.end());
+      tree_.retain(range.last);
+      transfer.demoted.push_back(range);
+    }
+    if (order.device.empty()) continue;
+    make_room(kHost, order.device.size());
+    host.take(order.device.size(), order.host);
+    transfer.targets[kHost] = order.host;
+    transfer.sources = order.device;
+    const OrderId id = start(std::move(order), std::move(transfer));
+    for (const Range& range : transfers_.at(id).demoted) {
+      tree_.each(range, kDevice, [&](Entry& entry) {
+        note_backup(entry);
+        state_of(entry).demoting = id;
+      });
+    }
+  }
 }
 
 void Mover::write_piece(const Range& piece, Tier from, bool overwrite, bool reused) {
@@ -137,6 +170,13 @@ void Mover::write(const Range& range, Tier from, Saving saving) {
             [&](const Range& piece) { write_piece(piece, from, saving.overwrite, false); });
 }
 
+void Mover::write_again(const Range& range) {
+  tree_.each(range, kDevice, [&](Entry& entry) { state_of(entry).owed = state_of(entry).stored = false; });
+  const int64_t before = writing_blocks;
+  write(range, kDevice, {});
+  recopied_blocks += writing_blocks - before;
+}
+
 void Mover::save(const Range& range, Saving saving) {
   if (tree_.is_void(range.last)) return;
   auto offers = [&](const Node& node, const Entry& entry) {
@@ -144,9 +184,21 @@ void Mover::save(const Range& range, Saving saving) {
     return node.uses >= saving.least_uses && !entry.empty() && !entry.spare && !is_arriving;
   };
   if (tree_.pool(kHost).capacity()) {
-    auto wanted = [&](const Node& node, const State& state) {
-      return offers(node, state.in[kDevice]) && state.in[kHost].empty() && !state.backed_up;
+    auto is_due = [&](const Node& node, const State& state) {
+      return offers(node, state.in[kDevice]) && state.in[kHost].empty() && !state.demoting &&
+             (!state.backed_up || state.owed);
     };
+    // A copy that the host would drop at once is made only for a write, which then spares the device.
+    auto can_wait = [&](const State& state) {
+      return tree_.can_do_without(kHost, state) && (state.stored || !has_store);
+    };
+    auto wanted = [&](const Node& node, const State& state) {
+      return is_due(node, state) && !can_wait(state);
+    };
+    if (tree_.is_exclusive()) {
+      tree_.each(range, kDevice,
+                 [&](Entry& entry) { state_of(entry).owed |= is_due(*entry.node, state_of(entry)); });
+    }
     for (const Range& run : runs(range, wanted)) back_up(run);
   }
   if (!has_store) return;

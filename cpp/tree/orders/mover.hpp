@@ -8,7 +8,10 @@
 // - A load or backup fills its target entries at once, so that later work can queue behind it. Whatever reads
 //   them before the completion has to fail with it. A write does, by rule 4 of hicache/orders.py, and a lease
 //   does, by the loads that it lists. If the copy fails, its targets are emptied.
-// - A load from a pool is such a load. Its source is a loan, which a lookup has taken, and which is returned
+// - A demotion is a backup that keeps its blocks to itself, as a read does. It does not occupy its source, so
+//   no step ever waits for it. If that is evicted first, what it copied is thrown away.
+// - A load from a pool is like any load. Its source is a loan, which a lookup has taken, and which is
+// returned
 //   in the poll that learns of it. The worker keeps the pages for as long as it copies them.
 #pragma once
 
@@ -21,7 +24,7 @@
 
 namespace hicache {
 
-enum class WritePolicy { kThrough, kSelective, kBack };
+enum class WritePolicy { kThrough, kInclusive, kSelective, kBack };
 
 // Whether there is room: now, once the transfers in flight have ended, or not until a lease gives some up.
 enum class Room { kNow, kLater, kNone };
@@ -43,6 +46,7 @@ class Mover {
   std::deque<Order> issued;  // These have not been handed over yet.
   bool is_awaited = false;   // Somebody waits for those, so none may be held back.
   int64_t writing_blocks = 0, skipped_write_blocks = 0;
+  int64_t dropped_copy_blocks = 0, recopied_blocks = 0;
 
   // Evicts until `count` blocks are free, if that can be done.
   Room make_room(Tier tier, int64_t count);
@@ -50,6 +54,10 @@ class Mover {
 
   // Copies what only the device has to the host, and what is not known to be stored to the store.
   void save(const Range& range, Saving saving);
+  // Copies what only the device has to the host, as far as there is room, in one order for each component.
+  void demote(std::span<const Range> ranges);
+  // Writes what is owed to a pool. The pool skips what it still has.
+  void write_again(const Range& range);
   // Renews a range in the store, and rewrites what the store turns out to have lost.
   void touch(const Range& range);
   // The same, whether or not it is known to be stored, with outlooks that cover it, or none.
@@ -90,7 +98,9 @@ class Mover {
     Order::Kind kind;
     Range range;
     std::array<bool, 2> occupies{};   // By tier.
-    std::array<Blocks, 2> targets{};  // Of a read, by tier.
+    std::array<Blocks, 2> targets{};  // Of a read or a demotion, by tier.
+    std::vector<Range> demoted{};     // Of a demotion, in the order of its targets. They are retained.
+    Blocks sources{};                 // Of the same, for the audit.
     bool cancelled = false;
     bool borrows = false;  // Of a lookup.
     bool repairs = false;  // Of a touch: whether what it does not find is taken for lost.
@@ -121,12 +131,14 @@ class Mover {
 
   OrderId copy(const Range& range, Tier to);
   void back_up(const Range& range);
+  void note_backup(const Entry& entry);
   void write(const Range& range, Tier from, Saving saving);
   void write_piece(const Range& piece, Tier from, bool overwrite, bool reused);
 
   void evict(Tier tier, int64_t count);
 
   void finish_read(Transfer& transfer, int good_end);
+  void finish_demotion(OrderId id, const Transfer& transfer, bool faulted);
   void finish_storing(Transfer& transfer, int good_end, bool faulted);
   void undo_copy(const Transfer& transfer);
   void free_discarded();

@@ -87,7 +87,7 @@ void Renewals::run() {
 // A page is worth at least as much as any that follows it.
 void Renewals::look_ahead(Node* node, int first, Joins& joins) {
   path_.clear();
-  Outlook outlook;
+  Outlook outlook{.now_s = tree_.now_s};
   for (; node->end > first; node = node->parent) {
     if (path_.empty() || path_.back().node->run != node->run) {
       if (const std::optional<Promise> promise = tree_.policy().promise_of(*node)) {
@@ -98,35 +98,57 @@ void Renewals::look_ahead(Node* node, int first, Joins& joins) {
     if (const auto found = joins.find(node); found != joins.end()) raise(outlook.promise, found->second);
     outlook.session = hints_.digest_of(node->only_session);
     outlook.pinned_s = node->pinned_by ? node->pinned_until_s - tree_.now_s : 0;
+    if (tree_.is_exclusive_with(kStore)) node->deferred = std::make_shared<const Outlook>(outlook);
     path_.push_back({node, outlook});
   }
   if (node->parent && outlook.kind == Outlook::kPromised) raise(joins[node], outlook.promise);
 }
 
-// One order for each unbroken run of pages, and one for each snapshot.
+// One order for each unbroken run of pages, and one for each snapshot. What a pool may leave to the device
+// has orders of its own, since a gap in those is no loss. The pool hears no more of it until hand_back().
 void Renewals::touch_path(int component) {
   const bool is_paged = tree_.components[component].paged();
+  const Outlook on_device{.kind = Outlook::kOnDevice};
   std::vector<Outlook> outlooks;
   Range run{nullptr, 0, component};
   bool is_all_stored = true;  // Otherwise a page that the touch misses may have been written since.
+  bool run_is_on_device = false;
   const auto send = [&] {
-    if (run.last) mover_.touch(run, outlooks, is_all_stored);
+    if (run.last) mover_.touch(run, outlooks, is_all_stored && !run_is_on_device);
     run.last = nullptr, is_all_stored = true;
     outlooks.clear();
   };
   for (const auto& [node, outlook] : path_) {
-    const State& state = node->states[component];
+    State& state = node->states[component];
     // A pin may name pages that only the store has, of which this tree knows nothing.
     const bool may_be_stored = state.stored || (node->pinned_by && !state.resident());
-    if (may_be_stored) {
+    const bool is_told = may_be_stored && !(state.owed && tree_.is_exclusive_with(kStore));
+    if (is_told) {
+      const bool is_on_device = tree_.can_do_without(kStore, state) && !state.loading;
+      if (is_on_device != run_is_on_device) send();
+      run_is_on_device = is_on_device;
+      state.owed |= is_on_device;
       if (!run.last) run.last = node;
-      is_all_stored &= state.stored;
       run.first = is_paged ? node->start : node->end - 1;
-      append(outlooks, outlook, node->end - run.first);
+      is_all_stored &= state.stored;
+      append(outlooks, is_on_device ? on_device : outlook, node->end - run.first);
     }
-    if (!may_be_stored || !is_paged) send();
+    if (!is_told || !is_paged) send();
   }
   send();
+}
+
+void Renewals::hand_back(std::span<const Range> ranges) {
+  for (const Range& range : ranges) new_pages_ += range.pages();
+  run_if_due();  // The pool should first hear what it can give up for these.
+  for (const Range& range : ranges) mover_.write_again(range);
+  for (const Range& range : ranges) {
+    Outlook outlook = *range.last->deferred;
+    outlook.pages = range.pages();
+    outlook.age_s = tree_.now_s - outlook.now_s;
+    outlook.pinned_s = 0;  // A new pin is told of by itself.
+    mover_.touch(range, {outlook}, false);
+  }
 }
 
 }  // namespace hicache

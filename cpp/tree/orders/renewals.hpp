@@ -28,6 +28,8 @@ class Renewals {
   void close_session(const std::string& name);
   // This many new pages are about to be written. They should not push out what has just been used.
   void before_writing(int pages);
+  // Writes pages that are owed to a pool, and tells it what they still promise. Tails come first.
+  void hand_back(std::span<const Range> ranges);
   void run_if_due();
   void run();
 

@@ -1,5 +1,6 @@
 // Making room in a tier. The eviction policy names the victims.
 #include "tree/orders/mover.hpp"
+#include "tree/orders/victims.hpp"
 
 namespace hicache {
 namespace {
@@ -27,36 +28,21 @@ void Mover::evict_all(Tier tier) {
   while (pool.in_entries[Entry::kIdle]) evict(tier, pool.capacity());
 }
 
-// Evicts one victim, or as much of it as frees `count` blocks. Full attention is trimmed from its tail, and
-// takes along all else that its pages had.
+// Evicts one victim, or as much of it as frees `count` blocks.
 void Mover::evict(Tier tier, int64_t count) {
-  const Entry& victim = *tree_.victim(tier);
-  Node* node = tree_.retain(victim.node);
-  const bool whole_node = tree_.components[victim.component].kind == Component::kFull;
-  auto goes = [&](int c) {
-    return node->states[c].in[tier].evictable() && (whole_node || c == victim.component);
-  };
-  if (whole_node) {
-    int64_t page_blocks = 0, snapshot_blocks = 0;
-    for (int c = 0; c < tree_.count(); c++) {
-      const Component& component = tree_.components[c];
-      if (goes(c)) (component.paged() ? page_blocks : snapshot_blocks) += component.blocks;
-    }
-    const int64_t pages = std::max<int64_t>(1, (count - snapshot_blocks + page_blocks - 1) / page_blocks);
-    if (pages < node->pages()) tree_.at(node, node->end - pages);
-  }
-  const int first = node->start;
-  for (int c = 0; c < tree_.count(); c++) {
-    if (!goes(c)) continue;
-    // Writing back may split the node, so this is a range from here on.
-    const Range range{node, tree_.components[c].paged() ? first : node->end - 1, c};
+  each_victim_range(tree_, *tree_.victim(tier), count, [&](const Range& range) {
     if (tier == kDevice && policy == WritePolicy::kBack) {
       tree_.each(range, tier, [&](Entry& entry) { state_of(entry).backed_up = false; });
       save(range, {});
     }
-    tree_.each(range, tier, [&](Entry& entry) { tree_.leave(entry); });
-  }
-  tree_.release(node);
+    tree_.each(range, tier, [&](Entry& entry) {
+      if (entry.score == kCopy) {
+        state_of(entry).owed = true;
+        dropped_copy_blocks += entry.blocks.size();
+      }
+      tree_.leave(entry);
+    });
+  });
 }
 
 }  // namespace hicache

@@ -111,13 +111,13 @@ void bind_settings(py::module_& m) {
       .def_readonly("window", &Component::window);
   py::class_<Settings>(m, "Settings")
       .def(py::init<std::string, std::vector<Component>, int, int, int, int64_t, std::string, std::string,
-                    std::string, bool, int64_t, int, int, bool, bool, bool, bool, bool, int, size_t, size_t,
-                    double>(),
+                    std::string, bool, bool, int64_t, int, int, bool, bool, bool, bool, bool, int, size_t,
+                    size_t, double>(),
            py::kw_only(), "identity"_a, "components"_a, "page_size"_a, "device_blocks"_a, "host_blocks"_a,
            "max_length"_a, "eviction_policy"_a, "write_policy"_a, "prefetch_policy"_a, "has_store"_a,
-           "store_blocks"_a, "order_blocks"_a, "interval_pages"_a, "layerwise"_a, "borrows"_a,
-           "makes_events"_a, "lists_table_changes"_a, "clock_stops"_a, "busy_leases"_a, "most_sessions"_a,
-           "most_pins"_a, "session_idle_s"_a);
+           "store_is_pool"_a, "store_blocks"_a, "order_blocks"_a, "interval_pages"_a, "layerwise"_a,
+           "borrows"_a, "makes_events"_a, "lists_table_changes"_a, "clock_stops"_a, "busy_leases"_a,
+           "most_sessions"_a, "most_pins"_a, "session_idle_s"_a);
 }
 
 void bind_results(py::module_& m) {
@@ -162,7 +162,8 @@ void bind_results(py::module_& m) {
       .def_readonly("sessions", &Counts::sessions)
       .def_readonly("pins", &Counts::pins)
       .def_readonly("writing_blocks", &Counts::writing_blocks)
-      .def_readonly("skipped_write_blocks", &Counts::skipped_write_blocks);
+      .def_readonly("skipped_write_blocks", &Counts::skipped_write_blocks)
+      .def_readonly("recopied_blocks", &Counts::recopied_blocks);
   py::class_<Event>(m, "Event")
       .def_property_readonly(
           "kind", [](const Event& event) { return std::array{"stored", "removed", "cleared"}[event.kind]; })
@@ -226,6 +227,8 @@ void bind_core(py::module_& m) {
       .def_property_readonly("copies_in_flight", guarded(&Core::copies_in_flight))
 
       .def("renew_now", guarded(&Core::renew_now))
+      .def("restore_copies", guarded(&Core::restore_copies))
+      .def_property_readonly("owes_store", guarded(&Core::owes_store))
       .def("evict", guarded(&Core::evict))
       .def("clear", guarded(&Core::clear))
       .def("set_identity", guarded(&Core::set_identity))

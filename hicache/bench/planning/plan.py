@@ -94,9 +94,8 @@ class _Curve:
     def _rate(self, blocks: int) -> float:
         fresh = blocks not in self.outcomes
         if fresh:
-            self.outcomes[blocks] = self._scenario.run(
-                replace(self._fixed, **{f"{self._tier}_blocks": blocks})
-            )
+            size: dict[str, Any] = {f"{self._tier}_blocks": blocks}
+            self.outcomes[blocks] = self._scenario.run(replace(self._fixed, **size))
         rate = self._scenario.rate(sum(self.outcomes[blocks].hit_tokens.values()))
         if fresh:
             report.say(f"{self._tier:5} {format_size(self._scenario.size(blocks)):>9}: {rate:6.2%}")

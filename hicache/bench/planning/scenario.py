@@ -85,7 +85,8 @@ class Scenario:
             store = count_blocks(layout, device_size=device_size, host_size=_size_of_store(options.stores))
         except InputError as error:
             raise InputError(str(error).replace("host_size", "store", 1)) from None
-        return Tiers(sizes.device_blocks, sizes.host_blocks, store.host_blocks, servers)
+        is_pool = len(options.stores) == 1 and options.stores[0].startswith("shm://")
+        return Tiers(sizes.device_blocks, sizes.host_blocks, store.host_blocks, servers, is_pool)
 
     def run(self, tiers: Tiers, **overrides: Any) -> Outcome:
         names = ("write_policy", "prefetch_policy", "eviction_policy")

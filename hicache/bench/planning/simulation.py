@@ -37,6 +37,7 @@ class Tiers:
     store_blocks: int = 0
     servers: int = 1
     """Each has a device tier and a host tier of these sizes."""
+    store_is_pool: bool = False
 
     @property
     def total_blocks(self) -> int:
@@ -80,7 +81,7 @@ def simulate(
             stack.enter_context(
                 Index(
                     spec,
-                    _InstantLink(layout, shared),
+                    _InstantLink(layout, shared, tiers.store_is_pool),
                     device_blocks=tiers.device_blocks,
                     host_blocks=tiers.host_blocks,
                     page_size=trace.page_size,
@@ -148,8 +149,9 @@ class _Shared:
 class _InstantLink:
     """Completes each order as it is given."""
 
-    def __init__(self, layout: Layout, shared: _Shared) -> None:
+    def __init__(self, layout: Layout, shared: _Shared, store_is_pool: bool) -> None:
         self.has_store = shared.store_blocks > 0
+        self._store_is_pool = self.has_store and store_is_pool
         self._store_bytes = 0 if shared.is_lru else shared.store_blocks * layout.block_bytes
         self._layout, self._shared, self._store = layout, shared, shared.store
         self._kinds = {name: number for number, name in enumerate(layout.components)}
