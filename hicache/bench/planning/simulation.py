@@ -37,6 +37,7 @@ class Tiers:
     store_blocks: int = 0
     servers: int = 1
     """Each has a device tier and a host tier of these sizes."""
+    store_is_pool: bool = False
 
     @property
     def total_blocks(self) -> int:
@@ -83,7 +84,7 @@ def simulate(
             stack.enter_context(
                 Index(
                     spec,
-                    _InstantLink(layout, shared, server),
+                    _InstantLink(layout, shared, server, tiers.store_is_pool),
                     device_blocks=tiers.device_blocks,
                     host_blocks=tiers.host_blocks,
                     page_size=trace.page_size,
@@ -154,9 +155,10 @@ class _Shared:
 class _InstantLink:
     """Completes each order as it is given."""
 
-    def __init__(self, layout: Layout, shared: _Shared, server: int) -> None:
-        self.has_store = shared.store_blocks > 0
+    def __init__(self, layout: Layout, shared: _Shared, server: int, store_is_pool: bool) -> None:
         self._server = server
+        self.has_store = shared.store_blocks > 0
+        self._store_is_pool = self.has_store and store_is_pool
         self._layout, self._shared, self._store = layout, shared, shared.store
         self._kinds = {name: number for number, name in enumerate(layout.components)}
         self._done: list[Completion] = []
