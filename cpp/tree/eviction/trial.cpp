@@ -8,16 +8,16 @@ namespace {
 // Two ways on are usually a rewritten reply and its replacement, of which only one is ever used again.
 constexpr int kWaysOfFork = 3;
 // A store follows the model only roughly, by lifetimes that it sets once. So the model must lead there by
-// this share of what is served before it counts as level.
-constexpr double kStoreHandicap = 0.01;
+// this share of LRU's hits before it counts as level.
+constexpr double kStoreHandicap = 0.03;
 
 bool is_tail(const Share& share) { return share.pages && !share.children; }
 
 }  // namespace
 
 void Trial::judge(std::span<Stretch* const> path, int pages, double arrived_s) {
-  const double handicap = level_ == kInStore ? kStoreHandicap * pages : 0;
-  verdict.count(hit(kModel, path, arrived_s) - hit(kLru, path, arrived_s) - handicap, pages);
+  const double to_beat = hit(kLru, path, arrived_s) * (level_ == kInStore ? 1 + kStoreHandicap : 1);
+  verdict.count(hit(kModel, path, arrived_s) - to_beat, pages);
 }
 
 // A request is seen only when it ends. What was cut while it ran, it would have held.
