@@ -431,7 +431,7 @@ def test_nothing_is_kept_of_a_forward_that_gave_nan():
 @pytest.mark.parametrize(
     ("reason", "options"),
     [
-        ("padding", {"attention_mask": torch.tensor([[0] * 9 + [1] * 92])}),
+        ("padding on the right", {"attention_mask": torch.tensor([[1] * 92 + [0] * 9])}),
         ("position_ids", {"position_ids": torch.arange(0, 202, 2)[None]}),
         ("use_cache=False", {"use_cache": False}),
         ("cache_implementation", {"cache_implementation": "static"}),
@@ -448,7 +448,7 @@ def test_other_calls_go_past_the_cache_and_say_so(reason, options, caplog):
         assert reason in caplog.text
 
 
-def test_batches_inferred_padding_and_a_second_thread_go_past_the_cache():
+def test_inferred_holes_and_a_second_thread_go_past_the_cache():
     model = tiny_model()
 
     def meanwhile(*_, **__):
@@ -458,10 +458,9 @@ def test_batches_inferred_padding_and_a_second_thread_go_past_the_cache():
         return torch.tensor([True])
 
     with attach(model) as prefixes:
-        model.generate(torch.tensor([PROMPT, PROMPT]), max_new_tokens=1)
-        check(model, [0, 0, *PROMPT])
+        check(model, [5, 0, 0, *PROMPT])
         call(model.generate, PROMPT, stopping_criteria=[meanwhile])
-        assert prefixes.stats()["bypassed"] == {"a batch": 1, "padding": 1, "another call under way": 1}
+        assert prefixes.stats()["bypassed"] == {"holes in the mask": 1, "another call under way": 1}
         check(model, PROMPT)
         assert prefixes.last_hit.by_tier == tiers(device=96)
 
@@ -515,7 +514,7 @@ def test_a_pipeline_reuses_prefixes():
 
 @pytest.mark.slow
 def test_the_documented_lines_hit_after_a_restart_with_real_weights(tmp_path):
-    script = documented("transformers.md", "python", "PrefixCache(").replace("~/kv-cache", str(tmp_path))
+    script = documented("transformers.md", "python", "store=").replace("~/kv-cache", str(tmp_path))
     cold, warm = (subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2))
     (cold_text, cold_hit), (warm_text, warm_hit) = (out.strip().rsplit("\n", 1) for out in (cold, warm))
     assert cold_text == warm_text

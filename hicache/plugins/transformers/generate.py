@@ -1,5 +1,7 @@
 """Stands in for a model's `generate`. A call that cannot be served exactly goes to the stock one."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
 import threading
@@ -13,7 +15,11 @@ import transformers
 from hicache import CacheFullError, HiCache, Hit, InputError, ModelSpec
 from hicache.plugins.transformers.identity import Identity, Version, adapted_layers, is_chosen_by_hooks
 from hicache.plugins.transformers.layers import Layers
+from hicache.plugins.transformers.padding import attention_mask, ignores_padding, mask_obstacle, token_ids
 from hicache.plugins.transformers.patch import Patch
+from hicache.plugins.transformers.prefill import Prefill
+from hicache.plugins.transformers.replies import Replies
+from hicache.plugins.transformers.row import Row
 from hicache.plugins.transformers.turn import Turn
 
 # The model's device is left to transformers' own cache. Prefill happens outside our steps, so the policy
@@ -30,6 +36,27 @@ _UNSERVED_SETTINGS = (
 )
 
 logger = logging.getLogger("hicache")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A call that has tokens, and no padding but on the left."""
+
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    settings: dict[str, Any]
+    prompt: torch.Tensor
+    mask: torch.Tensor
+    salts: list[str | None]
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.prompt) == 1 and bool(self.mask.all())
+
+    @property
+    def copies(self) -> int:
+        """How many beams or samples begin with each prompt."""
+        return max(self.settings.get("num_beams") or 1, self.settings.get("num_return_sequences") or 1)
 
 
 class PrefixCache:
@@ -57,13 +84,16 @@ class PrefixCache:
         # A hit is copied out whole, so every layer must have arrived.
         self.cache = HiCache(spec, **{**_DEFAULTS, **options, "layerwise": False})
         self.last_hit: Hit | None = None
-        """That of the latest call, or `None` if it went past the cache."""
+        """That of the latest call, summed over its rows, or `None` if it went past the cache."""
+        self.last_hits: list[Hit] = []
+        """One for each row of the latest call, or none if it went past the cache."""
+        self._probed: dict[tuple[str | None, int], bool] = {}
         self._bypassed = Counter[str]()
         self._lock = threading.RLock()  # A call's own streamer may ask for stats(), or close().
         self._serving = False
 
         @functools.wraps(self._stock)
-        def generate(*arguments: Any, cache_salt: str | None = None, **keywords: Any) -> Any:
+        def generate(*arguments: Any, cache_salt: Any = None, **keywords: Any) -> Any:
             return self._generate(arguments, keywords, cache_salt)
 
         self._patch = Patch(model, generate)
@@ -86,16 +116,26 @@ class PrefixCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate(self, arguments: tuple[Any, ...], keywords: dict[str, Any], salt: str | None) -> Any:
+    def _generate(self, arguments: tuple[Any, ...], keywords: dict[str, Any], salt: Any) -> Any:
         prompt = arguments[0] if arguments else keywords.get("input_ids", keywords.get("inputs"))
         settings = self._settings(keywords)
         reason = "positional arguments" if arguments[1:] else self._obstacle(prompt, keywords, settings)
+        if reason is None:
+            assert prompt is not None
+            mask = attention_mask(prompt, keywords.get("attention_mask"), settings)
+            call = _Call(arguments, keywords, settings, prompt, mask, _salts(salt, len(prompt)))
+            reason = mask_obstacle(prompt, mask)
         if reason is None and self._lock.acquire(blocking=False):
             nested = self._serving
             try:
                 if not nested and not self.cache.closed:
                     self._serving = True
-                    return self._serve(prompt, arguments, keywords, settings, salt)
+                    version = self._version()
+                    if call.is_single:
+                        return self._serve_one(call, version)
+                    if self._ignores_padding(version, len(call.prompt)):
+                        return self._serve_batch(call, version)
+                    reason = "a batch or padding, in a model that does not ignore padding"
             finally:
                 self._serving = nested
                 self._lock.release()
@@ -103,38 +143,83 @@ class PrefixCache:
         if reason not in self._bypassed:
             logger.warning("hicache lets calls of generate with %s go past the cache", reason)
         self._bypassed[reason] += 1
-        self.last_hit = None
+        self.last_hit, self.last_hits = None, []
         return self._stock(*arguments, **keywords)
 
-    def _serve(
-        self, prompt: Any, arguments: Any, keywords: dict[str, Any], settings: Any, salt: str | None
-    ) -> Any:
+    def _version(self) -> Version:
+        """The model as it is now, which the cache then serves."""
         version = Version(self._model)
-        self.cache.set_identity(self._identity.name(version))
+        identity = self._identity.name(version)
+        if identity != self.cache.spec.identity:
+            self._probed.clear()
+        self.cache.set_identity(identity)
+        return version
+
+    def _ignores_padding(self, version: Version, rows: int) -> bool:
+        key = version.adapter, min(rows, 2)
+        if key not in self._probed:
+            self._probed[key] = ignores_padding(self._model, self._layers, min(rows, 2))
+        return self._probed[key]
+
+    def _serve_one(self, call: _Call, version: Version) -> Any:
         limit = min(self.cache.max_tokens, _rotary_limit(self._model.config))
-        tokens = prompt[0, :limit].cpu()
-        with self.cache.lease(tokens, salt=salt, adapter=version.adapter) as lease:
+        tokens = call.prompt[0, :limit].cpu()
+        with self.cache.lease(tokens, salt=call.salts[0], adapter=version.adapter) as lease:
             try:
                 lease.wait()
                 turn = Turn(self.cache, self._layers, lease, version, limit)
             except CacheFullError:
-                self.last_hit = None
-                return self._stock(*arguments, **keywords)
-            self.last_hit = hit = lease.hit
-            logger.info("hicache reused %d of %d tokens: %s", hit.tokens, prompt.shape[1], hit.by_tier)
-            keywords = keywords | {self._layers.argument: turn.kept}
-            if keywords.get("attention_mask") is None:
-                keywords["attention_mask"] = torch.ones_like(prompt)
-            if settings.get("cache_implementation"):
-                keywords["cache_implementation"] = None
-            width = max(settings.get("num_beams") or 1, settings.get("num_return_sequences") or 1)
+                self.last_hit, self.last_hits = None, []
+                return self._stock(*call.arguments, **call.keywords)
+            self._report([lease.hit], call)
             with turn.recording(self._model):
-                turn.prefill(prompt.to(self._model.device), whole=width > 1)
-                if width == 1:
-                    return self._stock(*arguments, **keywords)
-            # Every beam or sample begins with a copy of the prompt's state.
-            turn.kept.reorder_cache(torch.zeros(width, dtype=torch.int64))
-            return self._stock(*arguments, **keywords)
+                turn.prefill(call.prompt.to(self._model.device), whole=call.copies > 1)
+                if call.copies == 1:
+                    return self._go_on(call, turn.kept)
+            return self._go_on(call, turn.kept)
+
+    def _serve_batch(self, call: _Call, version: Version) -> Any:
+        cache = self.cache
+        rows = [
+            Row(cache, tokens[mask], salt, version.adapter)
+            for tokens, mask, salt in zip(call.prompt.cpu(), call.mask.cpu().bool(), call.salts, strict=True)
+        ]
+        with contextlib.ExitStack() as stack:
+            for row in rows:
+                stack.callback(row.drop)
+            prefill = Prefill(self._layers, version, rows, cache.page_size)
+            prefill.run()
+            self._report([row.hit for row in rows], call)
+            columns = call.prompt.shape[1] - prefill.rest
+            kept = self._layers.restored(columns, [row.tensors for row in rows])
+            for row in rows:
+                row.trim()
+            if call.copies == 1:
+                ends = token_ids(call.settings, "pad_token_id") | token_ids(call.settings, "eos_token_id")
+                room = _rotary_limit(self._model.config) - columns
+                with Replies(cache, version, rows, kept, room, ends).recording(self._model):
+                    output = self._go_on(call, kept)
+            else:
+                output = self._go_on(call, kept)
+            for row in rows if not cache.closed else ():
+                row.finish()
+            return output
+
+    def _go_on(self, call: _Call, kept: Any) -> Any:
+        """Make the stock call, from a cache that has the beginning of each prompt."""
+        if call.copies > 1:
+            kept.reorder_cache(torch.arange(len(call.prompt)).repeat_interleave(call.copies))
+        keywords = call.keywords | {self._layers.argument: kept, "attention_mask": call.mask}
+        if call.settings.get("cache_implementation"):
+            keywords["cache_implementation"] = None
+        return self._stock(*call.arguments, **keywords)
+
+    def _report(self, hits: list[Hit], call: _Call) -> None:
+        by_tier = {tier: sum(hit.by_tier[tier] for hit in hits) for tier in hits[0].by_tier}
+        first_miss = next((hit for hit in hits if hit.miss_reason), hits[0])
+        total = dataclasses.replace(first_miss, tokens=sum(by_tier.values()), by_tier=by_tier)
+        self.last_hit, self.last_hits = total, hits
+        logger.info("hicache reused %d of %d tokens: %s", total.tokens, call.mask.count_nonzero(), by_tier)
 
     def _settings(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {}
@@ -157,10 +242,6 @@ class PrefixCache:
             return "cache_implementation"
         if not isinstance(prompt, torch.Tensor) or prompt.ndim != 2 or not prompt.numel():
             return "no tokens"
-        if len(prompt) > 1:
-            return "a batch"
-        if _is_padded(prompt, keywords.get("attention_mask"), settings):
-            return "padding"
         if self._model.training or torch.is_autocast_enabled(self._model.device.type):
             return "training mode or autocast"
         if self._model.dtype != self._dtype:
@@ -187,14 +268,14 @@ def _has_foreign_inputs(model: Any) -> bool:
     return getattr(method, "__func__", None) is not type(model).prepare_inputs_for_generation
 
 
-def _is_padded(prompt: Any, mask: Any, settings: Mapping[str, Any]) -> bool:
-    if mask is not None:
-        return bool(mask.shape != prompt.shape or not mask.all())
-    # transformers then takes the padding token for padding, unless it also ends a sequence.
-    pad, ends = settings.get("pad_token_id"), settings.get("eos_token_id")
-    if pad is None or (ends is not None and pad in torch.as_tensor(ends)):
-        return False
-    return pad in prompt
+def _salts(salt: Any, rows: int) -> list[str | None]:
+    salts = list(salt) if isinstance(salt, list | tuple) else [salt] * rows
+    if len(salts) != rows:
+        raise InputError(f"cache_salt has {len(salts)} salts for {rows} prompts; give one, or one for each")
+    for each in salts:
+        if each is not None and not isinstance(each, str):
+            raise InputError(f"cache_salt has a salt of type {type(each).__name__}; give text, or None")
+    return salts
 
 
 def _rotary_limit(config: Any) -> int:

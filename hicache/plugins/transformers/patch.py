@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from hicache.plugins.transformers.replies import Replies
 from hicache.plugins.transformers.turn import Turn
 
 
@@ -32,9 +33,9 @@ class Patch:
         model_class: Any = type(self._model)
         state: dict[str, Any] = dict(model_class.__getstate__(self._model))
         self._strip(state)
-        # During a call, its turn has a hook on the model.
+        # During a call, one of our hooks is on the model.
         hooks = state["_forward_hooks"].copy()
-        others = {key: hook for key, hook in hooks.items() if not isinstance(hook, Turn)}
+        others = {key: hook for key, hook in hooks.items() if not isinstance(hook, Turn | Replies)}
         if len(others) < len(hooks):
             state["_forward_hooks"] = OrderedDict(others)
         return state

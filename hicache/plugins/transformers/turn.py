@@ -1,4 +1,4 @@
-"""One call of `generate`: its prefix read from pages, and what it computes copied into them.
+"""A call of `generate` with one prompt: its prefix read from pages, and what it computes copied to them.
 
 The model runs on transformers' own cache throughout. Only tokens that were seen to go through the model, into
 that very cache, are committed, and only while the model is as it was when the lease was taken.
@@ -6,15 +6,15 @@ that very cache, are committed, and only while the model is as it was when the l
 
 import contextlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hicache import CacheFullError, HiCache, Lease, RecurrentState, SlidingWindow
+from hicache import CacheFullError, HiCache, Lease
+from hicache.plugins.transformers import pages
 from hicache.plugins.transformers.identity import Version
-from hicache.plugins.transformers.layers import CACHE_NAMES, Layers, states
+from hicache.plugins.transformers.layers import CACHE_NAMES, Layers, Place, row_state, tapped
 
 
 class Turn:
@@ -27,8 +27,8 @@ class Turn:
         self._recording = True
         # What has been computed since the last commit.
         self._tokens: list[int] = []
-        self._rows: dict[tuple[int, str], list[Tensor]] = {}
-        self.kept = self._restore() if lease.length else layers.empty()
+        self._rows: dict[Place, list[Tensor]] = {}
+        self.kept = layers.restored(lease.length, [pages.read(cache, lease)] if lease.length else [])
 
     def prefill(self, prompt: Tensor, *, whole: bool) -> None:
         """Stop at each boundary whose recurrent state is to be kept. With `whole`, compute all full pages."""
@@ -44,25 +44,15 @@ class Turn:
 
     @contextlib.contextmanager
     def recording(self, model: Any) -> Iterator[None]:
-        watched = [layer for layer in self.kept.layers if hasattr(layer, "keys")]
         try:
-            for layer in watched:
-                layer.update = partial(self._update, self.kept.layers.index(layer), layer.update)
-            with model.register_forward_hook(self, with_kwargs=True):
+            with tapped(self.kept, self._take), model.register_forward_hook(self, with_kwargs=True):
                 yield
         finally:
             self._stop()
-            for layer in watched:
-                vars(layer).pop("update", None)
 
-    def _update(
-        self, index: int, update: Any, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        """A window's layer forgets old tokens at once, so they are taken on their way in."""
+    def _take(self, place: Place, tensor: Tensor) -> None:
         if self._recording:
-            for name, tensor in (("keys", keys), ("values", values)):
-                self._rows.setdefault((index, name), []).append(tensor[0].transpose(0, 1).clone())
-        return update(keys, values, *args, **kwargs)
+            self._rows.setdefault(place, []).append(tensor[0].transpose(0, 1).clone())
 
     def __call__(self, _model: Any, _arguments: Any, inputs: dict[str, Any], _output: Any) -> None:
         """The hook that follows each forward."""
@@ -92,51 +82,12 @@ class Turn:
 
     def _commit(self, count: int) -> None:
         rows = {place: torch.cat(parts) for place, parts in self._rows.items()}
-        state = {
-            (i, name): t for i, layer in enumerate(self.kept.layers) for name, t in states(layer).items()
-        }
-        finite = [
-            tensor.isfinite().all().to(self._cache.device) for tensor in (*rows.values(), *state.values())
-        ]
-        if any(len(tensor) != len(self._tokens) for tensor in rows.values()) or not torch.stack(finite).all():
+        if (
+            any(len(tensor) != len(self._tokens) for tensor in rows.values())
+            or not self._version.holds(thorough=True)
+            or not pages.write(self._cache, self._lease, self._tokens[:count], rows | row_state(self.kept, 0))
+        ):
             self._stop()
             return
-        page_size, most = self._cache.page_size, self._cache.max_step_tokens
-        if (self._recurrent and count > most) or not self._version.holds(thorough=True):
-            self._stop()
-            return
-        for start in range(0, count, most):
-            end = min(count, start + most)
-            step = self._cache.prepare([self._lease], [end - start])
-            for name, component, layer, buffers in self._buffers():
-                for key, buffer in buffers.items():
-                    if isinstance(component, RecurrentState):
-                        buffer[step.rows] = state[layer, key].to(buffer.device)
-                    else:
-                        slots = step.tables(name)[layer].slots
-                        new = rows[layer, key][start:end].to(buffer.device)
-                        buffer[slots // page_size, slots % page_size] = new
-            step.commit([self._tokens[start:end]])
         self._tokens = self._tokens[count:]
         self._rows = {place: [tensor[count:].clone()] for place, tensor in rows.items()}
-
-    def _restore(self) -> Any:
-        length, page_size = self._lease.length, self._cache.page_size
-        step = self._cache.prepare([self._lease], [1], tentative=[self._lease])  # Only for its tables.
-        tensors: dict[int, dict[str, Tensor]] = {}
-        for name, component, layer, buffers in self._buffers():
-            if isinstance(component, RecurrentState):
-                found = {key: buffer[step.rows] for key, buffer in buffers.items()}
-            else:
-                table = step.tables(name)[layer]
-                pages = table.pages[0, : (length - int(table.starts[0])) // page_size]
-                wanted = component.window - 1 if isinstance(component, SlidingWindow) else length
-                found = {key: buffer[pages].flatten(0, 1)[-wanted:] for key, buffer in buffers.items()}
-            tensors.setdefault(layer, {}).update(found)
-        step.commit([[]])
-        return self._layers.restored(length, tensors)
-
-    def _buffers(self) -> Iterator[tuple[str, Any, int, Any]]:
-        for name, component in self._layers.components.items():
-            for layer, buffers in self._cache.buffers(name).items():
-                yield name, component, layer, buffers
