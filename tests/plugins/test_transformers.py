@@ -485,6 +485,17 @@ def test_a_model_that_cannot_continue_from_its_cache_is_refused(dtype):
     assert "generate" not in vars(model)
 
 
+def test_a_model_whose_generate_would_repeat_the_prefix_is_refused():
+    """Older releases of transformers name Mamba's cache so, and do not skip the tokens that it holds."""
+    model = tiny_model("mamba2")
+    stock = model.forward
+    model.forward = lambda input_ids, cache_params=None, **inputs: stock(
+        input_ids, cache=cache_params, **inputs
+    )
+    with pytest.raises(InputError, match="whole prompt again"):
+        attach(model)
+
+
 def test_mistakes_get_a_clear_error_and_closing_restores_the_model():
     model = tiny_model()
     with pytest.raises(InputError, match="model is a str"):

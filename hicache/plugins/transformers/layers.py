@@ -42,6 +42,10 @@ class Layers:
         self.argument = next((name for name in CACHE_NAMES if name in parameters), "")
         if not self.argument or model.config.is_encoder_decoder:
             raise InputError("it is not a decoder with a cache")
+        if self.argument == "cache_params":
+            raise InputError(
+                "its generate computes the whole prompt again after a cache; upgrade transformers"
+            )
         if any(hasattr(module, "rope_deltas") for module in model.modules()):
             raise InputError("it keeps positions outside its cache; load it with AutoModelForCausalLM")
         tokens = torch.arange(3, 3 + _PROBE_TOKENS, device=model.device)[None]
