@@ -143,6 +143,7 @@ sys.stdin.read()
             data.raw = bytes(6)
             for pid in (peer.pid, {servers.owner.process.pid}):
                 os.kill(pid, signal.SIGSTOP)
+            os.waitpid(peer.pid, os.WUNTRACED)  # Its threads run on for a moment.
             theirs = ThreadPoolExecutor().submit(read)
             ours = [chain.read(pages) for _ in range(2)]
             waited = not theirs.done()
