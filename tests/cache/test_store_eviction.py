@@ -110,6 +110,23 @@ def test_chats_outlast_documents_as_the_replay_foretells(node, tmp_path, servers
     assert hits == pytest.approx(replayed, rel=0.1)
 
 
+def test_each_cache_hears_how_much_of_the_store_is_its_own(node, monkeypatch):
+    heard, completions = {}, Worker.completions
+
+    def note_room(worker, timeout_s=0.0):
+        done = completions(worker, timeout_s)
+        heard[worker] = next((each.seen for each in done if each.seen), heard.get(worker))
+        return done
+
+    monkeypatch.setattr(Worker, "completions", note_room)
+    busy, quiet = node.cache(), node.cache()
+    for _ in range(20):
+        node.flood(busy, 30)
+        node.flood(quiet, 10)
+    shares = [heard[cache._worker] / node.pages for cache in (busy, quiet)]
+    assert shares == pytest.approx([0.75, 0.25], abs=0.05)
+
+
 def test_heads_outlive_tails_whoever_reads_and_renews_them(node, monkeypatch):
     chains, submit = {}, Worker.submit
 
