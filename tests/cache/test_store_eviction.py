@@ -46,9 +46,9 @@ class Node:
         return sum(hit.by_tier.values()) // PAGE
 
     def flood(self, cache, pages):
-        for first in range(0, pages, 10):
+        for _ in range(0, pages, 10):
             self.serve(cache, range(10**6 + int(self.now_s) * 10, 10**6 + int(self.now_s) * 10 + 10))
-            self.now_s += 1 + first % 2
+            self.now_s += 1
 
     def stored(self, ids):
         """How many pages a new process finds."""
