@@ -2,6 +2,7 @@
 
 from hicache.cache import HiCache
 from hicache.errors import CacheFullError, ClosedError, HiCacheError, InputError, LoadError, RankError
+from hicache.learned_state import PolicyKeeper
 from hicache.spec import FullAttention, ModelSpec, RecurrentState, SlidingWindow
 from hicache.tiers import Worker
 from hicache.tiers.stores import Store
@@ -24,6 +25,7 @@ __all__ = [
     "ModelSpec",
     "PageStore",
     "PageTable",
+    "PolicyKeeper",
     "RankError",
     "RecurrentState",
     "Scope",

@@ -13,7 +13,7 @@ import torch
 from hicache.errors import InputError
 from hicache.group import Group
 from hicache.layout import Layout
-from hicache.learned_state import StateKeeper
+from hicache.learned_state import PolicyKeeper
 from hicache.orders import Link
 from hicache.sizes import Sizes, is_auto, plan_sizes
 from hicache.spec import ModelSpec
@@ -120,7 +120,7 @@ class HiCache(Index):
                 **vars(sizes),
                 **settings,
             )
-            self._keeper = StateKeeper(self, stores, None if group is None else ranks.trade)
+            self._keeper = PolicyKeeper(self, stores, _trade=None if group is None else ranks.trade)
             on_failure.pop_all()
         # Leases keep the dispatcher alive, so a dropped cache is freed once its last lease has gone too.
         self._when_dropped = weakref.finalize(self._dispatcher, _close_in_background, self._worker)

@@ -27,6 +27,7 @@ from hicache.tiers.stores.disk.pool import parse_place
 from hicache.tiers.stores.disk.store import DiskStore, parse_path
 from hicache.tiers.stores.disks.store import DisksStore
 from hicache.tiers.stores.protocol import Store
+from hicache.tiers.stores.url import Stores, list_stores
 from hicache.tree import Index
 
 SAVE_EVERY_S = 30.0
@@ -53,16 +54,18 @@ class _Saved(NamedTuple):
     state: bytes
 
 
-class StateKeeper:
+class PolicyKeeper:
     """Starts an index's policy from the best state in its stores, and saves it until `close`."""
 
     def __init__(
         self,
         index: Index,
-        stores: Sequence[str | Store],
-        trade: Callable[[object], list[Any]] | None = None,
+        store: Stores | None,
+        *,
+        _trade: Callable[[object], list[Any]] | None = None,
     ) -> None:
-        """`trade` gives every rank's value, so that all ranks start from the same state."""
+        """Make it before the first lease. `_trade` gives every rank's value, so that all start alike."""
+        stores = list_stores(store)
         self._core = index._core
         self._inherited_requests = 0
         self._refused: set[bytes] = set()
@@ -75,7 +78,7 @@ class StateKeeper:
         files = [_File(folder, owner) for store in stores for folder in _folders(store)]
         weakref.finalize(index._dispatcher, self._ending.set).atexit = False
         try:
-            self._restore(self._start_threads(files), trade or (lambda own: [own]))
+            self._restore(self._start_threads(files), _trade or (lambda own: [own]))
         except BaseException:
             self._ending.set()
             raise

@@ -12,6 +12,7 @@ from hicache import HiCache, InputError, Worker
 from hicache.bench.planning.simulation import Tiers, simulate
 from hicache.bench.traces.reading import read_trace
 from hicache.orders import Touch, Write
+from hicache.tiers._native import OUTLOOK_BYTES
 from hicache.tiers.jobs.form import Form
 from tests.bench.traffic import request, save
 from tests.rig.executor import SimExecutor
@@ -167,7 +168,7 @@ def test_a_tail_that_was_read_does_not_outlive_a_head_that_memory_served(tmp_pat
     def renew(chain, hits_per_s):
         promise = [hits_per_s] * 28 + [0] * 12  # It lasts three minutes, and the store has room for one.
         pages.disk._renew(
-            chain.keys[::-1], struct.pack("<IIIfd40f", len(chain.keys), 1, 0, 0, next(seconds), *promise)
+            chain.keys[::-1], struct.pack("<IIIf2d40f", len(chain.keys), 1, 0, 0, 0, next(seconds), *promise)
         )
 
     def write_others(number):
@@ -236,7 +237,9 @@ def test_what_only_a_closed_session_used_goes_first(node, policy):
     assert list(map(node.stored, prompts)) == [2, 6, 10, 8]
 
 
-@pytest.mark.parametrize("outlook", [b"short", bytes(184), b"\1\0\0\0" + b"\xff" * 180])
+@pytest.mark.parametrize(
+    "outlook", [b"short", bytes(OUTLOOK_BYTES), b"\1\0\0\0".ljust(OUTLOOK_BYTES, b"\xff")]
+)
 def test_an_outlook_that_no_index_gave_is_refused(tmp_path, outlook):
     sizes = {"page_size": PAGE, "device_blocks": 4, "host_blocks": 0, "max_running": 1}
     worker = Worker(SPEC, store=f"disk://{tmp_path}?size=1MiB", **sizes)

@@ -18,8 +18,16 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
-from hicache import CacheFullError, FullAttention, Index, Lease, ModelSpec, RecurrentState, SlidingWindow
-from hicache.learned_state import StateKeeper
+from hicache import (
+    CacheFullError,
+    FullAttention,
+    Index,
+    Lease,
+    ModelSpec,
+    PolicyKeeper,
+    RecurrentState,
+    SlidingWindow,
+)
 from hicache.plugins.vllm.config import Adapters, Options, Part, log, read_parts
 from hicache.plugins.vllm.in_flight import OrdersInFlight
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
@@ -77,7 +85,7 @@ class SchedulerSide:
             stall_s=0,
             **policy,
         )
-        self.keeper = StateKeeper(self.index, options.stores)
+        self.keeper = PolicyKeeper(self.index, options.stores)
         self._capacity_tokens = self.index.free_tokens
         self._chunk_tokens = self._floor(config.scheduler_config.max_num_batched_tokens) + self._page_size
         log.info("hicache: %d host blocks per worker, pages of %d tokens", pool.blocks, self._page_size)

@@ -99,6 +99,22 @@ def test_a_list_of_stores_is_a_chain_and_each_of_them_hits(tmp_path):
         engine.ranks[0].connector.shutdown()
 
 
+def test_what_the_policy_has_learned_outlasts_a_restart(tmp_path):
+    def started():
+        url = f"disk://{tmp_path}/store?size=16MiB"
+        return Engine(
+            change=lambda config: config.kv_transfer_config.kv_connector_extra_config.update(store=url)
+        )
+
+    engine = started()
+    untaught = engine.index._core.learned_state()
+    for seed in range(130):
+        engine.ask(tokens(PAGE + 1, seed % 50))
+    engine.connector.shutdown()
+    engine.ranks[0].connector.shutdown()
+    assert started().index._core.learned_state() != untaught
+
+
 def test_a_queued_request_is_prefetched_on_arrival(store):
     Engine("full", store).ask(PROMPT)
     engine = Engine("full", store)
