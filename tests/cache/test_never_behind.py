@@ -1,5 +1,7 @@
 """The default policy takes over from LRU only where it does better, in memory and in a store."""
 
+import struct
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 
 from bench.eviction_workloads import WORKLOADS, at_pace
 from bench.never_behind import spec_of, with_short_pages
+from hicache import Index, Mailbox
 from hicache.bench.planning.simulation import Tiers, simulate
 
 
@@ -68,3 +71,20 @@ def test_after_a_change_of_traffic_it_soon_hits_what_a_fresh_policy_does():
     )
     assert fresh > lru + 5
     assert changed > fresh - 0.5
+
+
+@pytest.mark.parametrize("running", [3, 12])
+def test_a_shared_prompt_that_running_requests_never_let_go_of_is_no_change_of_traffic(running):
+    """Its reuses follow no wait, so no rate could foresee them."""
+    now_s, leases = 0, deque()
+    with Index(spec_of("full"), Mailbox(), device_blocks=400, clock=lambda: now_s) as index:
+        for number, arrival in enumerate(workload("store", 1500).arrivals):
+            now_s = number // 4
+            tokens = np.repeat([*range(10**6, 10**6 + 8), *arrival.pages[:20]], 16).tolist()
+            leases.append(lease := index.lease(tokens, max_hit=len(tokens)))
+            if rest := tokens[lease.length :]:
+                index.prepare([lease], [len(rest)]).commit([rest])
+            if len(leases) == running:
+                leases.popleft().close()
+        *_, remembered, served = struct.unpack_from("<6f", index._core.learned_state())
+    assert remembered > served / 2

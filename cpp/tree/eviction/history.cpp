@@ -128,7 +128,9 @@ const History::Runs& History::follow(std::span<const uint32_t> prints, double ar
   for (Stretch* stretch : path_) {
     Run& run = *stretch->run;
     count_wait(run, arrived_s);
-    model_.count_reuse(*run.kind, arrived_s - run.since_s, run.weight * stretch->prints.size());
+    // A request that arrived while the last one was running found these pages held, and not waiting.
+    if (arrived_s > run.since_s)
+      model_.count_reuse(*run.kind, arrived_s - run.since_s, run.weight * stretch->prints.size());
     run.pages -= stretch->prints.size();
   }
   if (continues && !repeats) orphan(deepest->next, arrived_s);
