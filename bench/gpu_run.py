@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TextIO
 
@@ -35,6 +36,7 @@ PARTS = {
     "multiturn-long": 130,
     "hybrid-decode": 90,
 }
+PACKAGES = {"pool": ("lmdb", "psutil")}
 MACHINE = """
 import importlib.metadata, sys, torch
 print("Python", sys.version.split()[0])
@@ -56,6 +58,8 @@ class Step:
     most_s: float
     essential: bool = False
     """Whether the later steps would mean nothing without it."""
+    packages: Sequence[str] = ()
+    """What it needs beyond the packages that all steps do."""
 
 
 def plan(figures: Path, device: str, tiny: bool) -> list[Step]:
@@ -67,12 +71,15 @@ def plan(figures: Path, device: str, tiny: bool) -> list[Step]:
         Step("machine", [["-c", MACHINE, device]], 90, essential=True),
         Step("build", [["setup.py", "--quiet", "build_ext", "--inplace"]], 300, essential=True),
         Step("tests", [[*pytest, f"--shard={shard + 1}/{shards}"] for shard in range(shards)], 170),
-        *(Step(part, [[*bench, part]], most_s) for part, most_s in PARTS.items()),
+        *(
+            Step(part, [[*bench, part]], most_s, packages=PACKAGES.get(part, ()))
+            for part, most_s in PARTS.items()
+        ),
     ]
 
 
 def run(steps: Sequence[Step], folder: Path, limit_s: float) -> bool:
-    """Run the steps in order, and return whether all of them passed."""
+    """Run the steps in order, and return whether all of them passed, or lacked a package."""
     deadline = time.monotonic() + limit_s - STOP_S
     figures, summary = folder / "figures.jsonl", folder / "summary.txt"
     figures.write_text("")
@@ -85,6 +92,8 @@ def run(steps: Sequence[Step], folder: Path, limit_s: float) -> bool:
             left_s = deadline - began
             if lacking:
                 outcome = f"not run, since {lacking} did not pass"
+            elif absent := [name for name in step.packages if not find_spec(name)]:
+                outcome = f"skipped, for lack of {' and '.join(absent)}"
             elif left_s < LEAST_S:
                 outcome = "not run, for lack of time"
             else:
@@ -95,7 +104,7 @@ def run(steps: Sequence[Step], folder: Path, limit_s: float) -> bool:
                 print(f"{step.name}: {outcome} ({time.monotonic() - began:.0f} s)", file=lines)
                 lines.writelines(f"    {figure}\n" for figure in read_figures(figures)[known:])
     print(f"\n{summary.read_text()}\nThe log and the figures are in {folder}")
-    return set(outcomes) == {"passed"}
+    return all(outcome.startswith(("passed", "skipped")) for outcome in outcomes)
 
 
 def execute(step: Step, limit_s: float, log: TextIO) -> str:
@@ -164,7 +173,7 @@ def stop(processes: Sequence[subprocess.Popen[str]]) -> None:
 def main() -> None:
     names = ["tests", *PARTS]
     parser = argparse.ArgumentParser(
-        "bench/gpu.sh", description="Check the GPU path. Exits with 1 unless every step ran and passed."
+        "bench/gpu.sh", description="Check the GPU path. Exits with 1 if a step failed or did not fit."
     )
     parser.add_argument("folder", type=Path, help="where to write summary.txt, figures.jsonl and run.log")
     parser.add_argument("steps", nargs="*", help=f"only these, after the build: {', '.join(names)}")

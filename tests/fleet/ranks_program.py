@@ -41,7 +41,7 @@ def uneven_transfers(rank, folder):
             model, choices, chats = FakeModel(cache, spec), random.Random(0), [[] for _ in range(12)]
             for turn in range(40):
                 chat = choices.choice(chats)
-                chat += prompt(40, turn)
+                chat += prompt(56, turn)
                 seen.append([model.serve(chat).by_tier, [cache.peek(other) for other in chats]])
             assert_idle(cache)
             seen.append([cache.stats()[tier]["capacity_tokens"] for tier in ("device", "host")])

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import venv
 from importlib import import_module, metadata
@@ -73,7 +74,13 @@ def test_it_builds_tests_and_measures_with_no_other_package(tmp_path, bench):
     assert done.returncode == 0, done.stdout + done.stderr
 
     steps = re.findall(r"^(\S+): passed", (results / "summary.txt").read_text(), re.M)
-    assert steps == ["machine", "build", "tests", *bench("gpu").parts(None, None)]
+    assert steps == [
+        "machine",
+        "build",
+        "tests",
+        *(part for part in bench("gpu").parts(None, None) if part != "pool"),
+    ]
+    assert "pool: skipped, for lack of lmdb and psutil" in (results / "summary.txt").read_text()
     tests = re.findall(r"(tests/\S+::.*) (PASSED|SKIPPED)", (results / "run.log").read_text())
     assert len(tests) == len(dict(tests)) and sum(outcome == "PASSED" for _, outcome in tests) >= 10
     assert any("test_copies.py" in name for name, _ in tests)
@@ -82,8 +89,19 @@ def test_it_builds_tests_and_measures_with_no_other_package(tmp_path, bench):
     )
 
 
+def test_the_library_is_imported_without_the_packages_of_its_stores():
+    program = "import sys; sys.modules.update(lmdb=None, psutil=None, platformdirs=None); import hicache"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def test_the_pools_step_runs_where_its_packages_are(bench):
+    gpu = bench("gpu")
+    [figure] = gpu.pool_hit(gpu.TINY, torch.device("cpu"))
+    assert figure.value > 0 and figure.details["pool"]["gb_per_s"] > 0
+
+
 def check_figures(figures):
-    assert len(figures) == 18
+    assert len(figures) == 17
     assert all((figure.value == 0) == ("numbers differ" in name) for name, figure in figures.items())
 
     for label in ("multi-turn", "long multi-turn"):

@@ -110,6 +110,7 @@ def test_pages_cross_four_gibibytes_in_both_tiers(scattered, device):
 
 @pytest.mark.parametrize("layerwise", [False, True])
 def test_pages_go_straight_to_and_from_a_pool(layerwise, device, shared_memory):
+    pytest.importorskip("lmdb"), pytest.importorskip("psutil")
     kv = FullAttention(layers=4, kv_heads=8, head_dim=128, dtype=torch.half)
     url = f"shm://{shared_memory}?size=16MiB"
     h = Harness("layer_first", ModelSpec("m", {"kv": kv}), 64, device, 16, store=url, host_blocks=0)

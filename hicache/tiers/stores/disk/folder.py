@@ -13,8 +13,6 @@ from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 
-import lmdb
-
 from hicache.errors import InputError
 from hicache.tiers import _native
 from hicache.tiers.stores.disk import migration
@@ -125,7 +123,8 @@ def _settle_header(
 
 
 def _load_lmdb() -> None:
-    library = import_module("lmdb.cpython").__file__
+    """Imported late, like psutil, so that a cache with no disk or pool runs where they are not installed."""
+    lmdb, library = import_module("lmdb"), import_module("lmdb.cpython").__file__
     if not _native.load_lmdb(os.fsencode(library or "")):
         raise InputError(
             f"the disk store cannot use lmdb {lmdb.__version__} in {library}, which does not offer LMDB 0.9; "

@@ -13,8 +13,6 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from hicache.tiers import _native
 
 _log = logging.getLogger("hicache")
@@ -54,4 +52,6 @@ def _boot() -> str:
     try:
         return "boot " + Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
+        import psutil
+
         return f"boot {psutil.boot_time():.0f}"

@@ -14,8 +14,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from hicache.errors import InputError
 from hicache.sizes import format_bytes, free_host_bytes
 from hicache.tiers._native import DiskFolder, PoolLoan, PoolMapping, PoolReservation, page_file_bytes
@@ -168,6 +166,8 @@ class _SharedMemory(Medium):
 
 
 def _is_in_memory(path: Path) -> bool:
+    import psutil
+
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     return next((mounts[place] for place in (path, *path.parents) if place in mounts), "tmpfs") == "tmpfs"
 
