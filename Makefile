@@ -39,7 +39,7 @@ test-sanitized: setup
 	HICACHE_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-base build/sanitized --build-lib $(SANITIZED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 HICACHE_SANITIZE=1 \
-	$(BIN)/pytest -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
+	$(ON_EACH_CORE) -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
 	    tests/cache tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py \
 	    tests/stores/test_pool.py tests/stores/test_codec*.py
 
