@@ -262,7 +262,7 @@ def test_a_pool_outside_memory_works_and_says_that_it_is_slow(tmp_path, monkeypa
     PageStore(f"shm://{shared_memory}?size=1MiB").close()
     assert not log_lines(caplog)
     disk = type("Mount", (), {"mountpoint": "/", "fstype": "ext4"})
-    monkeypatch.setattr(pool_module.psutil, "disk_partitions", lambda all: [disk])
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: [disk])
     with PageStore(f"shm://{tmp_path}?size=1MiB") as store:
         assert Chain("a").round_trips(store) and "is not on tmpfs" in log_lines(caplog)[0]
 
