@@ -41,10 +41,10 @@ class Node:
         return cache
 
     def serve(self, cache, ids, **options):
-        """Returns how many pages hit. Their bytes are checked."""
+        """Returns how many pages the store served. Their bytes are checked."""
         hit = FakeModel(cache, SPEC).serve(tokens_of(ids), **options)
         assert cache.flush()
-        return sum(hit.by_tier.values()) // PAGE
+        return hit.by_tier["store"] // PAGE
 
     def flood(self, cache, pages):
         for _ in range(0, pages, 10):
