@@ -28,7 +28,8 @@ from hicache import (
     RecurrentState,
     SlidingWindow,
 )
-from hicache.plugins.vllm.config import Adapters, Options, Part, log, read_parts
+from hicache.plugins.vllm.config import Adapters, Options, log
+from hicache.plugins.vllm.groups import Part, read_parts
 from hicache.plugins.vllm.in_flight import OrdersInFlight
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
 

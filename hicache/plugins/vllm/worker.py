@@ -19,7 +19,8 @@ from vllm.v1.kv_cache_interface import KVCacheConfig
 from hicache import FullAttention, InputError, ModelSpec, SlidingWindow, Worker
 from hicache.layout import Layout
 from hicache.orders import Backup, Completion, Load, Order, Read, Write
-from hicache.plugins.vllm.config import Options, Part, read_parts
+from hicache.plugins.vllm.config import Options
+from hicache.plugins.vllm.groups import Part, read_parts
 from hicache.plugins.vllm.messages import Completions, Forgotten, Orders, Pool
 from hicache.sizes import parse_bytes, plan_sizes
 
