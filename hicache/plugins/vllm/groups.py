@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vllm.config import VllmConfig
+from vllm.v1.core.kv_cache_utils import resolve_dcp_kv_block_size
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
@@ -39,10 +40,7 @@ class Part:
 
 def require_served(config: VllmConfig) -> None:
     """Refuse an engine whose KV we could not vouch for."""
-    parallel, drafts = config.parallel_config, config.speculative_config
-    for name in ("decode_context_parallel_size", "prefill_context_parallel_size"):
-        if getattr(parallel, name) > 1:
-            raise InputError(f"{name} is {getattr(parallel, name)}; hicache serves only 1")
+    drafts = config.speculative_config
     if config.cache_config.use_replayssm:
         raise InputError(
             "use_replayssm keeps state outside vLLM's blocks, where hicache cannot see it; drop it"
@@ -56,9 +54,12 @@ def require_served(config: VllmConfig) -> None:
         )
 
 
-def read_parts(cache: KVCacheConfig) -> tuple[int, list[Part]]:
+def read_parts(cache: KVCacheConfig, config: VllmConfig | None = None) -> tuple[int, list[Part]]:
     """The page size, and the parts."""
-    page_size = math.lcm(*(group.block_size for group in cache.kv_cache_groups))
+    # Under decode context parallelism, each rank's block has its share of a longer run of tokens.
+    shards = config.parallel_config.decode_context_parallel_size if config else 1
+    spans = [resolve_dcp_kv_block_size(group, shards) for group in cache.kv_cache_groups]
+    page_size = math.lcm(*spans)
     parts = []
     for number, group in enumerate(cache.kv_cache_groups):
         kind = _KINDS.get(group.manager_cls)
@@ -70,7 +71,7 @@ def read_parts(cache: KVCacheConfig) -> tuple[int, list[Part]]:
             )
         if kind == "recurrent" and not group.manager_config.params.enable_prefix_caching:
             raise InputError("vLLM keeps no snapshots of this model's state; add --enable-prefix-caching")
-        stride = page_size // group.block_size
+        stride = page_size // spans[number]
         reach = max(1, -(-group.sliding_window_reach // page_size)) if kind == "window" else 1
         offsets = [stride - 1] if kind == "recurrent" else range(stride)
         parts += [Part(f"{number}.{offset}", kind, number, stride, offset, reach) for offset in offsets]

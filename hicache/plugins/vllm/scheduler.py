@@ -64,7 +64,7 @@ class SchedulerSide:
         self.counts: Counter[str] = Counter()
         self.in_flight = OrdersInFlight(blocks, len(pools), bool(options.stores))
         self._blocks = blocks
-        self._page_size, self._parts = read_parts(cache)
+        self._page_size, self._parts = read_parts(cache, config)
         self._recurrent = any(part.kind == "recurrent" for part in self._parts)
         self._adapters = Adapters()
         self._tracks: dict[str, Track] = {}

@@ -216,7 +216,6 @@ def test_pages_that_vllm_kept_through_an_update_go_with_its_next_reset(store):
         (setting("kv_transfer_config.kv_role", "kv_producer"), "use 'kv_both'"),
         (setting("load_config.load_format", "dummy"), 'set "identity" in kv_connector_extra_config'),
         (setting("cache_config.use_replayssm", True), "use_replayssm"),
-        (setting("parallel_config.decode_context_parallel_size", 2), "decode_context_parallel_size is 2"),
         ({"model": [FULL, state(caching=False)]}, "add --enable-prefix-caching"),
         (
             {
