@@ -75,8 +75,8 @@ def test_a_loaded_model_does_not_change_with_its_file(folder):
 def test_a_large_file_is_hashed_once_until_it_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(files, "_SETTLED_S", -1)
-    hashed, real = [], files.hashlib.file_digest
-    monkeypatch.setattr(files.hashlib, "file_digest", lambda f, name: hashed.append(f.name) or real(f, name))
+    hashed, real = [], files._hash
+    monkeypatch.setattr(files, "_hash", lambda file, size: hashed.append(str(file)) or real(file, size))
     (tmp_path / "config.json").write_text("{}")
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(bytes(16 << 20))
