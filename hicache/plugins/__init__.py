@@ -1,7 +1,11 @@
 """What the plugins share: the checks at start, and a model's identity. Nothing here imports an engine."""
 
 import contextlib
-from collections.abc import Collection, Mapping
+import logging
+import re
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from importlib import metadata
 from pathlib import Path
 
@@ -9,21 +13,61 @@ import psutil
 
 from hicache import InputError
 from hicache.identity import digest, stamps
+from hicache.plugins.interfaces import mismatches, override_mismatches
 
 _CLOCK_ERROR_S = 2  # A process's start is known to about a second. No engine reads weights that early.
 
+logger = logging.getLogger("hicache")
 
-def require_engine(package: str, series: str) -> None:
-    """Refuse an engine outside `series`, such as "1.0". Call it before importing from the engine."""
+
+def require_engine(package: str, *tested: str, relies_on: Collection[str] = ()) -> None:
+    """Refuse an engine that we cannot serve. Call it before importing from the engine.
+
+    `tested` are the supported releases, oldest first. "0.36" stands for every 0.36.x. An older release is
+    refused. A newer one is tried, with a warning, if it has all of `relies_on`: see `interfaces.mismatches`.
+    A plugin that lists nothing there serves only `tested`.
+    """
     try:
         version = metadata.version(package)
     except metadata.PackageNotFoundError:
-        version = None
-    if not f"{version}.".startswith(f"{series}."):
-        found = f"{package} {version} is installed" if version else f"{package} is not installed"
-        raise InputError(
-            f"{found}, and this hicache serves {package} {series}.x; run pip install '{package}=={series}.*'"
-        )
+        raise _refusal(package, tested, f"{package} is not installed") from None
+    if _is_tested(version, tested):
+        return
+    if not relies_on or _numbers(version) < _numbers(tested[0]):
+        raise _refusal(package, tested, f"{package} {version} is installed")
+    _require_none(package, tested, mismatches(relies_on))
+    logger.warning(
+        "hicache is tested with %s %s. It tries %s, which has all the names that it uses",
+        *(package, " and ".join(tested), version),
+    )
+
+
+def require_subclass(package: str, *tested: str, ours: type) -> None:
+    """Refuse a release outside `tested` that would call `ours`, a subclass of its own, in a new way."""
+    if not _is_tested(metadata.version(package), tested):
+        _require_none(package, tested, override_mismatches(ours))
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    """(0, 37, 1) for "0.37.1rc2+cu130"."""
+    release = re.match(r"\d+(\.\d+)*", version)
+    return tuple(map(int, release[0].split("."))) if release else ()
+
+
+def _is_tested(version: str, tested: Sequence[str]) -> bool:
+    return any(_numbers(version)[: len(series)] == series for series in map(_numbers, tested))
+
+
+def _require_none(package: str, tested: Sequence[str], found: Sequence[str]) -> None:
+    if found:
+        raise _refusal(package, tested, f"in {package} {metadata.version(package)}, {'; '.join(found)}")
+
+
+def _refusal(package: str, tested: Sequence[str], reason: str) -> InputError:
+    return InputError(
+        f"{reason}, and this hicache serves {package} {' and '.join(tested)}; "
+        f"run pip install '{package}=={tested[-1]}.*'"
+    )
 
 
 def require_known(options: Mapping[str, object], known: Collection[str], where: str) -> None:
@@ -39,11 +83,43 @@ def weights_identity(
 
     `where` names the setting that takes an "identity", for when no files vouch for the weights.
     """
+    return _vouch(model, revision, given, where, download_dir)()
+
+
+def start_weights_identity(
+    model: str, *, revision: str | None, given: object, where: str, download_dir: str | None = None
+) -> Future[str]:
+    """`weights_identity`, with the hashing in the background, where it does not hold up an exit either.
+
+    What is wrong from the start is raised at once. The future raises `InputError` if the files change while
+    they are read, and `OSError` if they cannot be read.
+    """
+    compute = _vouch(model, revision, given, where, download_dir)
+    future: Future[str] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(compute())
+        except Exception as error:
+            future.set_exception(error)
+
+    if given is None:
+        threading.Thread(target=run, name="hicache-identity", daemon=True).start()
+    else:
+        run()
+    return future
+
+
+def _vouch(
+    model: str, revision: str | None, given: object, where: str, download_dir: str | None
+) -> Callable[[], str]:
+    """Make the quick checks, and return the slow rest."""
     way_out = f'set "identity" in {where} to a name that changes whenever the weights do'
     if given is not None:
         if not isinstance(given, str) or not given.strip():
             raise InputError(f"identity is {given!r}; {way_out}")
-        return given
+        return lambda: given
     path = Path(model).expanduser()
     if path.exists():
         files = stamps(path)
@@ -56,10 +132,16 @@ def weights_identity(
         files = stamps(path)
     if not files:
         raise InputError(f"found no weight files for the model {model!r}; {way_out}")
-    identity = digest(files)
-    if stamps(path) != files:
-        raise InputError(f"the files of {model!r} changed while they were read; start again, or {way_out}")
-    return identity
+
+    def compute() -> str:
+        identity = digest(files)
+        if stamps(path) != files:
+            raise InputError(
+                f"the files of {model!r} changed while they were read; start again, or {way_out}"
+            )
+        return identity
+
+    return compute
 
 
 def _snapshot(name: str, revision: str | None, download_dir: str | None) -> Path | None:
