@@ -58,26 +58,30 @@ class Peer:
         return subprocess.check_output(command, env=self.environment(), text=True)
 
 
-SGLANG = Peer(
-    "sglang",
-    installs=[
+def _sglang(name: str, version: str, *more: str) -> Peer:
+    installs = [
         f"{TORCH} numpy",
         # Its own requirements are several gigabytes of CUDA. The rest is what a CPU really imports.
-        "--no-deps sglang==1.0.1 compressed-tensors==0.18.0",
+        f"--no-deps sglang=={version} compressed-tensors==0.18.0",
         f"{TORCH} aiohttp apache-tvm-ffi==0.1.11 blake3 datasets dill einops fastapi gguf jsonschema loguru"
         " meteorjson>=3.13,<4 msgspec openai==2.8.0 openai-harmony==0.0.4 opentelemetry-api packaging"
         " partial_json_parser pillow prometheus-client psutil pybase64 pydantic python-multipart pyzmq"
         " requests sentencepiece setproctitle soundfile tqdm transformers==5.19.0 triton uvicorn uvloop"
         " xgrammar xxhash zstandard",
-    ],
-    variables={
+        *more,
+    ]
+    variables = {
         "SGLANG_USE_CPU_ENGINE": "1",
         # Without these two it looks for its address on the network.
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "TORCHDYNAMO_DISABLE": "1",
-    },
-)
+    }
+    return Peer(name, installs, variables)
+
+
+SGLANG = _sglang("sglang", "1.0.1")
+SGLANG_PREVIOUS = _sglang("sglang-previous", "0.5.23", "orjson")
 
 if __name__ == "__main__":
     print(SGLANG.python())
