@@ -1,9 +1,12 @@
 """hicache as a KV connector of vLLM. See docs/vllm.md."""
 
-from hicache.plugins import require_engine
+from hicache.plugins import require_engine, require_subclass
+from hicache.plugins.vllm.versions import TESTED, relied_on
 
-require_engine("vllm", "0.35")
+require_engine("vllm", *TESTED, relies_on=relied_on())
 
 from hicache.plugins.vllm.connector import HiCacheConnector  # noqa: E402
+
+require_subclass("vllm", *TESTED, ours=HiCacheConnector)
 
 __all__ = ["HiCacheConnector"]

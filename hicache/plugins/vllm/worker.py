@@ -32,7 +32,7 @@ class WorkerSide:
     def __init__(
         self, config: VllmConfig, cache: KVCacheConfig, options: Options, tensors: Mapping[str, torch.Tensor]
     ) -> None:
-        _, parts = read_parts(cache)
+        _, parts = read_parts(cache, config)
         buffers = {part.name: {0: _blocks(cache, part, tensors)} for part in parts}
         components = {part.name: _component(config, cache, part, buffers[part.name][0]) for part in parts}
         spec = ModelSpec("named by each order", components)
@@ -173,7 +173,11 @@ def _component(
     layers = [config.compilation_config.static_forward_context.get(name) for name in group.layer_names]
     backends = sorted({layer.get_attn_backend().__name__ for layer in layers if layer is not None})
     rank = parallel.rank, parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    identity = repr([part, rank, backends, group.distinct_specs])
+    if (split := (parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size)) != (1, 1):
+        rank += (*split, parallel.cp_kv_cache_interleave_size)
+    # vLLM 0.35 knows the specs on the other pipeline stages too, and the keys made with it name them.
+    specs = getattr(group, "distinct_specs", None) or tuple(dict.fromkeys(group.kv_cache_specs.values()))
+    identity = repr([part, rank, backends, specs])
     tensors = {name: (view.shape[2:], view.dtype) for name, view in views.items()}
     if part.kind == "full":
         return FullAttention(layers=1, tensors=tensors, identity=identity)
