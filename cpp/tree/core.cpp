@@ -65,11 +65,12 @@ void Core::save(const Tokens& prompt, Marks marks, int limit_pages, double now_s
   leases_.close(*lease);
 }
 
-void Core::pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s) {
+HintId Core::pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s) {
   set_time(now_s);
-  Node* last = hints_.pin(prompt, marks, ttl_s);
+  const auto [id, last] = hints_.pin(prompt, marks, ttl_s);
   demotion_.repay(last);
   renewals_.add_pin(last);
+  return id;
 }
 
 bool Core::close_session(const std::string& name) {

@@ -54,7 +54,8 @@ class Core {
   int64_t peek(const Tokens& prompt, const Marks& marks, bool only_held);
   void prefetch(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
   void save(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
-  void pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s);
+  HintId pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s);
+  void unpin(HintId pin) { hints_.unpin(pin); }
   bool close_session(const std::string& name);
 
   // Leases. The caller makes the record, so that it can close the lease whatever interrupts it.
@@ -82,6 +83,12 @@ class Core {
   void time_prefill(int64_t tokens, double seconds) { admission_.policy.time_prefill(tokens, seconds); }
   int64_t needed_blocks() { return steps_.needed_blocks; }
   Tables& tables() { return tables_; }
+
+  // For an engine that owns the device, so that the top tier here is its host tier (host_index.cpp).
+  Room append(Lease& lease, const Tokens& tokens, std::vector<Blocks>& to_fill);
+  std::string hashes(const Lease& lease, int first_page);
+  void start_storing(const std::string& identity);
+  bool store_backlog(int64_t most_blocks);
 
   // Orders.
   Mover& mover() { return mover_; }

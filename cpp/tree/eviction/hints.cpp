@@ -54,7 +54,7 @@ bool Hints::close_session(const std::string& name) {
 }
 
 // Unlike a session, a pin retains its node, so that it also covers pages that are computed later.
-Node* Hints::pin(const Tokens& prompt, const Marks& marks, double ttl_s) {
+std::pair<HintId, Node*> Hints::pin(const Tokens& prompt, const Marks& marks, double ttl_s) {
   if (pins_.size() == limits_.pins) {
     throw InputError("all " + std::to_string(limits_.pins) + " pins are in use; the first ends in " +
                      std::to_string(std::lround(pins_.begin()->first - tree_.now_s)) + " s");
@@ -71,7 +71,11 @@ Node* Hints::pin(const Tokens& prompt, const Marks& marks, double ttl_s) {
       tree_.each(tree_.needed(last, c), tier, [&](Entry& entry) { tree_.renew(entry, false); });
     }
   }
-  return last;
+  return {last_id_, last};
+}
+
+void Hints::unpin(HintId id) {
+  if (std::erase_if(pins_, [id](const auto& pin) { return pin.second == id; })) drop(id, false);
 }
 
 uint32_t Hints::digest_of(const std::string& name) {

@@ -29,8 +29,10 @@ class Hints {
   void extend_session(HintId id, Node* last);
   // What only this session used goes first from now on. Returns whether it was open.
   bool close_session(const std::string& name);
-  // Returns the node at which the pin ends.
-  Node* pin(const Tokens& prompt, const Marks& marks, double ttl_s);
+  // Returns the pin, and the node at which it ends.
+  std::pair<HintId, Node*> pin(const Tokens& prompt, const Marks& marks, double ttl_s);
+  // Ends a pin before its time. It may have ended already.
+  void unpin(HintId id);
   // What a store knows a session by. It is the same in every process. It is 0 for one that is not open.
   static uint32_t digest_of(const std::string& name);
   uint32_t digest_of(HintId id) const;

@@ -12,6 +12,7 @@ Tables::Tables(const Tree& tree, Arrays arrays, bool lists_changes)
       filled_(tree.count(), std::vector<Filled>(this->arrays.max_batch)) {}
 
 void Tables::fill_row(int64_t index, const Lease* lease, int64_t length, int64_t count) {
+  if (!arrays.offsets) return;  // An index of the host tier has no tables.
   const int64_t offset = arrays.offsets[index];
   arrays.offsets[index + 1] = offset + count;
   arrays.lengths[index] = length + count;

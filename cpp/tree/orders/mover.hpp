@@ -41,7 +41,7 @@ class Mover {
   Mover(Tree& tree, WritePolicy policy, bool has_store, int order_blocks, const std::string& identity);
 
   const WritePolicy policy;
-  const bool has_store;
+  bool has_store;
   std::shared_ptr<const std::string> identity;
   std::deque<Order> issued;  // These have not been handed over yet.
   bool is_awaited = false;   // Somebody waits for those, so none may be held back.
