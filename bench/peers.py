@@ -81,7 +81,7 @@ def _sglang(name: str, version: str, *more: str) -> Peer:
 
 
 SGLANG = _sglang("sglang", "1.0.1")
-SGLANG_PREVIOUS = _sglang("sglang-previous", "0.5.23", "orjson")
+SGLANG_PREVIOUS = _sglang("sglang-previous", "0.5.23", "ipython orjson")
 
 if __name__ == "__main__":
     print(SGLANG.python())
