@@ -43,7 +43,7 @@ _MEMBERS = {
 
 
 def relied_on() -> list[str]:
-    """All that this package imports from vLLM, and the members that it uses, as `require_engine` takes them."""
+    """All that this package imports from vLLM, and the members that it uses, for `require_engine`."""
     imported = [
         f"{statement.module}:{alias.name}"
         for path in sorted(Path(__file__).parent.glob("*.py"))
