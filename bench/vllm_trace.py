@@ -59,7 +59,7 @@ def lmcache_server(python, size_bytes, policy):
     flags = f"--host 127.0.0.1 --port {LMCACHE_PORT} --chunk-size {PAGE} --eviction-policy {policy.upper()}"
     # By default it evicts a fifth of its memory at 80%, which would give it less than the others have.
     flags += " --eviction-trigger-watermark 0.98 --eviction-ratio 0.05"
-    flags += f" --no-l1-use-lazy --l1-size-gb {size_bytes / 2**30}"
+    flags += f" --supported-transfer-mode auto --no-l1-use-lazy --l1-size-gb {size_bytes / 2**30}"
     with subprocess.Popen([python, "-c", _LMCACHE_SERVER, *flags.split()]) as server:
         try:
             while not listens():
@@ -134,7 +134,9 @@ def plan(options):
 def show(runs, job):
     from bench.scaled_trace import ceiling
 
-    print(f"{len(job['prompts'])} requests; a cache that never evicts hits {ceiling(job['prompts'], PAGE):.1%}")
+    print(
+        f"{len(job['prompts'])} requests; a cache that never evicts hits {ceiling(job['prompts'], PAGE):.1%}"
+    )
     print(f"contender        host tokens  hit rate  answers unlike {runs[0]['contender']}'s")
     for run in runs:
         unlike = sum(ours != theirs for ours, theirs in zip(run["tokens"], runs[0]["tokens"], strict=True))

@@ -16,7 +16,7 @@ from hicache.errors import InputError
 from hicache.layout import Layout
 from hicache.spec import Paged, require_count
 
-__all__ = ["Sizes", "format_bytes", "parse_bytes", "plan_sizes"]
+__all__ = ["Sizes", "format_bytes", "free_host_bytes", "parse_bytes", "plan_sizes"]
 
 _GIB = 1 << 30
 _UNITS = {"": 1, "b": 1} | {
@@ -106,6 +106,7 @@ def plan_sizes(
 
 
 def free_host_bytes() -> int:
+    """Within the limits of this process's container."""
     return _host_memory()[1]
 
 

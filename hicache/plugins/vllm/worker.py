@@ -1,4 +1,4 @@
-"""The workers' side: a `Worker` over vLLM's tensors, to which one of vLLM's blocks is one token and one page.
+"""The workers' side: a `Worker` over vLLM's tensors, to which one of vLLM's blocks is one page.
 
 The index takes our loads and backups for the model's own work, and may hand out their host blocks again at
 once. So an order is held back, with all after it, while it clashes with a copy that is still open.
@@ -16,15 +16,18 @@ from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
-from hicache import FullAttention, InputError, ModelSpec, SlidingWindow, Worker
+from hicache import InputError, Worker
 from hicache.layout import Layout
-from hicache.orders import Backup, Completion, Load, Order, Read, Write
+from hicache.orders import Backup, Completion, Load, Order, Read, Touch, Write
 from hicache.plugins.vllm.config import Options
 from hicache.plugins.vllm.groups import Part, read_parts
 from hicache.plugins.vllm.messages import Completions, Forgotten, Orders, Pool
-from hicache.sizes import parse_bytes, plan_sizes
+from hicache.plugins.vllm.shards import read_shard
+from hicache.sizes import free_host_bytes, parse_bytes, plan_sizes
 
 _IDLE_WAIT_S = 0.002
+_HASH_BYTES = 32
+_NO_LIMIT = 2**31 - 1
 _TRUSTS_PAGES = Load | Backup | Write
 
 
@@ -33,21 +36,22 @@ class WorkerSide:
         self, config: VllmConfig, cache: KVCacheConfig, options: Options, tensors: Mapping[str, torch.Tensor]
     ) -> None:
         _, parts = read_parts(cache, config)
-        buffers = {part.name: {0: _blocks(cache, part, tensors)} for part in parts}
-        components = {part.name: _component(config, cache, part, buffers[part.name][0]) for part in parts}
-        spec = ModelSpec("named by each order", components)
-        self.pool = _plan_pool(Layout(spec, 1), options.host_size, parts)
-        views = [view for layers in buffers.values() for view in layers[0].values()]
+        shard = read_shard(config, cache, parts, tensors, reuse_across_tp=options.reuse_across_tp)
+        views = [view for pieces in shard.views.values() for view in pieces.values()]
+        device_blocks = min(map(len, views))
+        self.pool = _plan_pool(config, options, Layout(shard.spec, shard.rows), parts, device_blocks)
         self._worker = Worker(
-            spec,
-            page_size=1,
-            device_blocks=min(map(len, views)) - 1,
+            shard.spec,
+            page_size=shard.rows,
+            device_blocks=device_blocks - 1,
             host_blocks=self.pool.blocks,
             max_running=1,
             device=views[0].device,
             store=options.store,
-            buffers=buffers,
+            buffers={name: {0: pieces} for name, pieces in shard.views.items()},
+            reuse_across_tp=shard.by_head,
         )
+        self._written_by_another = shard.written_by_another
         self._held: deque[Order | Forgotten] = deque()
         self._copies: dict[int, Load | Backup] = {}
         self._copying: dict[type, Counter[int]] = {Load: Counter(), Backup: Counter()}  # Host blocks.
@@ -75,6 +79,10 @@ class WorkerSide:
                 self._unused = True
             if self._stale and isinstance(order, _TRUSTS_PAGES):
                 self._refuse(order)
+            elif isinstance(order, Write | Touch) and order.component in self._written_by_another:
+                # Ranks achieve only what all did, so the rank that writes decides.
+                seen = _NO_LIMIT if isinstance(order, Touch) else 0
+                self._news.items.append(Completion(order.id, len(order.hashes) // _HASH_BYTES, seen=seen))
             else:
                 self._held.append(order)
         self._collect()
@@ -149,46 +157,28 @@ class WorkerSide:
                 self._copying[kind] -= Counter(blocks)
 
 
-def _blocks(cache: KVCacheConfig, part: Part, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Each layer as `[blocks, 1, ...]`, in the order that its bytes lie in, so that copies take long runs."""
-    views: dict[int, tuple[str, torch.Tensor]] = {}
-    for layer, spec in cache.kv_cache_groups[part.group].kv_cache_specs.items():
-        tensor = tensors[layer]
-        # A kernel may cut each of the scheduler's blocks into several.
-        tensor = tensor.unflatten(0, (-1, spec.num_states // tensor.shape[2]))
-        order = sorted(
-            range(1, tensor.dim()), key=lambda axis: (tensor.shape[axis] > 1, -tensor.stride(axis))
-        )
-        name = f"{layer} as {''.join('BKHNC'[axis] for axis in order if tensor.shape[axis] > 1)}"
-        # Layers that share their KV are one tensor.
-        views.setdefault(tensor.data_ptr(), (name, tensor.permute(0, *order).unsqueeze(1)))
-    return dict(views.values())
-
-
-def _component(
-    config: VllmConfig, cache: KVCacheConfig, part: Part, views: Mapping[str, torch.Tensor]
-) -> FullAttention | SlidingWindow:
-    """With all its layers as the tensors of one, a page takes one block on both sides."""
-    group, parallel = cache.kv_cache_groups[part.group], config.parallel_config
-    layers = [config.compilation_config.static_forward_context.get(name) for name in group.layer_names]
-    backends = sorted({layer.get_attn_backend().__name__ for layer in layers if layer is not None})
-    rank = parallel.rank, parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    if (split := (parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size)) != (1, 1):
-        rank += (*split, parallel.cp_kv_cache_interleave_size)
-    # vLLM 0.35 knows the specs on the other pipeline stages too, and the keys made with it name them.
-    specs = getattr(group, "distinct_specs", None) or tuple(dict.fromkeys(group.kv_cache_specs.values()))
-    identity = repr([part, rank, backends, specs])
-    tensors = {name: (view.shape[2:], view.dtype) for name, view in views.items()}
-    if part.kind == "full":
-        return FullAttention(layers=1, tensors=tensors, identity=identity)
-    # vLLM keeps a snapshot in a block, which is valid where a window of one page is.
-    return SlidingWindow(window=part.reach + 1, layers=1, tensors=tensors, identity=identity)
-
-
-def _plan_pool(layout: Layout, host_size: int | str, parts: list[Part]) -> Pool:
+def _plan_pool(
+    config: VllmConfig, options: Options, layout: Layout, parts: list[Part], device_blocks: int
+) -> Pool:
+    host_size = options.host_size
+    if host_size == "auto":
+        host_size = _auto_bytes(config, options, device_blocks * layout.block_bytes)
     size_bytes = parse_bytes("host_size", host_size)
     least_bytes = sum(part.reach + 1 for part in parts) * layout.block_bytes
     if size_bytes < least_bytes:
         raise InputError(f"host_size is {host_size!r}, too small for this model; give at least {least_bytes}")
-    sizes = plan_sizes(layout, device=torch.device("cpu"), device_size="1tok", host_size=host_size)
+    sizes = plan_sizes(
+        layout, device=torch.device("cpu"), device_size=f"{layout.page_size}tok", host_size=host_size
+    )
     return Pool(sizes.host_blocks, layout.block_bytes, uuid.uuid4().hex)
+
+
+def _auto_bytes(config: VllmConfig, options: Options, device_bytes: int) -> int:
+    parallel = config.parallel_config
+    share_bytes: int = free_host_bytes() // (
+        parallel.local_world_size * (parallel.data_parallel_size_local or 1)
+    )
+    if options.begins_with_pool:
+        # The pool is the cache, and may be yet to take its memory. This only carries the running requests.
+        return min(device_bytes, share_bytes // 8)
+    return min(4 * device_bytes, share_bytes // 2)
