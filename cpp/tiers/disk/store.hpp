@@ -7,6 +7,8 @@
 //
 // A pool is the same store with its page file mapped. There a read also holds its objects (readers.hpp), and
 // extents can be lent as addresses (loan.hpp).
+//
+// reads.cpp and writes.cpp have those two paths, and store.cpp has the other calls.
 #pragma once
 
 #include <functional>
@@ -43,6 +45,10 @@ constexpr Budget kNoBudget{0x1p62, 0};
 enum class Written : uint8_t { kNoRoom, kOverBudget, kStored, kWasStored };
 
 constexpr int64_t kMissing = -1;
+
+inline Span bytes_in_file(const Run& run) {
+  return {static_cast<int64_t>(run.start * kExtentBytes), static_cast<int64_t>(run.count * kExtentBytes)};
+}
 
 class Store {
  public:
