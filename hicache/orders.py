@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 HASH_BYTES = 32
-MOST_SEEN = 2**31 - 1
+MOST_ROOM = 2**31 - 1
 
 Fault: TypeAlias = Literal["missing", "corrupt", "down", "dropped", "cancelled"]
 """Why an order stopped short. "dropped" is a write that the store had no room or budget for."""
@@ -221,7 +221,7 @@ class Completion:
     pages: int = 0
     fault: Fault | None = None
     seen: int = 0
-    """Of a lookup, how far full attention is stored. Of a touch, the worker's share of a disk, in blocks."""
+    """Of a lookup, how far full attention is stored."""
     busy_s: float = 0.0
     """Time spent on the order itself, without its wait in a queue."""
     depth: int = 0
@@ -230,6 +230,8 @@ class Completion:
     """How many of a lookup's first pages the stores before that one have."""
     lent: bool = False
     """Whether a lookup has borrowed its pages."""
+    room: int = 0
+    """Of a touch, the worker's share of a disk store or pool, in blocks. 0 if it has none."""
 
     def merge(self, other: "Completion") -> "Completion":
         """What two ranks achieved together: only what both did."""
@@ -238,7 +240,8 @@ class Completion:
         fault = worse.fault or self.fault or other.fault
         lent = self.lent and other.lent and self.pages == other.pages  # Another boundary needs other pages.
         far = max(self, other, key=lambda completion: (completion.depth, -completion.near))
-        return Completion(self.order, worse.pages, fault, seen, busy_s, far.depth, far.near, lent)
+        room = min(self.room, other.room)
+        return Completion(self.order, worse.pages, fault, seen, busy_s, far.depth, far.near, lent, room)
 
 
 class Link(Protocol):

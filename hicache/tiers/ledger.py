@@ -43,6 +43,7 @@ class Progress:
     depth: int = 0
     near: int = 0
     lent: bool = False
+    room: int = 0
     raised: bool = False
     cancelled: bool = False
     taken: bool = False
@@ -141,7 +142,8 @@ class Ledger:
         self._last_taken = taken, False
         self._forget(ended)
         completions = [
-            Completion(p.id, p.pages, p.fault, p.seen, p.busy_s, p.depth, p.near, p.lent) for p in taken
+            Completion(p.id, p.pages, p.fault, p.seen, p.busy_s, p.depth, p.near, p.lent, p.room)
+            for p in taken
         ]
         self._last_taken = taken, True
         return completions

@@ -76,6 +76,9 @@ def _checked(completion: object) -> Completion | None:
     """One that is malformed counts as a fault of its order, if it names one."""
     if not isinstance(completion, Completion) or not isinstance(completion.order, Integral):
         return None
-    if all(isinstance(number, Real) for number in (completion.pages, completion.seen, completion.busy_s)):
+    if all(
+        isinstance(number, Real)
+        for number in (completion.pages, completion.seen, completion.room, completion.busy_s)
+    ):
         return completion
     return Completion(completion.order, fault="down")

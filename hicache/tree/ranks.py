@@ -15,7 +15,7 @@ from hicache.errors import RankError
 from hicache.layout import Layout
 from hicache.orders import (
     HASH_BYTES,
-    MOST_SEEN,
+    MOST_ROOM,
     Backup,
     Batch,
     Cancel,
@@ -40,7 +40,7 @@ from hicache.tree._native import Core, Tier
 from hicache.tree.mailbox import Mailbox
 
 _HEADER = struct.Struct("<IIdqd")  # Digest, completions left, seconds since the start, and a prefill sample.
-_COMPLETION = struct.Struct("<qiiBfBi?")
+_COMPLETION = struct.Struct("<qiiBfBi?i")
 _MOST_COMPLETIONS = 96
 _FAULTS = (None, *get_args(Fault))
 _LONGEST_WAIT_S = 0.1  # The others wait for this rank meanwhile, and must not take it for dead.
@@ -173,6 +173,7 @@ class Ranks:
                 done.depth,
                 done.near,
                 done.lent,
+                done.room,
             )
         messages = self._channel.gather(
             message.ljust(_HEADER.size + _MOST_COMPLETIONS * _COMPLETION.size, b"\0")
@@ -209,9 +210,9 @@ class Ranks:
             if isinstance(order, Load | LoadLent | Backup):
                 self._skipped[order.id] = Completion(order.id, len(order.device) // blocks)
             elif isinstance(order, Read | Write | Touch):
-                # The least that any rank has seen counts, and this one sets no limit.
-                seen = MOST_SEEN if isinstance(order, Touch) else 0
-                self._skipped[order.id] = Completion(order.id, len(order.hashes) // HASH_BYTES, seen=seen)
+                # The least room of any rank counts, and this one sets no limit.
+                room = MOST_ROOM if isinstance(order, Touch) else 0
+                self._skipped[order.id] = Completion(order.id, len(order.hashes) // HASH_BYTES, room=room)
             return None
         if isinstance(order, Touch) or (used := own[name].blocks) == blocks:
             return order

@@ -116,7 +116,7 @@ def test_each_cache_hears_how_much_of_the_store_is_its_own(node, monkeypatch):
 
     def note_room(worker, timeout_s=0.0):
         done = completions(worker, timeout_s)
-        heard[worker] = next((each.seen for each in done if each.seen), heard.get(worker))
+        heard[worker] = next((each.room for each in done if each.room), heard.get(worker))
         return done
 
     monkeypatch.setattr(Worker, "completions", note_room)

@@ -36,7 +36,7 @@ Outcome Mover::complete(const Completion& done) {
       [[fallthrough]];
     case Order::kTouch:
       storing_.erase(done.order);
-      if (transfer.kind == Order::kTouch && done.seen > 0) tree_.policy().note_store_room(done.seen);
+      if (transfer.kind == Order::kTouch && done.room > 0) tree_.policy().note_store_room(done.room);
       finish_storing(transfer, outcome.good_end, faulted);
       break;
     case Order::kDrain:

@@ -57,6 +57,7 @@ struct Completion {
   int depth = 0;
   int near = 0;
   bool lent = false;
+  int room = 0;
 };
 
 // What an order that has ended was about.

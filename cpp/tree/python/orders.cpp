@@ -42,7 +42,8 @@ std::optional<Completion> read(py::handle completion, OrderId order) {
                     *busy_s,
                     field<int>(completion, "depth").value_or(0),
                     field<int>(completion, "near").value_or(0),
-                    py::getattr(completion, "lent", py::none()).is(py::bool_(true))};
+                    py::getattr(completion, "lent", py::none()).is(py::bool_(true)),
+                    field<int>(completion, "room").value_or(0)};
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ from hicache import Index, ModelSpec
 from hicache.bench.planning.routing import Routing, route
 from hicache.bench.traces.reading import Arrival, Trace
 from hicache.layout import Layout
-from hicache.orders import HASH_BYTES, MOST_SEEN, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
+from hicache.orders import HASH_BYTES, MOST_ROOM, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
 from hicache.tiers._native import DryStore
 from hicache.tiers.jobs.lookup import find_boundary
 
@@ -209,7 +209,7 @@ class _InstantLink:
             self._server, self._kinds[order.component], order.hashes, b"" if is_lru else order.outlook
         )
         return Completion(
-            order.id, pages, seen=0 if is_lru else min(self._store.own_room(self._server), MOST_SEEN)
+            order.id, pages, room=0 if is_lru else min(self._store.own_room(self._server), MOST_ROOM)
         )
 
     def _write(self, order: Write) -> Completion:

@@ -6,7 +6,7 @@ reads.py and writes.py have the others, and running.py has what they share.
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from hicache.orders import HASH_BYTES, MOST_SEEN, Clear, Drain, Lookup, Read, StoreOrder, Touch, Write
+from hicache.orders import HASH_BYTES, MOST_ROOM, Clear, Drain, Lookup, Read, StoreOrder, Touch, Write
 from hicache.spec import FullAttention
 from hicache.tiers.jobs.lookup import find_boundary, pages_needed
 from hicache.tiers.jobs.pool_access import Loan, PoolAccess
@@ -111,10 +111,10 @@ class StoreJobs:
         outlook = form.outlook(b"".join(task.order.outlook for task in tasks))
         result = page_store.renew(self._site.chain, keys, outlook)
         room_bytes = max(member.checked._own_room_bytes() for member in self._site.chain.members)
-        room_blocks = min(room_bytes // self._site.memory.layout.block_bytes, MOST_SEEN)
+        room_blocks = min(room_bytes // self._site.memory.layout.block_bytes, MOST_ROOM)
         at = 0
         for task in reversed(tasks):
-            task.progress.seen = room_blocks
+            task.progress.room = room_blocks
             present = result.present[at : at + page_count(task.order) * form.objects]
             task.progress.pages = (*present, False).index(False) // form.objects
             task.progress.fault = result.fault
