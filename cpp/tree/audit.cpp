@@ -95,17 +95,21 @@ void Audit::count_lease(const Lease& lease) {
 
 void Audit::count_orders(const Mover& mover) {
   for (const auto& [id, transfer] : mover.transfers_) {
-    refs_[transfer.range.last]++;
+    std::vector<Range> ranges = transfer.joined;
+    ranges.push_back(transfer.range);
+    for (const Range& range : ranges) refs_[range.last]++;
     check_demotion(mover, id);
     const bool source_may_be_gone = transfer.kind == Order::kWrite && !mover.discarded_.empty();
     for (Tier tier : kMemories) {
       claim(tier, transfer.targets[tier]);
       if (transfer.cancelled) abandoned_[tier] += transfer.targets[tier].size();
       if (!transfer.occupies[tier]) continue;
-      tree_.each(transfer.range, tier, [&](Entry& entry) {
-        require(!entry.empty() || source_may_be_gone, "a block under transfer was freed");
-        transfers_[&entry]++;
-      });
+      for (const Range& range : ranges) {
+        tree_.each(range, tier, [&](Entry& entry) {
+          require(!entry.empty() || source_may_be_gone, "a block under transfer was freed");
+          transfers_[&entry]++;
+        });
+      }
     }
   }
   for (const Mover::Discarded& discarded : mover.discarded_) {

@@ -14,13 +14,14 @@ Outcome Mover::complete(const Completion& done) {
   switch (transfer.kind) {
     case Order::kLoad:
       tree_.each(range, kDevice, [&](Entry& entry) { state_of(entry).loading = 0; });
-      if (faulted) undo_copy(transfer);
+      if (faulted) undo_copy(transfer, range);
       break;
     case Order::kBackup:
       if (!transfer.demoted.empty()) {
         finish_demotion(done.order, transfer, faulted);
       } else if (faulted) {
-        undo_copy(transfer);
+        undo_copy(transfer, range);
+        for (const Range& joined : transfer.joined) undo_copy(transfer, joined);
       }
       break;
     case Order::kLookup:
@@ -45,12 +46,17 @@ Outcome Mover::complete(const Completion& done) {
     default:
       break;
   }
+  let_go(transfer, range);
+  for (const Range& joined : transfer.joined) let_go(transfer, joined);
+  free_discarded();
+  return outcome;
+}
+
+void Mover::let_go(const Transfer& transfer, const Range& range) {
   for (Tier tier : kMemories) {
     if (transfer.occupies[tier]) tree_.occupy(range, tier, -1);
   }
   tree_.release(range.last);
-  free_discarded();
-  return outcome;
 }
 
 void Mover::finish_read(Transfer& transfer, int good_end) {
@@ -116,9 +122,9 @@ void Mover::finish_storing(Transfer& transfer, int good_end, bool faulted) {
 }
 
 // A failed load takes its source with it. That may be what is wrong, and no lease may try it for ever.
-void Mover::undo_copy(const Transfer& transfer) {
+void Mover::undo_copy(const Transfer& transfer, const Range& range) {
   Blocks host;
-  tree_.each(transfer.range, kHost, [&](Entry& entry) {
+  tree_.each(range, kHost, [&](Entry& entry) {
     State& state = state_of(entry);
     if (transfer.occupies[kHost]) {
       tree_.take_blocks(entry, host);

@@ -17,8 +17,10 @@ bool Holdback::holds(int running) {
   const bool is_busy = least_running_ && running >= least_running_ && polls_between_steps_;
   const bool holds = is_busy && !is_awaited && tree_.now_s - released_s_ < kLongestHoldS &&
                      !is_much_to_hold() && std::ranges::none_of(mover_.issued, follows_all);
-  if (!holds) released_s_ = tree_.now_s;
-  return holds;
+  if (holds) return true;
+  released_s_ = tree_.now_s;
+  mover_.join_backups();
+  return false;
 }
 
 bool Holdback::is_much_to_hold() const {

@@ -22,7 +22,7 @@ class Holdback {
 
   void note_poll() { has_polled_ = true; }
   void note_step() { polls_between_steps_ = std::exchange(has_polled_, false); }
-  // Whether the issued orders that can wait should. If not, they must all go now.
+  // Whether the issued orders that can wait should. If not, they must all go now, and the backups are joined.
   bool holds(int running);
 
  private:

@@ -101,6 +101,33 @@ void Mover::back_up(const Range& range) {
   tree_.each(fitting, kHost, [&](Entry& entry) { note_backup(entry); });
 }
 
+// Each reply that fills a page orders a backup, and an order costs far more than one more page in it does.
+// A backup may move ahead of any order but one that fills blocks of the device in the model's stream.
+void Mover::join_backups() {
+  if (issued.size() < 2 || counts_[Order::kBackup] < 2) return;
+  std::vector<Order*> firsts(tree_.count());
+  for (Order& order : issued) {
+    if (order.kind == Order::kSnapshot || order.kind == Order::kClone) std::ranges::fill(firsts, nullptr);
+    if (order.kind != Order::kBackup) continue;
+    const auto own = transfers_.find(order.id);
+    if (!own->second.demoted.empty()) continue;
+    Order*& first = firsts[order.component];
+    if (!first) {
+      first = &order;
+      continue;
+    }
+    first->device.insert(first->device.end(), order.device.begin(), order.device.end());
+    first->host.insert(first->host.end(), order.host.begin(), order.host.end());
+    std::vector<Range>& joined = transfers_.at(first->id).joined;
+    joined.push_back(own->second.range);
+    joined.insert(joined.end(), own->second.joined.begin(), own->second.joined.end());
+    transfers_.erase(own);
+    counts_[Order::kBackup]--;
+    order.id = 0;
+  }
+  std::erase_if(issued, [](const Order& order) { return order.kind == Order::kBackup && !order.id; });
+}
+
 void Mover::note_backup(const Entry& entry) {
   State& state = state_of(entry);
   if (std::exchange(state.backed_up, true)) recopied_blocks += tree_.blocks_of(entry.node, entry.component);

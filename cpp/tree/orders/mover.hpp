@@ -77,6 +77,9 @@ class Mover {
   // Ends once a chain of stores has passed on all that was written before.
   OrderId drain();
 
+  // Makes one order of the backups of a component that have not been handed over yet.
+  void join_backups();
+
   void cancel(OrderId id);
   void cancel_store_orders();
   void cancel_device_writes();
@@ -98,6 +101,7 @@ class Mover {
     Order::Kind kind;
     Range range;
     std::array<bool, 2> occupies{};   // By tier.
+    std::vector<Range> joined{};      // Of a backup, the ranges of those that it has taken over.
     std::array<Blocks, 2> targets{};  // Of a read or a demotion, by tier.
     std::vector<Range> demoted{};     // Of a demotion, in the order of its targets. They are retained.
     Blocks sources{};                 // Of the same, for the audit.
@@ -140,7 +144,8 @@ class Mover {
   void finish_read(Transfer& transfer, int good_end);
   void finish_demotion(OrderId id, const Transfer& transfer, bool faulted);
   void finish_storing(Transfer& transfer, int good_end, bool faulted);
-  void undo_copy(const Transfer& transfer);
+  void undo_copy(const Transfer& transfer, const Range& range);
+  void let_go(const Transfer& transfer, const Range& range);
   void free_discarded();
 
   Tree& tree_;
