@@ -10,6 +10,10 @@ from hicache.errors import InputError
 from hicache.orders import Batch, Completion, Order
 from hicache.spec import require_count
 
+# The usual types come first, since a check against an abstract one is slow.
+_WHOLE = (int, Integral)
+_REAL = (int, float, Real)
+
 
 class Mailbox:
     """Holds orders until they are taken. An order is complete once every rank has reported it."""
@@ -28,9 +32,10 @@ class Mailbox:
 
     def take(self) -> list[Order]:
         """The orders issued since the last call. Give them to every rank before its next forward."""
+        if not self._batches:
+            return []
         orders = [order for batch in self._batches for order in batch]
-        if self._batches:
-            self._last_taken, self._batches = self._batches[-1], []
+        self._last_taken, self._batches = self._batches[-1], []
         return orders
 
     def report(self, completions: Iterable[Completion]) -> None:
@@ -48,6 +53,8 @@ class Mailbox:
             self._batches.append(orders if isinstance(orders, Batch) else Batch(orders))
 
     def completions(self, timeout_s: float = 0.0) -> list[Completion]:
+        if not (self._reports or self._changes or self._deliver_again):
+            return []
         for order, (count, so_far) in self._changes.items():
             if count == self._ranks:
                 self._partial.pop(order, None)
@@ -74,11 +81,9 @@ class Mailbox:
 
 def _checked(completion: object) -> Completion | None:
     """One that is malformed counts as a fault of its order, if it names one."""
-    if not isinstance(completion, Completion) or not isinstance(completion.order, Integral):
+    if not isinstance(completion, Completion) or not isinstance(completion.order, _WHOLE):
         return None
-    if all(
-        isinstance(number, Real)
-        for number in (completion.pages, completion.seen, completion.room, completion.busy_s)
-    ):
-        return completion
-    return Completion(completion.order, fault="down")
+    for number in (completion.pages, completion.seen, completion.room, completion.busy_s):
+        if not isinstance(number, _REAL):
+            return Completion(completion.order, fault="down")
+    return completion

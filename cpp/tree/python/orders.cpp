@@ -8,9 +8,29 @@
 namespace hicache {
 namespace {
 
+py::object checked(PyObject* made) {
+  if (!made) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
+}
+
+// Python looks a name up much faster if it is interned. It is never freed.
+py::handle interned(const char* text) { return checked(PyUnicode_InternFromString(text)).release(); }
+
+// Of a completion.
+struct Fields {
+  const py::handle order = interned("order"), pages = interned("pages"), fault = interned("fault"),
+                   seen = interned("seen"), busy_s = interned("busy_s"), depth = interned("depth"),
+                   near = interned("near"), lent = interned("lent"), room = interned("room");
+};
+
+const Fields& fields() {
+  static const Fields fields;
+  return fields;
+}
+
 // Nothing if the attribute is missing, or is not of this type.
 template <class T>
-std::optional<T> field(py::handle completion, const char* name) {
+std::optional<T> field(py::handle completion, py::handle name) {
   const py::object value = py::getattr(completion, name, py::ellipsis());
   py::detail::make_caster<T> caster;
   if (!caster.load(value, true)) return std::nullopt;
@@ -18,7 +38,7 @@ std::optional<T> field(py::handle completion, const char* name) {
 }
 
 std::optional<Fault> fault_of(py::handle completion) {
-  const auto name = field<std::optional<std::string>>(completion, "fault");
+  const auto name = field<std::optional<std::string>>(completion, fields().fault);
   if (!name) return std::nullopt;
   if (!*name) return Fault::kNone;
   if (**name == "missing") return Fault::kMissing;
@@ -30,66 +50,106 @@ std::optional<Fault> fault_of(py::handle completion) {
 }
 
 std::optional<Completion> read(py::handle completion, OrderId order) {
-  const auto pages = field<int>(completion, "pages");
+  const auto pages = field<int>(completion, fields().pages);
   const auto fault = fault_of(completion);
-  const auto seen = field<int>(completion, "seen");
-  const auto busy_s = field<double>(completion, "busy_s");
+  const auto seen = field<int>(completion, fields().seen);
+  const auto busy_s = field<double>(completion, fields().busy_s);
   if (!pages || !fault || !seen || !busy_s || !std::isfinite(*busy_s)) return std::nullopt;
   return Completion{order,
                     *pages,
                     *fault,
                     *seen,
                     *busy_s,
-                    field<int>(completion, "depth").value_or(0),
-                    field<int>(completion, "near").value_or(0),
-                    py::getattr(completion, "lent", py::none()).is(py::bool_(true)),
-                    field<int>(completion, "room").value_or(0)};
+                    field<int>(completion, fields().depth).value_or(0),
+                    field<int>(completion, fields().near).value_or(0),
+                    py::getattr(completion, fields().lent, py::none()).is(py::bool_(true)),
+                    field<int>(completion, fields().room).value_or(0)};
+}
+
+// Making an int for each block of each order, and freeing it, would be much of what a long order costs. So
+// each number is made once, and takes 40 bytes for good. Those beyond a million are not worth that.
+py::object to_object(const Blocks& blocks) {
+  constexpr size_t kMostKept = 1 << 20;
+  static std::vector<PyObject*> kept;
+  py::object list = checked(PyList_New(blocks.size()));
+  for (size_t i = 0; i < blocks.size(); i++) {
+    const size_t block = blocks[i];
+    while (block >= kept.size() && block < kMostKept) {
+      kept.push_back(checked(PyLong_FromSize_t(kept.size())).release().ptr());
+    }
+    PyObject* number = block < kept.size() ? Py_NewRef(kept[block]) : PyLong_FromSize_t(block);
+    if (!number) throw py::error_already_set();
+    PyList_SET_ITEM(list.ptr(), i, number);
+  }
+  return list;
+}
+
+py::object to_object(const py::object& object) { return object; }
+py::object to_object(std::integral auto number) { return checked(py::cast(number).release().ptr()); }
+py::object to_object(double number) { return py::float_(number); }
+
+// Sets the fields of a frozen dataclass as its __init__ does, at a fraction of the cost.
+template <class... Values>
+py::object make(const py::object& type, const Values&... values) {
+  static const py::handle kFieldNames = interned("__match_args__");
+  const py::tuple names = type.attr(kFieldNames);
+  if (names.size() != sizeof...(values)) throw std::logic_error("an order differs from its class in Python");
+  py::object order = checked(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0));
+  size_t next = 0;
+  const auto set = [&](const auto& value) {
+    const py::object object = to_object(value);
+    if (PyObject_GenericSetAttr(order.ptr(), PyTuple_GET_ITEM(names.ptr(), next++), object.ptr())) {
+      throw py::error_already_set();
+    }
+  };
+  (set(values), ...);
+  return order;
 }
 
 }  // namespace
 
 py::object to_python(const Order& order, const py::module_& types, const py::tuple& names) {
-  auto make = [&](const char* type, const auto&... fields) { return types.attr(type)(fields...); };
+  // By kind.
+  static const std::array kClasses{interned("Load"),     interned("Backup"),  interned("Lookup"),
+                                   interned("Read"),     interned("Write"),   interned("Touch"),
+                                   interned("Clear"),    interned("Drain"),   interned("Cancel"),
+                                   interned("Snapshot"), interned("Restore"), interned("Clone")};
+  const py::object type = types.attr(kClasses[order.kind]);
   const py::object name = names[order.component];
   const py::bytes hashes(order.hashes);
   auto identity = [&] {
-    const std::string& text = *order.identity;
-    auto decoded =
-        py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(text.data(), text.size(), "surrogatepass"));
-    if (!decoded) throw py::error_already_set();
-    return decoded;
+    return checked(PyUnicode_DecodeUTF8(order.identity->data(), order.identity->size(), "surrogatepass"));
   };
   switch (order.kind) {
     case Order::kLoad:
-      if (order.loan) return make("LoadLent", order.id, name, order.device, order.loan, order.start);
-      return make("Load", order.id, name, order.device, order.host);
+      if (order.loan)
+        return make(types.attr("LoadLent"), order.id, name, order.device, order.loan, order.start);
+      [[fallthrough]];
     case Order::kBackup:
-      return make("Backup", order.id, name, order.device, order.host);
+      return make(type, order.id, name, order.device, order.host);
     case Order::kRead:
-      return make("Read", order.id, identity(), name, hashes, order.device, order.host, order.start);
+      return make(type, order.id, identity(), name, hashes, order.device, order.host, order.start);
     case Order::kWrite:
-      return make("Write", order.id, identity(), name, hashes, order.device, order.host, order.overwrite,
+      return make(type, order.id, identity(), name, hashes, order.device, order.host, order.overwrite,
                   order.start, order.reused);
     case Order::kTouch:
-      return make("Touch", order.id, identity(), name, hashes, py::bytes(order.outlook));
+      return make(type, order.id, identity(), name, hashes, py::bytes(order.outlook));
     case Order::kClear:
-      return make("Clear", order.id, identity());
+      return make(type, order.id, identity());
     case Order::kDrain:
-      return make("Drain", order.id);
     case Order::kCancel:
-      return make("Cancel", order.id);
+      return make(type, order.id);
     case Order::kSnapshot:
-      return make("Snapshot", name, order.row, order.device);
     case Order::kRestore:
-      return make("Restore", name, order.row, order.device);
+      return make(type, name, order.row, order.device);
     case Order::kClone:
-      return make("Clone", name, order.device, order.host);
+      return make(type, name, order.device, order.host);
     case Order::kLookup:
       break;
   }
   py::dict resident;
   for (size_t c = 0; c < names.size(); c++) resident[names[c]] = py::bytes(order.resident[c]);
-  return make("Lookup", order.id, identity(), hashes, resident, order.asking.wait_s, order.asking.max_depth,
+  return make(type, order.id, identity(), hashes, resident, order.asking.wait_s, order.asking.max_depth,
               order.asking.borrow);
 }
 
@@ -100,7 +160,7 @@ Completions from_python(const py::iterable& completions, const Mover& mover, boo
   };
   std::unordered_set<OrderId> taken;
   for (py::handle completion : completions) {
-    const std::optional<OrderId> order = field<OrderId>(completion, "order");
+    const std::optional<OrderId> order = field<OrderId>(completion, fields().order);
     if (!order) {
       if (may_repeat) continue;
       complain(std::string("got a ") + Py_TYPE(completion.ptr())->tp_name +
