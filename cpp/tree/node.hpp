@@ -136,13 +136,24 @@ struct Traits {
 
 // A run of whole pages. It lives while it has blocks, children or references.
 struct Node : Traits {
+  // Its states follow it in one allocation, since a walk reads both and is mostly a wait for memory.
+  static std::unique_ptr<Node> make(int components) {
+    void* memory = ::operator new(sizeof(Node) + components * sizeof(State));
+    std::unique_ptr<Node> node(new (memory) Node);
+    node->states = {reinterpret_cast<State*>(node.get() + 1), size_t(components)};
+    std::ranges::uninitialized_default_construct(node->states);
+    return node;
+  }
+  ~Node() { std::ranges::destroy(states); }
+  static void operator delete(void* memory) { ::operator delete(memory); }
+
   // A walk up or down a path reads only these, so they lie together.
   Node *parent = nullptr, *first_child = nullptr;
   int32_t start = 0, end = 0;
   int32_t children = 0, refs = 0;
   Keep keep = Keep::kNo;
 
-  std::vector<State> states;  // by component
+  std::span<State> states;  // by component
   std::vector<Token> tokens;
   std::vector<Hint*> hints;
   std::string mark;    // of its first page; no other page has one

@@ -39,9 +39,8 @@ void fetch_ahead(const Node* node) {
   }
   const Node* next = node->first_child;
   if (!next) return;
-  fetch(next->states.data(), next->states.size() * sizeof(State));
   fetch(next->tokens.data(), std::min(Tokens::kFetchedAhead, next->tokens.size()) * sizeof(Token));
-  if (next->first_child) fetch(next->first_child, sizeof(Node));
+  if (next->first_child) fetch(next->first_child, sizeof(Node) + node->states.size_bytes());
 }
 
 // A node never runs across a mark.
@@ -98,14 +97,13 @@ Node* Tree::make_node(const Traits& traits, int start, int end) {
     free_places_.push_back(nodes_.size());
     nodes_.emplace_back();
   }
-  Node* node = (nodes_[free_places_.back()] = std::make_unique<Node>()).get();
+  Node* node = (nodes_[free_places_.back()] = Node::make(count())).get();
   node->place = free_places_.back();
   free_places_.pop_back();
   static_cast<Traits&>(*node) = traits;
   node->id = ++last_id_;
   node->start = start;
   node->end = end;
-  node->states.resize(count());
   for (int c = 0; c < count(); c++) {
     for (Tier tier : kMemories) {
       Entry& entry = node->states[c].in[tier];

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -32,9 +33,12 @@ inline const ByAge kAgeEndS = [] {
   return ends;
 }();
 
+// As std::ilogb of a positive, normal number, without the call.
+inline int exponent_of(double value) { return int(std::bit_cast<uint64_t>(value) >> 52) - 1023; }
+
 inline int age_of(double age_s) {
   if (age_s >= kAgeEndS.back()) return kAges - 1;
-  return age_s < kAgeEndS[0] ? 0 : std::min(kAges - 1, std::ilogb(age_s * age_s) + kAgesBeforeOneSecond + 1);
+  return age_s < kAgeEndS[0] ? 0 : std::min(kAges - 1, exponent_of(age_s * age_s) + kAgesBeforeOneSecond + 1);
 }
 inline double age_span_s(int age) { return age ? kAgeEndS[age] - kAgeEndS[age - 1] : kAgeEndS[0]; }
 inline int group_of(int age) { return age / kAgesInGroup; }

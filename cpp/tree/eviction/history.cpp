@@ -204,7 +204,9 @@ void History::tidy(size_t visits, double now_s) {
     stretches_.pop_front();
   }
   visits = std::min(visits, waiting_.size());
-  for (size_t i = 0; i < visits; i++) __builtin_prefetch(waiting_[i].get());
+  const std::ranges::subrange due(waiting_.begin(), waiting_.begin() + visits);
+  for (const auto& run : due) __builtin_prefetch(&run->kind), __builtin_prefetch(&run->pages);
+  for (const auto& run : due) ReuseModel::fetch_ahead(*run->kind, run->counted_age_s);
   for (; visits; visits--) {
     std::shared_ptr<Run> run = std::move(waiting_.front());
     waiting_.pop_front();

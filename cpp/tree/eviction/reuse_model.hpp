@@ -43,6 +43,12 @@ class ReuseModel {
   ReuseModel();
   std::shared_ptr<Kind> kind(Features features);
   void count_wait(Kind& kind, double from_age_s, double to_age_s, double weight);
+  // Starts fetching from memory what count_wait() will change first.
+  static void fetch_ahead(const Kind& kind, double from_age_s) {
+    const int age = age_of(from_age_s);
+    __builtin_prefetch(&kind.waited_s[age]);
+    __builtin_prefetch(&kind.lately[group_of(age)]);
+  }
   void count_reuse(const Kind& kind, double age_s, double weight);
   // Called once per request. It refits every so often.
   void tick(double now_s);

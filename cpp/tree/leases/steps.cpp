@@ -107,7 +107,27 @@ void Steps::take_blocks(const Member& member, bool with_snapshots) {
   }
 }
 
+// A forward has left the CPU's caches cold. Fetching for all leases together, a link at a time, overlaps the
+// waits.
+void Steps::fetch_ahead() const {
+  for (const Member& member : open_) {
+    __builtin_prefetch(&member.lease->stage);
+    __builtin_prefetch(&member.lease->tip);
+    __builtin_prefetch(&member.lease->parts);
+    __builtin_prefetch(&member.lease->followers);
+    __builtin_prefetch(&member.lease->spoiled);
+  }
+  for (const Member& member : open_) {
+    const Lease& lease = *member.lease;
+    __builtin_prefetch(&lease.tip->end);
+    __builtin_prefetch(lease.open_page.data() + lease.open_page.size());
+    for (const Part& part : lease.parts)
+      __builtin_prefetch(&part.table), __builtin_prefetch(&part.checkpoint);
+  }
+}
+
 bool Steps::commit(const std::vector<Tokens>& tokens) {
+  fetch_ahead();
   if (tokens.size() != open_.size()) {
     throw InputError("commit got " + to_string(tokens.size()) +
                      " sequences; give one for each of the step's " + to_string(open_.size()) + " leases");

@@ -36,6 +36,7 @@ class Steps {
   int64_t lacking(const Lease& lease, int component, int64_t length) const;
   bool wants_snapshot(const Lease& lease, int component, int64_t length) const;
   void take_blocks(const Member& member, bool with_snapshots);
+  void fetch_ahead() const;
   void finish(const Member& member, const Tokens& tokens);
   void give_back(const Member& member);
   void end();
