@@ -18,10 +18,11 @@ FLAGS = SANITIZERS if os.environ.get("HICACHE_SANITIZE") else ["-O3"]
 
 def extension(package: str) -> Pybind11Extension:
     folders = Path("cpp", package), Path("cpp", "hashing")
+    headers = [*Path("cpp").glob("*.hpp"), *(file for folder in folders for file in folder.rglob("*.hpp"))]
     return Pybind11Extension(
         f"hicache.{package}._native",
         sorted(str(file) for folder in folders for file in folder.rglob("*.cpp")),
-        depends=["cpp/outlook.hpp", *(str(file) for folder in folders for file in folder.rglob("*.hpp"))],
+        depends=[str(file) for file in headers],
         include_dirs=["cpp"],
         cxx_std=20,
         extra_compile_args=[*FLAGS, "-Wall", "-Wextra"],

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "python_ints.hpp"
+
 namespace py = pybind11;
 using namespace py::literals;
 
@@ -27,8 +29,11 @@ std::vector<int64_t> numbers_of(const py::object& blocks) {
   std::vector<int64_t> numbers;
   numbers.reserve(PyList_GET_SIZE(blocks.ptr()));
   for (py::ssize_t i = 0; i < PyList_GET_SIZE(blocks.ptr()); ++i) {
-    numbers.push_back(PyLong_AsLongLong(PyList_GET_ITEM(blocks.ptr(), i)));
-    if (numbers.back() == -1 && PyErr_Occurred()) throw py::error_already_set();
+    PyObject* item = PyList_GET_ITEM(blocks.ptr(), i);
+    int64_t number = PyLong_Check(item) ? int_value(item) : -1;
+    if (number == -1) number = PyLong_AsLongLong(item);  // It may be numpy's, or an error.
+    if (number == -1 && PyErr_Occurred()) throw py::error_already_set();
+    numbers.push_back(number);
   }
   return numbers;
 }
@@ -38,11 +43,17 @@ bool are_blocks(py::handle list, py::ssize_t count, int64_t most) {
   if (!PyList_Check(list.ptr()) || PyList_GET_SIZE(list.ptr()) != count) return false;
   for (py::ssize_t i = 0; i < count; ++i) {
     PyObject* item = PyList_GET_ITEM(list.ptr(), i);
-    int overflow;  // It gives -1, which is no block.
-    const int64_t block = PyLong_Check(item) ? PyLong_AsLongLongAndOverflow(item, &overflow) : 0;
+    const int64_t block = PyLong_Check(item) ? int_value(item) : 0;
     if (block < 1 || block > most) return false;
   }
   return true;
+}
+
+// Sets a list's item at each of the blocks.
+void set_at(const py::list& list, const py::object& blocks, const py::object& value) {
+  for (const int64_t block : numbers_of(blocks)) {
+    if (PyList_SetItem(list.ptr(), block, value.inc_ref().ptr())) throw py::error_already_set();
+  }
 }
 
 // A row for each page: its blocks in the target, then those in the source.
@@ -86,6 +97,7 @@ Table spans_of(const Table& runs, size_t columns, const py::object& page_blocks)
 
 void bind_blocks(py::module_& module) {
   module.def("are_blocks", are_blocks, "numbers"_a, "count"_a, "most"_a);
+  module.def("set_at", set_at, "items"_a, "blocks"_a, "value"_a);
   module.def("index_of", index_of, "target"_a, "target_columns"_a, "source"_a, "source_columns"_a);
   module.def("spans_of", spans_of, "runs"_a, "columns"_a, "blocks"_a);
 }

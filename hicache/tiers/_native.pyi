@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ def decode(
     encodings: NDArray[np.int64], spans: NDArray[np.int64], threads: int, portable: bool = False
 ) -> NDArray[np.int64]: ...
 def are_blocks(numbers: object, count: int, most: int) -> bool: ...
+def set_at(items: list[Any], blocks: Sequence[int], value: object) -> None: ...
 def index_of(
     target: Sequence[int] | NDArray[np.int64],
     target_columns: int,

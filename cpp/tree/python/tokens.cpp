@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include "python_ints.hpp"
+
 namespace hicache {
 namespace {
 
@@ -18,25 +20,13 @@ Token* room_for(size_t count) {
   return reinterpret_cast<Token*>(PyBytes_AS_STRING(bytes.ptr()));
 }
 
-// Negative if it is too large. A usual id is one digit of Python's, and reading that needs no call.
-long long value_of(PyObject* integer) {
-  auto* digits = reinterpret_cast<PyLongObject*>(integer);
-#if PY_VERSION_HEX >= 0x030C0000
-  if (PyUnstable_Long_IsCompact(digits)) return PyUnstable_Long_CompactValue(digits);
-#else
-  if (Py_SIZE(integer) == 1) return digits->ob_digit[0];
-#endif
-  int overflow;
-  return PyLong_AsLongLongAndOverflow(integer, &overflow);
-}
-
 // Nothing unless all are plain ints, and in range.
 std::optional<Tokens> copy_list(py::handle list, Token* copy) {
   const size_t size = PyList_GET_SIZE(list.ptr());
   PyObject** items = PySequence_Fast_ITEMS(list.ptr());
   for (size_t i = 0; i < size; i++) {
     if (i + kIntsFetchedAhead < size) __builtin_prefetch(items[i + kIntsFetchedAhead]);
-    const long long id = PyLong_CheckExact(items[i]) ? value_of(items[i]) : -1;
+    const int64_t id = PyLong_CheckExact(items[i]) ? int_value(items[i]) : -1;
     if (id < 0 || id > std::numeric_limits<Token>::max()) return std::nullopt;
     copy[i] = id;
   }
