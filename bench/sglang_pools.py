@@ -1,6 +1,7 @@
 """SGLang's real host pools and storage backends, without a server. Runs in SGLang's environment."""
 
 import hashlib
+from importlib import metadata
 from types import SimpleNamespace
 
 import sglang_shim  # noqa: F401
@@ -19,6 +20,7 @@ from sglang.srt.runtime_context import get_context, publish, reset_context
 from sglang.srt.server_args import ServerArgs
 
 PLUGIN = {"backend_name": "hicache", "module_path": "hicache.plugins.sglang", "class_name": "Backend"}
+IS_PREVIOUS = metadata.version("sglang").startswith("0.")
 
 common._cuda_host_register = lambda *_, **__: None
 base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
@@ -31,16 +33,22 @@ def launch(**settings):
     get_context().override("bench", **settings)
 
 
-def host_pool(pages, page_size, layers, heads, head_dim, dtype=torch.bfloat16, layout="page_first"):
-    """A pool of at least this many pages. With no `heads`, it holds an MLA latent."""
-    shape = {"size": page_size, "page_size": page_size, "dtype": dtype, "layer_num": layers}
-    shape |= {"device": "cpu", "enable_memory_saver": False}
-    if heads:
-        device = MHATokenToKVPool(head_num=heads, head_dim=head_dim, enable_alt_stream=False, **shape)
-    else:
-        device = MLATokenToKVPool(kv_lora_rank=head_dim, qk_rope_head_dim=8, **shape)
+def host_pool(pages, page_size, layers, heads, head_dim, dtype=torch.bfloat16, layout="page_first", drafts=0):
+    """A pool of at least this many pages. With no `heads`, it holds an MLA latent.
+
+    `drafts` layers of an MTP draft are packed into its pages.
+    """
+
+    def device_pool(layers):
+        shape = {"size": page_size, "page_size": page_size, "dtype": dtype, "layer_num": layers}
+        shape |= {"device": "cpu", "enable_memory_saver": False}
+        if heads:
+            return MHATokenToKVPool(head_num=heads, head_dim=head_dim, enable_alt_stream=False, **shape)
+        return MLATokenToKVPool(kv_lora_rank=head_dim, qk_rope_head_dim=8, **shape)
+
     get_context().override("bench", hicache_mem_layout=layout, hicache_ratio=pages, hicache_size=0)
-    pool = build_kv_host_pool(kv_pool=device, page_size=page_size)
+    packed = tuple(device_pool(1) for _ in range(drafts))
+    pool = build_kv_host_pool(kv_pool=device_pool(layers), page_size=page_size, mtp_draft_device_pools=packed)
     pool.logical_dtype, pool.pin_memory = dtype, False
     return pool
 
@@ -52,17 +60,20 @@ def chain(name, pages):
 class Driver:
     """Moves a prompt's pages by the functions, and in the batches, that SGLang's controller uses."""
 
-    def __init__(self, kind, pool, options, **config):
+    def __init__(self, kind, pool, options, *, waits=True, **config):
+        """With `waits`, until hicache has hashed the weights."""
         ranks = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1}
         config = HiCacheStorageConfig(
             **ranks | {"is_mla_model": False} | config,
             enable_storage_metrics=False,
             is_page_first_layout=pool.layout == "page_first",
-            model_name=storage_model_name("model", pool, pool.logical_dtype),
+            model_name=storage_model_name("model", pool, *(() if IS_PREVIOUS else [pool.logical_dtype])),
             extra_config=(PLUGIN if kind == "dynamic" else {}) | options,
         )
         self.storage_backend = StorageBackendFactory.create_backend(kind, config, pool)
         self.storage_backend.register_mem_pool_host(pool)
+        if kind == "dynamic" and waits:
+            self.storage_backend._identity.exception()
         self.storage_host_pool, self.page_size = pool, pool.page_size
         controller = HiCacheController
         self._get = controller._generic_page_get if kind == "file" else controller._page_get_zero_copy

@@ -94,7 +94,11 @@ def start_weights_identity(
     What is wrong from the start is raised at once. The future raises `InputError` if the files change while
     they are read, and `OSError` if they cannot be read.
     """
-    compute = _vouch(model, revision, given, where, download_dir)
+    return in_background(_vouch(model, revision, given, where, download_dir), is_quick=given is not None)
+
+
+def in_background(compute: Callable[[], str], *, is_quick: bool) -> Future[str]:
+    """Compute an identity in a thread of its own, or else at once."""
     future: Future[str] = Future()
     future.set_running_or_notify_cancel()
 
@@ -104,10 +108,10 @@ def start_weights_identity(
         except Exception as error:
             future.set_exception(error)
 
-    if given is None:
-        threading.Thread(target=run, name="hicache-identity", daemon=True).start()
-    else:
+    if is_quick:
         run()
+    else:
+        threading.Thread(target=run, name="hicache-identity", daemon=True).start()
     return future
 
 

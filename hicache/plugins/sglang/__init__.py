@@ -1,9 +1,12 @@
-"""A storage backend for SGLang's hierarchical cache. See docs/sglang.md."""
+"""A storage backend and an eviction policy for SGLang. See docs/sglang.md."""
 
-from hicache.plugins import require_engine
+from hicache.plugins import require_engine, require_subclass
+from hicache.plugins.sglang.releases import BACKEND, TESTED
 
-require_engine("sglang", "1.0")
+require_engine("sglang", *TESTED, relies_on=BACKEND)
 
 from hicache.plugins.sglang.backend import Backend  # noqa: E402
+
+require_subclass("sglang", *TESTED, ours=Backend)
 
 __all__ = ["Backend"]

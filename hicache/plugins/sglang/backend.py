@@ -5,6 +5,7 @@ SGLang calls it from its lookup, read and write threads at once. A store's fault
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +21,7 @@ from hicache.plugins.sglang.renewals import Renewals
 from hicache.plugins.sglang.report import Report
 
 _OPTIONS = ("store", "identity", "backend_name", "module_path", "class_name", "interface_v1")
+_UNIFIED_KEYS = ("unified_suffixes", "unified_pool_plans")  # SGLang 0.5 has neither.
 _SMALL_PAGE = 16
 
 logger = logging.getLogger("hicache")
@@ -37,7 +39,7 @@ class Backend(HiCacheStorage):
                 f'store is no URL; set "store" in {WHERE} to one such as disk://~/kv-cache, '
                 "or to a list of them"
             )
-        if config.dcp_size > 1 or config.unified_suffixes or config.unified_pool_plans:
+        if config.dcp_size > 1 or any(getattr(config, name, None) for name in _UNIFIED_KEYS):
             raise InputError(
                 "hicache keys pages by rank; drop --dcp-size and --hicache-storage-key-scheme unified"
             )
@@ -51,7 +53,9 @@ class Backend(HiCacheStorage):
         self._store = PageStore(urls)
         self._report = Report(self._store)
         self._renewals = Renewals(self._store)
-        logger.info("hicache keeps SGLang's pages under the identity %s", self._identity[:24])
+        if not self._identity.done():
+            logger.info("hicache is hashing the weights, and uses the store once it has")
+        self._identity.add_done_callback(_log_identity)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         if isinstance(mem_pool_host, PageInterleaveHostPool):
@@ -74,12 +78,14 @@ class Backend(HiCacheStorage):
         return self.batch_exists([key]) == 1
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
-        if self._stale():
+        if not self._knows_weights():
             return 0
         return self._store.contains(self._pools[PoolName.KV].scope, _hashes(keys)).pages
 
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: Any = None) -> Any:
         """Every boundary at which all pools are whole. SGLang takes the deepest that all ranks have."""
+        if not self._knows_weights():
+            return PoolTransferResult(0, {}, [])
         hashes = _hashes(keys[: self.batch_exists(keys)])
         boundaries = set(range(1, len(hashes) + 1))
         deepest = {str(PoolName.KV): len(hashes)}
@@ -104,7 +110,9 @@ class Backend(HiCacheStorage):
         return self._move_all(self._write, transfers, extra_info)
 
     def clear(self) -> None:
-        self._store.clear(self._identity)
+        if not self._identity.done():
+            raise InputError("hicache is still hashing the weights, which name the pages; clear them later")
+        self._store.clear(self._identity.result())
 
     def close(self) -> None:
         self._renewals.close()
@@ -125,7 +133,7 @@ class Backend(HiCacheStorage):
         return results
 
     def _move(self, move: Any, name: str, keys: list[str], slots: Any, before: list[str]) -> list[bool]:
-        if not keys or self._stale():
+        if not (keys and self._knows_weights()):
             return [False] * len(keys)
         pool = self._pools[name]
         spans, _held = pool.spans(slots, len(keys))
@@ -139,7 +147,7 @@ class Backend(HiCacheStorage):
     def _write(self, scope: Scope, hashes: list[bytes], spans: ArrayLike, start: int) -> int:
         return self._store.write(scope, hashes, spans, start=start).pages
 
-    def _stale(self) -> bool:
+    def _knows_weights(self) -> bool:
         stale = WEIGHTS.updates != self._updates
         if stale and not self._warned:
             self._warned = True
@@ -147,7 +155,14 @@ class Backend(HiCacheStorage):
                 "The weights were updated, so hicache reads and writes no more pages; "
                 'restart, or attach the backend again with a new "identity"'
             )
-        return stale
+        return not stale and self._identity.done() and not self._identity.exception()
+
+
+def _log_identity(identity: Future[str]) -> None:
+    if error := identity.exception():
+        logger.error("hicache reads and writes no pages: %s", error)
+    else:
+        logger.info("hicache keeps SGLang's pages under the identity %s", identity.result()[:24])
 
 
 def _hashes(keys: Sequence[str]) -> list[bytes]:

@@ -4,20 +4,26 @@ Its hashes cover tokens, media, the salt and an adapter's id. The id of an adapt
 random, but that of one given at launch follows from its name and path, so those files count as weights.
 """
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from sglang.srt.arg_groups.arg_utils import namespace_of
 from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
-from sglang.srt.model_executor.weight_checker import WeightChecker
 from sglang.srt.runtime_context import get_context, get_lora, get_server_args
 
 from hicache import InputError
-from hicache.plugins import weights_identity
+from hicache.plugins import in_background, start_weights_identity
+
+try:
+    from sglang.srt.model_executor.weight_checker import WeightChecker
+except ModuleNotFoundError:  # SGLang 0.5
+    from sglang.srt.utils.weight_checker import WeightChecker
 
 WHERE = "--hicache-storage-backend-extra-config"
 
@@ -58,22 +64,28 @@ class Weights:
 
         return count
 
-    def identity(self, given: Any) -> str:
+    def identity(self, given: Any) -> Future[str]:
         """A name for all that decides what the model computes. `given` stands in for its files."""
         settings = get_context().resolved_server_args_dict()
         if given is None:
             self._require_files(settings)
 
-        def files(path: str, revision: str | None, given: Any) -> str:
+        def files(path: str, revision: str | None, given: Any) -> Future[str]:
             folder = settings["download_dir"]
-            return weights_identity(path, revision=revision, given=given, where=WHERE, download_dir=folder)
-
-        def extra_files(path: str | None, revision: str | None = None) -> str | None:
-            return path and files(path, revision, None if Path(path).exists() else given)
+            return start_weights_identity(
+                path, revision=revision, given=given, where=WHERE, download_dir=folder
+            )
 
         weights = files(settings["model_path"], settings["revision"], given)
-        if self._named_at.setdefault(weights, self.updates) != self.updates:
-            raise InputError(f"identity {weights!r} named the weights before their update; give a new one")
+        if given is not None and self._named_at.setdefault(given, self.updates) != self.updates:
+            raise InputError(f"identity {given!r} named the weights before their update; give a new one")
+
+        def extra_files(path: str | None, revision: str | None = None) -> Future[str] | None:
+            # An MTP draft lies in the model's own files.
+            if given is None and (path, revision) == (settings["model_path"], settings["revision"]):
+                return weights
+            return files(path, revision, None if Path(path).exists() else given) if path else None
+
         groups = namespace_of(type(get_server_args()))
         facts = {
             name: value
@@ -86,7 +98,9 @@ class Weights:
             settings["speculative_draft_model_path"], settings["speculative_draft_model_revision"]
         )
         facts["adapters"] = [extra_files(adapter.lora_path) for adapter in get_lora().lora_paths or ()]
-        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+        pending = [weights, facts["scales"], facts["draft"], *facts["adapters"]]
+        is_quick = all(digest.done() for digest in pending if digest)
+        return in_background(functools.partial(_digest, facts), is_quick=is_quick)
 
     def _require_files(self, settings: dict[str, Any]) -> None:
         if self.updates or get_server_args().hicache_storage_backend != "dynamic":
@@ -96,6 +110,13 @@ class Weights:
         else:
             return
         raise InputError(f'{reason}; set "identity" in {WHERE} to a name that changes whenever they do')
+
+
+def _digest(facts: dict[str, Any]) -> str:
+    def text(value: object) -> str:
+        return str(value.result() if isinstance(value, Future) else value)
+
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=text).encode()).hexdigest()
 
 
 WEIGHTS = Weights()
