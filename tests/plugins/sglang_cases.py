@@ -3,10 +3,14 @@
 test_sglang.py runs this in SGLang's environment, which has no pytest.
 """
 
+import itertools
 import tempfile
+import threading
 import time
 import unittest
+from array import array
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import sglang_pools
@@ -14,9 +18,15 @@ import torch
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang_pools import Driver, chain, launch
+from sglang.srt.mem_cache.radix_cache import RadixKey
+from sglang.srt.mem_cache.utils import get_storage_hash_str
+from sglang_pools import IS_PREVIOUS, Driver, chain, launch
 
-from hicache import InputError
+from hicache import InputError, identity
+from hicache.plugins.interfaces import mismatches, override_mismatches
+from hicache.plugins.sglang import Backend, releases
+from hicache.plugins.sglang.radix_cache import DroppedFirst, RadixCache, create_radix_cache
+from hicache.plugins.sglang.shadow import Prefix, Shadow
 
 KEYS = chain("prompt", 6)
 MLA = {"heads": 0}
@@ -78,7 +88,9 @@ class Cases(unittest.TestCase):
             {"layout": "page_first_direct"},
             {"page_size": 32, "head_dim": 16},
         ]
-        kinds += [{"dtype": dtype, "head_dim": 64} for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)]
+        # Before 1.0, SGLang tells 8-bit floats apart only on its command line.
+        floats = (torch.float8_e4m3fn, torch.float8_e5m2)[: 1 if IS_PREVIOUS else 2]
+        kinds += [{"dtype": dtype, "head_dim": 64} for dtype in floats]
         self.assert_apart([lambda kind=kind: self.driver(host_pool(**kind)) for kind in kinds])
 
     def test_other_ranks_miss(self):
@@ -104,6 +116,9 @@ class Cases(unittest.TestCase):
             dict,
             lambda: {"json_model_override_args": '{"rope_theta": 5}'},
             lambda: {"quantization": "fp8"},
+            lambda: {"kv_cache_dtype": "fp8_e4m3"},
+            lambda: {"kv_cache_dtype": "fp8_e5m2"},
+            lambda: {"speculative_algorithm": "EAGLE"},
             lambda: {"speculative_draft_model_path": self.weights("draft", "old")},
             lambda: {"speculative_draft_model_path": self.weights("draft", "new")},
             lambda: adapter("old"),
@@ -123,6 +138,55 @@ class Cases(unittest.TestCase):
             driver = self.driver(options={"identity": None})
             self.assertEqual(driver.read(KEYS), pages)
             driver.write(KEYS)
+
+    def test_until_the_weights_are_hashed_every_call_is_a_quick_miss(self):
+        launch(model_path=self.weights("model", "same"))
+        self.assertTrue(self.driver(options={"identity": None}).write(KEYS))
+        for changes in (False, True):
+            may_go_on, real = threading.Event(), identity._hash
+            with mock.patch.object(identity, "_hash", lambda *file: may_go_on.wait(60) and real(*file)):  # noqa: B023
+                driver = self.driver(options={"identity": None}, waits=False)
+                backend = driver.storage_backend
+                self.assertEqual((driver.read(KEYS), backend.batch_exists_v2(KEYS).kv_hit_pages), (0, 0))
+                self.assertFalse(driver.write(KEYS))
+                self.assertRaisesRegex(InputError, "still hashing", backend.clear)
+                if changes:
+                    self.weights("model", "other")
+                may_go_on.set()
+                backend._identity.exception()
+            self.assertEqual((driver.read(KEYS), driver.write(KEYS)), (0, False) if changes else (6, True))
+
+    def test_the_key_of_a_drafts_page_covers_the_token_after_it(self):
+        def keys(tokens, is_eagle=True):
+            key = RadixKey(array("q", tokens), is_bigram=is_eagle).page_aligned(16)
+            return get_storage_hash_str(key, page_size=16)
+
+        driver = self.driver()
+        self.assertTrue(driver.write(keys(range(33))))
+        self.assertEqual(driver.read(keys(range(33))), 2)
+        self.assertEqual(driver.read(keys([*range(32), 99])), 1)
+        self.assertEqual(driver.read(keys(range(33), is_eagle=False)), 0)
+
+    def test_a_draft_packed_into_the_pages_comes_back_whole(self):
+        for shape in ({}, MLA):
+            with self.subTest(shape=shape):
+                source, target = (host_pool(drafts=1, **shape) for _ in range(2))
+                source.kv_buffer.view(torch.int16).random_()
+                self.assertTrue(self.driver(source).write(KEYS))
+                self.assertEqual(self.driver(host_pool(**shape)).read(KEYS), 0)
+                self.assertEqual(self.driver(target).read(KEYS), 6)
+                for slot in range(0, 6 * 16, 16):
+                    ours, theirs = (pool.get_data_page(slot).view(torch.int16) for pool in (target, source))
+                    self.assertTrue(torch.equal(ours, theirs))
+                    self.assertEqual(2 * len(ours), 3 * len(host_pool(**shape).get_data_page(0)))
+
+    def test_a_lookup_ends_where_the_drafts_own_pool_has_a_gap(self):
+        driver = self.driver()
+        driver.write(KEYS)
+        backend = driver.storage_backend
+        backend.register_mem_host_pool_v2(host_pool(layers=1), "draft")
+        backend.batch_set_v2([PoolTransfer("draft", slots(0, 5), keys=KEYS[:2] + KEYS[3:])])
+        self.assertEqual(backend.batch_exists_v2(KEYS, [PoolTransfer("draft")]).kv_hit_pages, 2)
 
     def test_ranks_share_a_latent_but_not_the_state_or_draft_beside_it(self):
         first, second = (
@@ -197,13 +261,66 @@ class Cases(unittest.TestCase):
             ("no known scheme", {"store": "/var/cache"}, {}),
             ("identity is 7", {"identity": 7}, {}),
             ("no weight files .* 'dummy'; set \"identity\"", {"identity": None}, {}),
-            ("key-scheme unified", {}, {"unified_suffixes": ["layers"]}),
+            ("--dcp-size", {}, {"dcp_size": 2, "tp_size": 2, "is_mla_model": True, "logical_page_size": 32}),
+            *([] if IS_PREVIOUS else [("key-scheme unified", {}, {"unified_suffixes": ["layers"]})]),
         ):
             with self.assertRaisesRegex(InputError, message):
                 self.driver(options=options, **config)
         launch(model_path=self.weights("model", "unread"), load_format="dummy")
         with self.assertRaisesRegex(InputError, "--load-format is dummy"):
             self.driver(options={"identity": None})
+
+    def test_nodes_go_first_once_the_shadow_has_dropped_their_pages(self):
+        clock = itertools.count(1).__next__
+        shadow = Shadow(pages=6, page_size=16, running=2, stamp=clock)
+        order = DroppedFirst(shadow).get_priority
+
+        def node(tokens, parent, salt=None):
+            key = RadixKey(array("q", tokens), cache_salt=salt)
+            return SimpleNamespace(key=key, parent=parent, creation_time=clock(), last_access_time=0)
+
+        def serve(tokens, reply=()):
+            shadow.begin("request", Prefix.empty(None, None), tokens)
+            shadow.end("request", Prefix.empty(None, None), [*tokens, *reply])
+
+        root = node([], None)
+        whole, salted = node(range(64), root), node(range(64), root, "salt")
+        serve(range(40), reply=range(40, 70))
+        kept = order(whole)
+        serve(range(100, 164))
+        cut_short = order(whole)
+        # SGLang splits the node where the shadow has cut it.
+        whole.parent, whole.key = node(range(32), root), whole.key[32:]
+        whole.parent.creation_time = whole.creation_time
+        self.assertTrue(order(whole) < cut_short < kept)
+        read_since = node(range(32, 64), whole.parent)
+        self.assertEqual([order(one) for one in (whole.parent, salted, read_since)], [kept] * 3)
+        serve(range(64))
+        self.assertEqual(order(whole), kept)
+        serve(range(1000))  # It is longer than the shadow.
+        for request in range(4):  # And these are more than it has room or rows for.
+            shadow.begin(request, Prefix.empty(str(request)), range(40))
+        shadow.end(3, Prefix.empty("3"), range(80))
+        shadow.clear()
+        shadow._index.audit()
+        self.assertEqual(shadow._kept, {})
+
+    def test_the_radix_cache_refuses_what_it_cannot_order(self):
+        for message, page_size, policy, settings in (
+            ("--page-size is 1, .* at least 16", 1, "lru", {}),
+            ("--radix-eviction-policy is lfu", 64, "lfu", {}),
+            ("--disable-radix-cache does not go", 64, "lru", {"disable_radix_cache": True}),
+            ("--enable-lmcache does not go", 64, "lru", {"enable_lmcache": True}),
+        ):
+            launch(**settings)
+            params = SimpleNamespace(page_size=page_size, eviction_policy=policy)
+            with self.assertRaisesRegex(InputError, message):
+                create_radix_cache(SimpleNamespace(params=params, is_hybrid_swa=False))
+
+    @unittest.skipIf(IS_PREVIOUS, "a newer release is compared with the newest")
+    def test_all_that_a_newer_release_must_have_is_in_this_one(self):
+        self.assertEqual(mismatches(releases.BACKEND + releases.RADIX_CACHE), [])
+        self.assertEqual(override_mismatches(Backend) + override_mismatches(RadixCache), [])
 
 
 if __name__ == "__main__":

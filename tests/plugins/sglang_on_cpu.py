@@ -12,11 +12,14 @@ import sglang_shim
 import torch
 import transformers
 from sglang.kernels.ops.mamba import mamba_state_scatter_triton as snapshots
+from sglang.kernels.ops.speculative import cache_locs, eagle, spec_tree
 from sglang.srt.arg_groups import mamba_hook
-from sglang.srt.layers.attention.torch_native_backend import IdSpaceKind, TorchNativeAttnBackend
+from sglang.srt.layers.attention import torch_native_backend as attention
+from sglang.srt.mem_cache import allocation
 from sglang.srt.mem_cache.pool_host import base, common
 from sglang.srt.mem_cache.pool_host.mamba import MambaPoolHost
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+from sglang.srt.speculative import eagle_utils
 
 
 class Lfm3Config(transformers.PretrainedConfig):
@@ -47,7 +50,7 @@ def with_window_slots(attend):
 
     def corrected(backend, query, output, keys, values, slots, *rest, **options):
         if options.get("sliding_window_size") and backend.use_sliding_window_kv_pool:
-            own = backend.runner_ids.ids_in(IdSpaceKind.SLIDING_WINDOW, slots.flatten().long())
+            own = backend.runner_ids.ids_in(attention.IdSpaceKind.SLIDING_WINDOW, slots.flatten().long())
             slots = own.view_as(slots)
         return attend(backend, query, output, keys, values, slots, *rest, **options)
 
@@ -89,12 +92,18 @@ base.HostKVCache.pin_memory = property(lambda _: False, nothing)
 snapshots.track_mamba_states_if_needed = take_snapshots
 mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
 base.HICACHE_HOST_MEMORY_RESERVE_BYTES = 0
-for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
-    setattr(TorchNativeAttnBackend, name, with_window_slots(getattr(TorchNativeAttnBackend, name)))
+if hasattr(attention, "IdSpaceKind"):  # SGLang 0.5 runs only Llama here.
+    for name in ("_run_sdpa_forward_extend", "_run_sdpa_forward_decode"):
+        attend = getattr(attention.TorchNativeAttnBackend, name)
+        setattr(attention.TorchNativeAttnBackend, name, with_window_slots(attend))
+# For a draft, it has compiled kernels on a CPU. Those for an XPU are Triton's, which can be interpreted.
+for module in (allocation, cache_locs, eagle, eagle_utils, spec_tree):
+    module._is_cpu, module._is_xpu = False, True
 copy_with_torch(MHATokenToKVPoolHost, kv_pairs, "layer_num")
 copy_with_torch(MambaPoolHost, state_pairs, "num_mamba_layers")
 
-if __name__ == "__main__":
+
+def main():
     from sglang import launch_server
 
     # With no CUDA to forbid it, forking saves each of its processes the same slow imports.
@@ -102,3 +111,7 @@ if __name__ == "__main__":
     multiprocessing.set_start_method = nothing
     launch_server.load_plugins()
     launch_server.run_server(launch_server.prepare_server_args(sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

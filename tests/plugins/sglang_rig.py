@@ -1,20 +1,28 @@
 """Runs the command in docs/sglang.md on a CPU, and reads a server's answers and hicache's counts."""
 
+import configparser
 import http.client
 import json
+import os
 import re
 import select
 import shlex
+import shutil
 import time
+import tomllib
 from dataclasses import dataclass
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from bench.peers import ROOT, SGLANG
 from bench.servers import wait_until
 from tests.plugins.rig import documented, python_with_hicache, receive
 
 PAGE = 64
+POLICY = ["--radix-cache-backend", "hicache"]
+ON_CPU = ROOT / "tests/plugins/sglang_on_cpu.py"
 _ON_CPU = """--device cpu --host 127.0.0.1 --attention-backend torch_native --sampling-backend pytorch
 --grammar-backend none --disable-overlap-schedule --skip-server-warmup --dtype float32"""
 # Waiting for the store makes hits certain on a loaded machine.
@@ -35,30 +43,67 @@ class Answer:
     tokens: list[int]
     logprobs: list[float]
     cached: int
+    from_host: int
     from_store: int
     retractions: int
+    accepted: int
+    """How many of a draft's tokens were right."""
 
     def matches(self, other):
         """Random models repeat themselves, so equal tokens alone would prove little."""
         return self.tokens == other.tokens and self.logprobs == pytest.approx(other.logprobs, abs=1e-4)
 
 
-def environment():
+def environment(peer=SGLANG):
     own = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "1"}
     own["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # Else its own snapshots round, whichever tier serves them.
     # It would import hundreds of models, each time.
-    models = SGLANG.python().parents[1].glob("lib/*/site-packages/sglang/srt/models/*.py")
-    unused = {model.stem for model in models} - {"gemma3_causal", "lfm3", "llama"}
-    return SGLANG.environment() | own | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(sorted(unused))}
+    models = peer.python().parents[1].glob("lib/*/site-packages/sglang/srt/models/*.py")
+    unused = {model.stem for model in models} - {"gemma3_causal", "lfm3", "llama", "llama_eagle"}
+    return peer.environment() | own | {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(sorted(unused))}
+
+
+def save_draft(model, folder):
+    """An EAGLE draft that is the one layer of `model`, so that it is often right, given the right pages."""
+    shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((model / "config.json").read_text()) | {"architectures": ["LlamaForCausalLMEagle"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(model / "model.safetensors")
+    layer = {name.removeprefix("model."): weight for name, weight in weights.items() if ".layers." in name}
+    del layer["layers.0.input_layernorm.weight"]  # A draft has none, so its projections do that scaling.
+    size, scale = config["hidden_size"], weights["model.embed_tokens.weight"].square().mean().rsqrt()
+    for name in ("q", "k", "v"):
+        layer[f"layers.0.self_attn.{name}_proj.weight"] *= scale
+    projection = {"fc.weight": torch.eye(size, 2 * size), "fc.bias": torch.zeros(size)}
+    save_file(layer | projection, folder / "model.safetensors")
+    return folder
+
+
+def entry_points(folder):
+    """A folder that, on a process's path, declares what an installed hicache declares."""
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    (info := folder / "installed" / "hicache-0.dist-info").mkdir(parents=True, exist_ok=True)
+    (info / "METADATA").write_text("Name: hicache\nVersion: 0\n")
+    declared = configparser.ConfigParser()
+    declared.read_dict(groups)
+    with (info / "entry_points.txt").open("w") as file:
+        declared.write(file)
+    return info.parent
 
 
 class Sglang:
-    def __init__(self, network, folder, model, store, *flags, port=30000):
+    """The documented command with this `store`. With none, SGLang as it comes, which only `flags` change."""
+
+    def __init__(
+        self, network, folder, model, store, *flags, port=30000, peer=SGLANG, script=ON_CPU, **options
+    ):
         self.model, self.attached = model, False
-        command = [python_with_hicache(SGLANG), ROOT / "tests/plugins/sglang_on_cpu.py"]
-        command += documented_arguments(model, store=store)
+        command = [python_with_hicache(peer), script]
+        command += documented_arguments(model, store=store, **options) if store else ["--model-path", model]
         command += [*_ON_CPU.split(), *_FOR_TESTS.split(), "--port", port, *flags]
-        self.server = network.start(command, port=port, log=folder / f"{port}.log", environment=environment())
+        variables = environment(peer)
+        variables["PYTHONPATH"] = f"{entry_points(folder)}{os.pathsep}{variables['PYTHONPATH']}"
+        self.server = network.start(command, port=port, log=folder / f"{port}.log", environment=variables)
         self.server.headers["Authorization"] = "Bearer tests"
 
     def ready(self):
@@ -139,6 +184,7 @@ def answer(connection):
         reply["output_ids"],
         [logprob for logprob, *_ in meta["output_token_logprobs"]],
         meta["cached_tokens"],
-        (meta.get("cached_tokens_details") or {}).get("storage", 0),
+        *((meta.get("cached_tokens_details") or {}).get(tier, 0) for tier in ("host", "storage")),
         meta["num_retractions"],
+        meta.get("spec_num_correct_drafts", 0),
     )

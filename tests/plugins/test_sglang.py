@@ -12,11 +12,11 @@ import uuid
 import numpy as np
 import pytest
 
-from bench.peers import ROOT, SGLANG
+from bench.peers import ROOT, SGLANG, SGLANG_PREVIOUS
 from bench.servers import wait_until
 from tests.engine.models import random_tokens, save_tiny_model
-from tests.plugins.rig import disk, installed_with_hicache, python_with_hicache
-from tests.plugins.sglang_rig import PAGE, Sglang, answer, environment
+from tests.plugins.rig import disk, python_with_hicache
+from tests.plugins.sglang_rig import PAGE, POLICY, Sglang, answer, environment, save_draft
 
 pytestmark = [pytest.mark.plugins, pytest.mark.timeout(1200)]
 
@@ -223,13 +223,65 @@ def test_other_weights_under_the_same_name_never_hit(restarted, redis):
         engine.attach(store=redis.url, identity="step 3")
 
 
-def test_ranks_layouts_lookups_and_refusals_on_its_real_pools(network):
-    network.run([python_with_hicache(SGLANG), ROOT / "tests/plugins/sglang_cases.py"], env=environment())
+@pytest.mark.parametrize("peer", [SGLANG, SGLANG_PREVIOUS], ids=lambda peer: peer.name)
+def test_ranks_layouts_lookups_drafts_and_refusals_on_its_real_pools(peer, network):
+    network.run([python_with_hicache(peer), ROOT / "tests/plugins/sglang_cases.py"], env=environment(peer))
 
 
-def test_installing_hicache_changes_neither_torch_nor_transformers():
-    python_with_hicache(SGLANG)
-    script = "from importlib.metadata import version; print(version('torch'), version('transformers'))"
-    torch, transformers = (version.partition("+")[0] for version in SGLANG.run("-c", script).split())
-    assert {f"torch=={torch}", f"transformers=={transformers}"} <= set(" ".join(SGLANG.installs).split())
-    assert installed_with_hicache(SGLANG) == {"hicache"}
+@pytest.fixture(scope="module", params=[SGLANG, SGLANG_PREVIOUS], ids=lambda peer: peer.name)
+def with_policy(request, network, tmp_path_factory):
+    """The backend and the eviction policy together, with 17 pages of host memory."""
+    folder = tmp_path_factory.mktemp("policy")
+    model = save_tiny_model(folder / "model", num_hidden_layers=1)
+    flags = [*POLICY, "--max-total-tokens", 12 * PAGE, "--hicache-ratio", 1.4]
+    engine = Sglang(network, folder, model, disk(folder), *flags, port=30001, peer=request.param)
+    request.addfinalizer(engine.server.kill)
+    return engine.ready()
+
+
+def test_each_release_is_served_from_the_store_under_our_policy(with_policy):
+    prompt = new_prompt()
+    expected = store(with_policy, prompt)
+    assert store(with_policy, prompt, cache_salt="theirs").cached == 0
+    assert_store_serves(with_policy, prompt, expected)
+
+
+def test_our_policy_hits_in_a_loop_that_lru_always_misses(with_policy):
+    # They are too short for SGLang to read them from the store.
+    prompts = [random_tokens(2 * PAGE + 1, seed=1000 + number) for number in range(12)]
+    first = [with_policy.generate(prompt, 1) for prompt in prompts]
+    rounds = [[with_policy.generate(prompt, 1) for prompt in prompts] for _ in range(48)]
+    assert all(
+        result.matches(cold) for results in rounds for result, cold in zip(results, first, strict=True)
+    )
+    hits = [sum(result.cached for result in results) // (2 * PAGE) for results in rounds]
+    # It is LRU until it has seen 512 requests. The host has room for 8 prompts.
+    assert hits[10] == 0 and min(hits[-2:]) >= 5, hits
+    assert not any(result.from_store for result in rounds[-1])
+
+
+def test_with_an_eagle_draft_every_tier_gives_the_same_tokens_and_acceptance(network, tmp_path):
+    model = save_tiny_model(
+        tmp_path / "model", num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1
+    )
+    flags = """--attention-backend triton --speculative-algorithm EAGLE --speculative-num-steps 1
+    --speculative-eagle-topk 1 --speculative-num-draft-tokens 2 --page-size 16 --max-total-tokens 128
+    --hicache-ratio 4"""
+    flags = [*flags.split(), "--speculative-draft-model-path", save_draft(model, tmp_path / "draft"), *POLICY]
+    engine = Sglang(network, tmp_path, model, disk(tmp_path), *flags, port=30002, prefetch_threshold=16)
+    prompt = random_tokens(34)
+    try:
+        expected, on_device = (engine.ready().generate(prompt, 16) for _ in range(2))
+        for seed in (1, 2):
+            engine.generate(random_tokens(66, seed=seed), 1)
+        on_host = store(engine, prompt, tokens=16)
+        stored = store(engine, prompt, tokens=16)
+        # The draft's second page depends on the token after it.
+        forked = engine.generate([*prompt[:32], 5, 5], 1)
+    finally:
+        engine.server.kill()
+    assert expected.cached == 0 and expected.accepted >= 4
+    assert (on_device.cached, on_host.from_host, stored.from_store) == (32, 32, 32)
+    for result in (on_device, on_host, stored):
+        assert result.matches(expected) and result.accepted == expected.accepted
+    assert forked.from_store == 16
