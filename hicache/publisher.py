@@ -30,7 +30,10 @@ _LINGER_MS = 500
 class EventPublisher:
     """A cache's `listener`. It binds `url`, and `replay_url` if given. A port of 0 takes a free one."""
 
-    def __init__(self, url: str, *, replay_url: str | None = None) -> None:
+    def __init__(self, url: str, *, replay_url: str | None = None, topic: str = "") -> None:
+        if not isinstance(topic, str):
+            raise InputError(f"topic is {topic!r}; give text, such as 'kv@POD@MODEL'")
+        self._topic = topic.encode("utf-8", "replace")
         self._context = zmq.Context()
         try:
             self._socket = self._bind(zmq.PUB, "url", url)
@@ -50,7 +53,7 @@ class EventPublisher:
     def __call__(self, events: Sequence[Event]) -> None:
         number = next(self._numbers).to_bytes(8, "big")
         batch = msgpack.packb([time.time(), [_encode(event) for event in events], 0])
-        self._socket.send_multipart([b"", number, batch])
+        self._socket.send_multipart([self._topic, number, batch])
         if self.replay_url:
             self._recent.append((number, batch))
             self._recent_bytes += len(batch)
@@ -90,7 +93,7 @@ class EventPublisher:
                     continue
                 for number, batch in self._recent.copy():
                     if number >= request[1]:
-                        socket.send_multipart([client, b"", b"", number, batch])
+                        socket.send_multipart([client, b"", self._topic, number, batch])
                 socket.send_multipart([client, b"", b"", _END, b""])
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import socket
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -81,6 +82,9 @@ def serve(
     events_replay_url: Annotated[
         str | None, _fleet_flag(help="Where subscribers can ask for events that they missed.")
     ] = None,
+    events_topic: Annotated[
+        str | None, _fleet_flag(help="The events' topic. By default kv@HOSTNAME@MODEL, which llm-d reads.")
+    ] = None,
 ) -> None:
     """Serve a model over the OpenAI API, with a device tier, a host tier and a store behind it."""
     # The web framework is slow to import, and --help needs none of it.
@@ -108,10 +112,12 @@ def serve(
         arguments["prefetch_policy"] = _patient_policy(options)
     if events_replay_url is not None and events_url is None:
         raise InputError("--events-replay-url needs --events-url; give both")
+    if events_topic is None:
+        events_topic = f"kv@{socket.gethostname()}@{options.model.replace('@', '_')}"
     with (
         nullcontext()
         if events_url is None
-        else EventPublisher(events_url, replay_url=events_replay_url) as events,
+        else EventPublisher(events_url, replay_url=events_replay_url, topic=events_topic) as events,
         bind(host, port, guarded=api_key is not None) as listener,
         TraceRecorder(record_trace, options.page_size) if record_trace else nullcontext() as recorder,
     ):
