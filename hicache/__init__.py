@@ -7,7 +7,7 @@ from hicache.spec import FullAttention, ModelSpec, RecurrentState, SlidingWindow
 from hicache.tiers import Worker
 from hicache.tiers.stores import Store
 from hicache.tiers.stores.page_store import PageStore, Scope
-from hicache.tree import Event, Hit, Index, Lease, Mailbox, PageTable, Step
+from hicache.tree import Event, Hit, HostIndex, Index, Lease, Mailbox, PageTable, Step
 
 __all__ = [
     "CacheFullError",
@@ -17,6 +17,7 @@ __all__ = [
     "HiCache",
     "HiCacheError",
     "Hit",
+    "HostIndex",
     "Index",
     "InputError",
     "Lease",

@@ -28,7 +28,7 @@ from hicache.tiers.stores.disk.store import DiskStore, parse_path
 from hicache.tiers.stores.disks.store import DisksStore
 from hicache.tiers.stores.protocol import Store
 from hicache.tiers.stores.url import Stores, list_stores
-from hicache.tree import Index
+from hicache.tree import HostIndex, Index
 
 SAVE_EVERY_S = 30.0
 
@@ -59,7 +59,7 @@ class PolicyKeeper:
 
     def __init__(
         self,
-        index: Index,
+        index: Index | HostIndex,
         store: Stores | None,
         *,
         _trade: Callable[[object], list[Any]] | None = None,
@@ -73,7 +73,7 @@ class PolicyKeeper:
         self._threads: list[threading.Thread] = []
         if not (stores and self._core.learned_state()):  # The other policies learn nothing.
             return
-        identity = f"{index.page_size} {index.spec.identity}".encode("utf-8", "surrogatepass")
+        identity = f"{index.page_size} {index._identity}".encode("utf-8", "surrogatepass")
         owner = hashlib.sha256(identity).digest()[:16]
         files = [_File(folder, owner) for store in stores for folder in _folders(store)]
         weakref.finalize(index._dispatcher, self._ending.set).atexit = False

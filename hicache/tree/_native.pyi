@@ -5,7 +5,7 @@ Lengths are in tokens, unless a name says pages or blocks. No call stops half-wa
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import ClassVar, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -20,7 +20,7 @@ class Kind(Enum):
     WINDOW = ...
     RECURRENT = ...
 
-class Room(Enum):
+class Room(IntEnum):
     NOW = ...
     LATER = ...
     """There will be room once the transfers in flight have ended."""
@@ -86,6 +86,7 @@ class Record:
     blocked: bool
     failed: bool
     hit: Hit | None
+    def note_reply(self, output_tokens: int, /) -> None: ...
 
 class TierCounts:
     """In blocks."""
@@ -122,7 +123,8 @@ class Event:
     mark: bytes
 
 class Core:
-    def __init__(self, settings: Settings, names: tuple[str, ...], arrays: Arrays, /) -> None: ...
+    def __init__(self, settings: Settings, names: tuple[str, ...], arrays: Arrays | int, /) -> None:
+        """With a number of places for `arrays`, it has no tables, and its top tier is the host."""
 
     # Prompts.
     def peek(self, prompt: Tokens, marks: Mapping[int, bytes], only_held: bool, /) -> int: ...
@@ -130,7 +132,8 @@ class Core:
         self, prompt: Tokens, marks: Mapping[int, bytes], limit_pages: int, now_s: float, /
     ) -> None: ...
     def save(self, prompt: Tokens, marks: Mapping[int, bytes], limit_pages: int, now_s: float, /) -> None: ...
-    def pin(self, prompt: Tokens, marks: Mapping[int, bytes], ttl_s: float, now_s: float, /) -> None: ...
+    def pin(self, prompt: Tokens, marks: Mapping[int, bytes], ttl_s: float, now_s: float, /) -> int: ...
+    def unpin(self, pin: int, /) -> None: ...
     def close_session(self, name: bytes, /) -> bool: ...
 
     # Leases.
@@ -178,6 +181,13 @@ class Core:
     def table_changes(self, component: int, /) -> NDArray[np.int64]:
         """Flat indices into its page table, of all that has changed since `tables_uploaded`."""
     def tables_uploaded(self) -> None: ...
+
+    # In place of steps, where the top tier is the host.
+    def append(self, lease: Record, tokens: Tokens, /) -> dict[str, list[int]] | None: ...
+    def hashes(self, lease: Record, first_page: int, /) -> bytes: ...
+    def start_storing(self, identity: bytes, /) -> None: ...
+    def store_backlog(self, most_blocks: int, /) -> bool:
+        """Write what is not stored, until writes occupy that much. Returns whether that was all."""
 
     # Orders.
     def next_batch(self) -> Batch | None:

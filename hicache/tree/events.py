@@ -8,6 +8,7 @@ from typing import Literal
 
 from hicache.orders import HASH_BYTES
 from hicache.tree import _native
+from hicache.tree.geometry import Geometry
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +28,13 @@ class Event:
     """When stored, a digest of the salt, adapter or media that begin at the first page, if any."""
 
 
-def to_events(records: Iterable[_native.Event]) -> list[Event]:
-    events = []
+def to_events(records: Iterable[_native.Event], geometry: Geometry) -> list[Event]:
+    events, names = [], {tier: name for name, tier in geometry.memories.items()}
     for kind, alike in itertools.groupby(records, key=attrgetter("kind")):
         # The tree fills a path from its tail, and a listener needs a page's parent first.
         for record in sorted(alike, key=attrgetter("start"), reverse=kind == "removed"):
             joined = record.hashes
             hashes = [joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES)]
-            tier = "" if kind == "cleared" else record.tier.name
+            tier = "" if kind == "cleared" else names[record.tier]
             events.append(Event(kind, tier, hashes, record.parent or None, record.tokens, record.mark))
     return events

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, cast
 
 from hicache.tree import _native
-
-TIERS = ("device", "host", "store")
+from hicache.tree.geometry import Geometry
 
 MissReason: TypeAlias = Literal[
     "never_seen", "diverged", "evicted", "state_missing", "store_slow", "store_down", "corrupt"
@@ -27,14 +26,16 @@ class Hit:
     diverged_at: int | None = None
 
 
-def to_hit(hit: _native.Hit, page_size: int) -> Hit:
-    by_tier = tokens_by_tier(hit.pages_by_tier, page_size)
+def to_hit(hit: _native.Hit, geometry: Geometry) -> Hit:
+    by_tier = tokens_by_tier(hit.pages_by_tier, geometry)
     reason = _REASONS[hit.miss]
     return Hit(sum(by_tier.values()), by_tier, reason, hit.diverged_at if reason == "diverged" else None)
 
 
-def tokens_by_tier(pages: Sequence[int], page_size: int) -> dict[str, int]:
-    return {tier: count * page_size for tier, count in zip(TIERS, pages, strict=True)}
+def tokens_by_tier(pages: Sequence[int], geometry: Geometry) -> dict[str, int]:
+    top, below, store = pages
+    size = geometry.page_size
+    return {"device": 0, "host": below * size, geometry.top: top * size, "store": store * size}
 
 
 def misses_by_reason(counts: Sequence[int]) -> dict[str, int]:

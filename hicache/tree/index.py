@@ -1,7 +1,6 @@
 """The tree with no bytes: it hands out blocks, and tells a worker what to move."""
 
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,117 +9,97 @@ from typing import Any, Self
 import torch
 
 from hicache.errors import InputError, RankError
-from hicache.layout import ComponentLayout, Layout
+from hicache.layout import Layout
 from hicache.orders import Link
-from hicache.spec import FullAttention, ModelSpec, Paged, SlidingWindow, require_count
+from hicache.spec import ModelSpec, require_count
 from hicache.tree import hints
-from hicache.tree._native import Core, Kind, Settings, Shape, Tier
+from hicache.tree._native import Core, Kind, Settings, Tier
 from hicache.tree.dispatcher import BUSY_LEASES, POLL_S, Dispatcher, runs_copies
 from hicache.tree.events import Event, to_events
+from hicache.tree.geometry import LONGEST_TOKENS, Geometry
 from hicache.tree.hit import misses_by_reason, tokens_by_tier
 from hicache.tree.lease import Lease
+from hicache.tree.lookahead import shifted_prompt
 from hicache.tree.marks import page_marks
 from hicache.tree.ranks import Ranks
 from hicache.tree.step import Step, Stepper
 from hicache.tree.tables import Tables
 from hicache.tree.tokens import Tokens, count_tokens
 
-_MEMORIES = (Tier.device, Tier.host)
 _USES = ("capacity", "free", "cached", "in_flight", "held", "evicted")
-_LONGEST_TOKENS = 1 << 20  # Bounds the width of page tables.
 _LARGEST_INT = 2**31 - 1
 _ORDER_BYTES = 32 << 20
 _INTERVAL_TOKENS = 8192
 _INTERVAL_WINDOWS = 8
 
 
-class Index:
-    """Leases and steps over blocks that `link` moves. One thread uses it at a time. See docs/api.md."""
+class BaseIndex:
+    """The calls that are the same whichever tier is on top."""
 
     def __init__(
         self,
-        spec: ModelSpec,
+        identity: str,
+        geometry: Geometry,
         link: Link,
+        tables: Tables | None,
         *,
-        device_blocks: int,
-        host_blocks: int = 0,
-        page_size: int = 16,
-        device: str | torch.device = "cpu",
-        write_policy: str = "write_through",
-        prefetch_policy: str = "auto",
-        eviction_policy: str = "learned",
-        max_running: int = 256,
-        max_step_tokens: int = 65536,
+        blocks: tuple[int, int],
+        has_store: bool,
+        write_policy: str,
+        prefetch_policy: str,
+        eviction_policy: str,
+        max_running: int,
+        listener: Callable[[list[Event]], None] | None,
+        clock: Callable[[], float],
+        lookahead: int = 0,
         layerwise: bool = False,
-        stall_s: float = 2.0,
-        listener: Callable[[list[Event]], None] | None = None,
-        clock: Callable[[], float] = time.monotonic,
+        stall_s: float = 0.0,
     ) -> None:
-        require_count("device_blocks", device_blocks)
-        require_count("host_blocks", host_blocks, 0)
+        """`blocks` are those of the top tier and of the memory below it."""
         require_count("max_running", max_running)
-        require_count("max_step_tokens", max_step_tokens)
-        ranks = link if isinstance(link, Ranks) else None
-        layout = ranks.layout if ranks else Layout(spec, page_size)
-        if listener and not any(isinstance(c, FullAttention) for c in layout.spec.components.values()):
+        shapes, page_size = list(geometry.shapes.values()), geometry.page_size
+        if listener and not any(shape.kind == Kind.FULL for shape in shapes):
             raise InputError(
                 "events follow pages of full attention, and this model has none; ask for no events"
             )
-        self._listener = listener
-        self.spec = spec
         self.page_size = page_size
-        self.device = torch.device(device)
         self.max_running = max_running
-        self.max_step_tokens = max_step_tokens
-        self.max_tokens = _longest_sequence(layout, device_blocks)
-        self._layout = layout
-        self._page_blocks = sum(
-            p.blocks for p in layout.components.values() if isinstance(p.component, Paged)
-        )
-        self._prefetches = link.has_store and host_blocks > 0
-        self._writes_back = write_policy == "write_back" and link.has_store
+        self.max_tokens = geometry.longest_sequence(blocks[0])
+        self._identity = identity
+        self._geometry = geometry
+        self._lookahead = lookahead
+        self._listener = listener
+        self._pins = hints.NamedPins()
+        self._writes_back = write_policy == "write_back" and has_store
         self._has_chain: bool = getattr(link, "_has_chain", False)
-        tables = Tables(
-            layout,
-            self.device,
-            blocks=device_blocks,
-            batch=max_running,
-            tokens=max_step_tokens,
-            length=self.max_tokens,
-        )
-        shapes = [_shape(part, page_size) for part in layout.components.values()]
         settings = Settings(
-            identity=_encode(spec.identity),
+            identity=encode_identity(identity),
             components=shapes,
             page_size=page_size,
-            device_blocks=device_blocks,
-            host_blocks=host_blocks,
+            device_blocks=blocks[0],
+            host_blocks=blocks[1],
             max_length=self.max_tokens,
             eviction_policy=str(eviction_policy),
             write_policy=str(write_policy),
             prefetch_policy=str(prefetch_policy),
-            has_store=link.has_store,
+            has_store=has_store,
             store_is_pool=getattr(link, "_store_is_pool", False),
-            order_blocks=_ORDER_BYTES // layout.block_bytes,
+            order_blocks=_ORDER_BYTES // geometry.block_bytes,
             interval_pages=max(
                 -(-_INTERVAL_TOKENS // page_size), *(_INTERVAL_WINDOWS * shape.window for shape in shapes)
             ),
             layerwise=layerwise,
             borrows=bool(layerwise) and getattr(link, "_lends", False),
             makes_events=listener is not None,
-            lists_table_changes=tables.mirrored,
-            clock_stops=ranks is not None,
+            lists_table_changes=tables is not None and tables.mirrored,
+            clock_stops=isinstance(link, Ranks),
             busy_leases=BUSY_LEASES if runs_copies(link) else 0,
             most_sessions=hints.MOST_SESSIONS,
             most_pins=hints.MOST_PINS,
             session_idle_s=hints.IDLE_S,
         )
-        self._core = core = Core(settings, tuple(layout.components), tables.arrays)
-        now, time_prefill = (ranks.now, ranks.time_prefill) if ranks else (clock, core.time_prefill)
-        if ranks:
-            ranks.follow(core)
-        self._dispatcher = Dispatcher(core, link, now, stall_s)
-        self._stepper = Stepper(self._dispatcher, tables, layerwise, clock, time_prefill)
+        self._core = Core(settings, tuple(geometry.shapes), tables.arrays if tables else max_running)
+        self._dispatcher = Dispatcher(self._core, link, clock, stall_s)
 
     def lease(
         self,
@@ -136,11 +115,11 @@ class Index:
         output_tokens: int | None = None,
     ) -> Lease:
         """Match a prompt, hold what hits, and start loading it."""
-        length, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
         if length > self.max_tokens:
             raise self._too_long(length)
         if max_hit is None:
-            limit = (length - 1) // self.page_size if length else 0
+            limit = max(0, length if self._lookahead else length - 1) // self.page_size
         else:
             require_count("max_hit", max_hit, 0)
             limit = min(max_hit, length) // self.page_size
@@ -151,7 +130,7 @@ class Index:
             output_tokens = min(output_tokens, _LARGEST_INT)
         key = None if session is None else hints.session_key(session)
         dispatcher = self._dispatcher
-        lease = Lease(dispatcher, self._layout)
+        lease = Lease(dispatcher, self._geometry)
         try:
             self._core.open(
                 lease._record,
@@ -183,23 +162,8 @@ class Index:
 
         With `held`, of the longest whose full-attention pages open leases hold. That takes no more room.
         """
-        _, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, _, marks = self._check_prompt(tokens, salt, adapter, media)
         return self._core.peek(tokens, marks, bool(held))
-
-    def prefetch(
-        self,
-        tokens: Tokens,
-        *,
-        salt: str | None = None,
-        adapter: str | None = None,
-        media: Mapping[int, str] | None = None,
-    ) -> None:
-        """Start reading a prompt that is about to come from the store into the host tier."""
-        length, marks = self._check_prompt(tokens, salt, adapter, media)
-        if self._prefetches:
-            limit = max(0, min(length, self.max_tokens) - 1) // self.page_size
-            self._core.prefetch(tokens, marks, limit, self._dispatcher.clock())
-            self._dispatcher.send()
 
     def save(
         self,
@@ -213,7 +177,7 @@ class Index:
 
         Returns a function that tells, between polls, whether those writes have ended. They may have failed.
         """
-        length, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
         limit = min(length, self.max_tokens) // self.page_size
         self._core.save(tokens, marks, limit, self._dispatcher.clock())
         self._dispatcher.send()
@@ -227,36 +191,42 @@ class Index:
         salt: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
+        name: str | None = None,
     ) -> None:
-        """Evict a prefix last, for a time. It covers pages that are cached now, and those computed later."""
-        length, marks = self._check_prompt(tokens, salt, adapter, media)
+        """Evict a prefix last, for a time. It covers pages that are cached now, and those computed later.
+
+        With a `name`, it takes the place of an earlier pin of that name, and lasts at least as long.
+        """
+        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
         if length > self.max_tokens:
             raise self._too_long(length)
         hints.check_ttl(ttl_s)
-        self._core.pin(tokens, marks, ttl_s, self._dispatcher.clock())
+        now_s = self._dispatcher.clock()
+        if name is None:
+            self._core.pin(tokens, marks, ttl_s, now_s)
+            return
+        earlier = self._pins.take(name)
+        ends_s = max(now_s + ttl_s, earlier.ends_s if earlier else now_s)
+        if earlier:
+            self._core.unpin(earlier.id)
+        self._pins.add(name, hints.Pin(self._core.pin(tokens, marks, ends_s - now_s, now_s), ends_s), now_s)
+
+    def unpin(self, name: str) -> None:
+        """End a named pin, if it still lasts."""
+        self._dispatcher.require_open()
+        if pin := self._pins.take(name):
+            self._core.unpin(pin.id)
 
     def close_session(self, session: str) -> bool:
         """Evict first what only this session used. Returns whether it was open."""
         self._dispatcher.require_open()
         return self._core.close_session(hints.session_key(session))
 
-    def prepare(
-        self,
-        leases: Sequence[Lease],
-        counts: Sequence[int],
-        *,
-        pad_to: int = 0,
-        tentative: Sequence[Lease] = (),
-    ) -> Step:
-        """Reserve room for `counts` more tokens of each lease, all or nothing, and fill the step's tables."""
-        self._dispatcher.require_open()
-        return self._stepper.prepare(leases, counts, pad_to, tentative)
-
     def poll(self, timeout_s: float = 0.0) -> None:
         """Apply the transfers that have ended. With a timeout, first wait that long for one."""
         self._dispatcher.require_open()
         self._dispatcher.poll(timeout_s)
-        if self._listener and (events := to_events(self._core.events())):
+        if self._listener and (events := to_events(self._core.events(), self._geometry)):
             self._core.events_taken()
             self._listener(events)
 
@@ -284,17 +254,20 @@ class Index:
     def evict(self, tiers: Iterable[str], timeout_s: float = 10.0) -> None:
         """Let pending writes land, then empty tiers of all that no lease holds. Lower tiers keep theirs."""
         tiers = [tiers] if isinstance(tiers, str) else list(tiers)
+        memories = self._geometry.memories
         for name in tiers:
-            if name not in [tier.name for tier in _MEMORIES]:
-                raise InputError(f"cannot evict {name!r}; name 'device' or 'host', or call clear()")
+            if name not in list(memories):
+                raise InputError(
+                    f"cannot evict {name!r}; name {' or '.join(map(repr, memories))}, or call clear()"
+                )
         self.poll()
         clock = self._dispatcher.clock
         deadline_s = clock() + timeout_s
         self._core.renew_now()  # A renewal finds what the store has lost, while memory can still replace it.
         if "device" in tiers:
             self._core.restore_copies()
-        for tier in _MEMORIES:
-            if tier.name in tiers:
+        for name, tier in memories.items():
+            if name in tiers:
                 self.flush(deadline_s - clock())
                 self._core.evict(tier)
         self.flush(deadline_s - clock())
@@ -308,9 +281,8 @@ class Index:
     def set_identity(self, identity: str) -> None:
         """Go on with other weights. No page of the old ones hits again, not even one in flight."""
         self._dispatcher.require_open()
-        spec = self.spec if identity == self.spec.identity else ModelSpec(identity, self.spec.components)
-        self._core.set_identity(_encode(identity))
-        self.spec = spec
+        self._core.set_identity(encode_identity(identity))
+        self._identity = identity
         self._dispatcher.send()
 
     @property
@@ -319,22 +291,21 @@ class Index:
 
     @property
     def free_tokens(self) -> int:
-        """How many more tokens the device tier could take, by evicting all that no lease holds."""
-        if not self._page_blocks:
+        """How many more tokens the top tier could take, by evicting all that no lease holds."""
+        if not self._geometry.page_blocks:
             return self.max_tokens
         blocks = self._core.tier_counts(Tier.device)
-        return (blocks.capacity - blocks.held) // self._page_blocks * self.page_size
+        return (blocks.capacity - blocks.held) // self._geometry.page_blocks * self.page_size
 
     def stats(self) -> dict[str, Any]:
         self._dispatcher.require_open()
-        block_bytes, counts = self._layout.block_bytes, self._core.counts()
+        block_bytes, counts = self._geometry.block_bytes, self._core.counts()
         stats: dict[str, Any] = {
             "requests": counts.requests,
             "prompt_tokens": counts.prompt_tokens,
-            "hit_tokens": tokens_by_tier(counts.hit_pages, self.page_size),
+            "hit_tokens": tokens_by_tier(counts.hit_pages, self._geometry),
             "misses": misses_by_reason(counts.misses),
             "page_size": self.page_size,
-            "token_bytes": self._layout.spec.token_bytes,
             "leases": counts.leases,
             "nodes": counts.nodes,
             "sessions": counts.sessions,
@@ -344,11 +315,11 @@ class Index:
             "skipped_write_bytes": counts.skipped_write_blocks * block_bytes,
             "recopied_bytes": counts.recopied_blocks * block_bytes,
         }
-        for tier in _MEMORIES:
+        for name, tier in self._geometry.memories.items():
             blocks = self._core.tier_counts(tier)
-            pages = blocks.capacity // self._page_blocks if self._page_blocks else 0
-            stats[tier.name] = {f"{use}_bytes": getattr(blocks, use) * block_bytes for use in _USES}
-            stats[tier.name]["capacity_tokens"] = pages * self.page_size
+            pages = blocks.capacity // self._geometry.page_blocks if self._geometry.page_blocks else 0
+            stats[name] = {f"{use}_bytes": getattr(blocks, use) * block_bytes for use in _USES}
+            stats[name]["capacity_tokens"] = pages * self.page_size
         return stats
 
     def audit(self) -> None:
@@ -374,20 +345,126 @@ class Index:
         self.close()
 
     def _too_long(self, length: int) -> InputError:
-        way_out = "shorten it" + (", or raise device_size" if self.max_tokens < _LONGEST_TOKENS else "")
+        way_out = "shorten it" + (
+            f", or raise {self._geometry.top}_size" if self.max_tokens < LONGEST_TOKENS else ""
+        )
         return InputError(f"the prompt has {length} tokens, and at most {self.max_tokens} fit; {way_out}")
 
     def _check_prompt(
         self, tokens: Tokens, salt: str | None, adapter: str | None, media: Mapping[int, str] | None
-    ) -> tuple[int, dict[int, bytes]]:
+    ) -> tuple[Tokens, int, dict[int, bytes]]:
+        """A prompt as the tree takes it: its tokens, their number, and its marks."""
         self._dispatcher.require_open()
+        if self._lookahead:
+            tokens, marks = shifted_prompt(tokens, salt, adapter, media, self.page_size, self._lookahead)
+            return tokens, len(tokens), marks
         length = count_tokens(tokens)
         if salt is None and adapter is None and media is None:
-            return length, {}
-        return length, page_marks(salt, adapter, media, length, self.page_size)
+            return tokens, length, {}
+        return tokens, length, page_marks(salt, adapter, media, length, self.page_size)
 
 
-def _encode(identity: str) -> bytes:
+class Index(BaseIndex):
+    """Leases and steps over blocks that `link` moves. One thread uses it at a time. See docs/api.md."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        link: Link,
+        *,
+        device_blocks: int,
+        host_blocks: int = 0,
+        page_size: int = 16,
+        device: str | torch.device = "cpu",
+        write_policy: str = "write_through",
+        prefetch_policy: str = "auto",
+        eviction_policy: str = "learned",
+        max_running: int = 256,
+        max_step_tokens: int = 65536,
+        layerwise: bool = False,
+        stall_s: float = 2.0,
+        listener: Callable[[list[Event]], None] | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        require_count("device_blocks", device_blocks)
+        require_count("host_blocks", host_blocks, 0)
+        require_count("max_running", max_running)
+        require_count("max_step_tokens", max_step_tokens)
+        ranks = link if isinstance(link, Ranks) else None
+        self._layout = layout = ranks.layout if ranks else Layout(spec, page_size)
+        geometry = Geometry.of(layout)
+        self.spec = spec
+        self.device = torch.device(device)
+        self.max_step_tokens = max_step_tokens
+        self._prefetches = link.has_store and host_blocks > 0
+        tables = Tables(
+            layout,
+            self.device,
+            blocks=device_blocks,
+            batch=max_running,
+            tokens=max_step_tokens,
+            length=geometry.longest_sequence(device_blocks),
+        )
+        super().__init__(
+            spec.identity,
+            geometry,
+            link,
+            tables,
+            blocks=(device_blocks, host_blocks),
+            has_store=link.has_store,
+            write_policy=write_policy,
+            prefetch_policy=prefetch_policy,
+            eviction_policy=eviction_policy,
+            max_running=max_running,
+            listener=listener,
+            clock=ranks.now if ranks else clock,
+            layerwise=layerwise,
+            stall_s=stall_s,
+        )
+        if ranks:
+            ranks.follow(self._core)
+        time_prefill = ranks.time_prefill if ranks else self._core.time_prefill
+        self._stepper = Stepper(self._dispatcher, tables, layerwise, clock, time_prefill)
+
+    def prefetch(
+        self,
+        tokens: Tokens,
+        *,
+        salt: str | None = None,
+        adapter: str | None = None,
+        media: Mapping[int, str] | None = None,
+    ) -> None:
+        """Start reading a prompt that is about to come from the store into the host tier."""
+        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
+        if self._prefetches:
+            limit = max(0, min(length, self.max_tokens) - 1) // self.page_size
+            self._core.prefetch(tokens, marks, limit, self._dispatcher.clock())
+            self._dispatcher.send()
+
+    def prepare(
+        self,
+        leases: Sequence[Lease],
+        counts: Sequence[int],
+        *,
+        pad_to: int = 0,
+        tentative: Sequence[Lease] = (),
+    ) -> Step:
+        """Reserve room for `counts` more tokens of each lease, all or nothing, and fill the step's tables."""
+        self._dispatcher.require_open()
+        return self._stepper.prepare(leases, counts, pad_to, tentative)
+
+    def set_identity(self, identity: str) -> None:
+        """Go on with other weights. No page of the old ones hits again, not even one in flight."""
+        self._dispatcher.require_open()
+        spec = self.spec if identity == self.spec.identity else ModelSpec(identity, self.spec.components)
+        super().set_identity(identity)
+        self.spec = spec
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | {"token_bytes": self._layout.spec.token_bytes}
+
+
+def encode_identity(identity: str) -> bytes:
     return identity.encode("utf-8", "surrogatepass")
 
 
@@ -401,27 +478,3 @@ def _until_stored(dispatcher: Dispatcher, has_chain: bool) -> Iterator[bool]:
         last = core.last_order
         while not core.stored_through(last):
             yield False
-
-
-def _shape(part: ComponentLayout, page_size: int) -> Shape:
-    if isinstance(part.component, SlidingWindow):
-        return Shape(Kind.WINDOW, part.blocks, part.nbytes, part.component.pages(page_size))
-    kind = Kind.FULL if isinstance(part.component, FullAttention) else Kind.RECURRENT
-    return Shape(kind, part.blocks, part.nbytes, 0)
-
-
-def _longest_sequence(layout: Layout, device_blocks: int) -> int:
-    """The most tokens that one lease can reach, a page at a time, and come back to from a lower tier."""
-    shapes = [_shape(part, layout.page_size) for part in layout.components.values()]
-
-    def blocks(pages: int) -> int:
-        held = {Kind.FULL: pages, Kind.RECURRENT: 1}
-        return sum(shape.blocks * held.get(shape.kind, min(pages, shape.window + 1)) for shape in shapes)
-
-    pages = bisect_right(range(1, -(-_LONGEST_TOKENS // layout.page_size) + 1), device_blocks, key=blocks)
-    if not pages:
-        raise InputError(
-            f"the device tier has {device_blocks} blocks of {layout.block_bytes} bytes, and one page with "
-            f"its state takes {blocks(1)}; raise device_size"
-        )
-    return pages * layout.page_size

@@ -3,22 +3,22 @@
 from functools import partial
 
 from hicache.errors import CacheFullError, InputError, LoadError
-from hicache.layout import Layout
 from hicache.spec import require_count
 from hicache.tree import _native
 from hicache.tree._native import Record, Room
 from hicache.tree.dispatcher import POLL_S, Dispatcher
+from hicache.tree.geometry import Geometry
 from hicache.tree.hit import Hit, to_hit
 
 
 class Lease:
     """Made by `lease()` or `fork()`. Closing one is always safe."""
 
-    __slots__ = ("_dispatcher", "_layout", "_record")
+    __slots__ = ("_dispatcher", "_geometry", "_record")
 
-    def __init__(self, dispatcher: Dispatcher, layout: Layout) -> None:
+    def __init__(self, dispatcher: Dispatcher, geometry: Geometry) -> None:
         self._dispatcher = dispatcher
-        self._layout = layout
+        self._geometry = geometry
         self._record = Record()
 
     @property
@@ -30,7 +30,7 @@ class Lease:
     def hit(self) -> Hit:
         if (hit := self._record.hit) is None:
             raise InputError("this lease has no hit yet; call wait(), or poll() until it is ready")
-        return to_hit(hit, self._layout.page_size)
+        return to_hit(hit, self._geometry)
 
     @property
     def length(self) -> int:
@@ -53,7 +53,7 @@ class Lease:
         If paged, the blocks of its last pages, up to those that an open step reserved. If recurrent, the
         cached snapshot at `length`, or none: it is not held, so order its copy before the next call.
         """
-        names = list(self._layout.components)
+        names = list(self._geometry.shapes)
         if component not in names:
             raise InputError(f"component is {component!r}; name one of the spec's: {', '.join(names)}")
         try:
@@ -65,7 +65,7 @@ class Lease:
     def keep_from(self, position: int) -> None:
         """Keep no boundary before `position`: for an engine that commits pages whose windows it has freed."""
         require_count("position", position, 0)
-        page = min(-(-position // self._layout.page_size), 2**31 - 1)
+        page = min(-(-position // self._geometry.page_size), 2**31 - 1)
         if not self._record.failed:
             self._dispatcher.core.keep_from(self._record, page)
 
@@ -83,14 +83,16 @@ class Lease:
         dispatcher.send()
         if not record.ready:
             raise CacheFullError(
-                "other leases hold the device blocks or the last of max_running places that this one "
-                "needs; suspend or close one, and wait again"
+                f"other leases hold the {self._geometry.top} blocks or the last of max_running places that "
+                "this one needs; suspend or close one, and wait again"
             )
 
     def fork(self) -> "Lease":
         """A ready lease of the same length. It shares the full pages, and has a copy of the rest."""
+        if self._geometry.top != "device":
+            raise InputError("a lease of a HostIndex cannot fork; take another with lease()")
         dispatcher = self._dispatcher
-        child = Lease(dispatcher, self._layout)
+        child = Lease(dispatcher, self._geometry)
         attempt = partial(dispatcher.core.fork, self._record, child._record)
         try:
             room = attempt()
@@ -108,7 +110,7 @@ class Lease:
             raise
 
     def suspend(self) -> None:
-        """Give up the device memory. What was committed stays cached, as far as there is room."""
+        """Give up its memory. What was committed stays cached, as far as there is room."""
         self._dispatcher.core.suspend(self._record)
         self._dispatcher.send()
 
@@ -117,7 +119,11 @@ class Lease:
         self._dispatcher.core.resume(self._record, self._dispatcher.clock())
         self._dispatcher.send()
 
-    def close(self) -> None:
+    def close(self, output_tokens: int | None = None) -> None:
+        """`output_tokens` tells the eviction policy how long a reply was that was not all committed."""
+        if output_tokens is not None:
+            require_count("output_tokens", output_tokens, 0)
+            self._record.note_reply(min(output_tokens, 2**31 - 1))
         dispatcher = self._dispatcher
         dispatcher.core.close(self._record, dispatcher.clock())
         dispatcher.send()

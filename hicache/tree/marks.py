@@ -1,16 +1,24 @@
 """Marks: what a page's bytes depend on besides its tokens. They enter the prefix hashes of docs/format.md."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
 
 from hicache.errors import InputError
 
 
 def page_marks(
-    salt: str | None, adapter: str | None, media: Mapping[int, str] | None, length: int, page_size: int
+    salt: str | None,
+    adapter: str | None,
+    media: Mapping[int, str] | None,
+    length: int,
+    page_size: int,
+    head: Sequence[int] = (),
 ) -> dict[int, bytes]:
-    """By page, a digest of what its bytes depend on besides tokens. Most pages have none."""
-    fields: dict[int, bytes] = {}
+    """By page, a digest of what its bytes depend on besides tokens. Most pages have none.
+
+    `head` is the tokens that a lookahead has shifted out of the prompt.
+    """
+    fields = {0: _field("head", ",".join(map(str, head)))} if head else {}
     for name, text in (("salt", salt), ("adapter", adapter)):
         if text is not None:
             fields[0] = fields.get(0, b"") + _field(name, text)
@@ -18,7 +26,7 @@ def page_marks(
         if not isinstance(position, int) or not 0 <= position < length:
             raise InputError(f"media has position {position!r}; this prompt's run from 0 to {length - 1}")
     for position, digest in sorted((media or {}).items()):
-        page = position // page_size
+        page = max(0, position - len(head)) // page_size
         fields[page] = fields.get(page, b"") + _field(f"media at {position}", digest)
     return {page: sha256(joined).digest() for page, joined in fields.items()}
 

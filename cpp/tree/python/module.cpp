@@ -7,6 +7,7 @@
 #include "tree/audit.hpp"
 #include "tree/core.hpp"
 #include "tree/python/orders.hpp"
+#include "tree/python/room.hpp"
 #include "tree/python/tokens.hpp"
 
 namespace hicache {
@@ -19,7 +20,14 @@ T* data_of(py::handle array) {
   return py::cast<py::array_t<T, py::array::c_style>>(array).mutable_data();
 }
 
+// An index of the host tier has no tables, and gives only its number of places.
 Arrays arrays_of(const py::object& source, const py::tuple& names) {
+  if (py::isinstance<py::int_>(source)) {
+    Arrays none{};
+    none.max_batch = source.cast<int64_t>();
+    none.max_tokens = std::numeric_limits<int64_t>::max();
+    return none;
+  }
   Arrays arrays{.positions = data_of<int64_t>(source.attr("positions")),
                 .offsets = data_of<int32_t>(source.attr("offsets")),
                 .lengths = data_of<int32_t>(source.attr("lengths")),
@@ -35,6 +43,16 @@ Arrays arrays_of(const py::object& source, const py::tuple& names) {
            data_of<int32_t>(paged.attr("starts")), py::array(paged.attr("pages")).shape(2)};
   }
   return arrays;
+}
+
+// Where the top tier is the host, the engine has no rows, and the store's orders name host blocks.
+void address_to_host(std::deque<Order>& orders) {
+  std::erase_if(orders, [](const Order& order) {
+    return order.kind == Order::kSnapshot || order.kind == Order::kRestore;
+  });
+  for (Order& order : orders) {
+    if (order.host.empty()) order.host.swap(order.device);
+  }
 }
 
 // The core, and the Python objects that go with it.
@@ -63,7 +81,8 @@ class Bound {
     std::deque<Order>& issued = core.mover().issued;
     if (broken_) return py::none();
     if (!batch_.is_none()) return batch_;
-    const bool holds_back = core.holds_back();
+    if (!core.tables().arrays.offsets) address_to_host(issued);
+    const bool holds_back = guard([&] { return core.holds_back(); });
     auto goes = [&](const Order& order) { return !(holds_back && Holdback::can_wait(order)); };
     if (std::ranges::none_of(issued, goes)) return batch_;
     py::list batch = types_.attr("Batch")();
@@ -80,6 +99,17 @@ class Bound {
     const Completions completions = from_python(reported, core.mover(), may_repeat);
     guard([&] { core.poll(completions.valid, now_s, hand_out_room); });
     if (!completions.complaint.empty()) throw InputError(completions.complaint);
+  }
+
+  py::object append(Lease& lease, const Tokens& tokens) {
+    std::vector<Blocks> to_fill;
+    const Room room = guard([&] { return core.append(lease, tokens, to_fill); });
+    if (room == Room::kLater)
+      guard([&] { core.cancel_device_writes(); });  // A slow store must not stop saves.
+    if (room != Room::kNow) return py::none();
+    py::dict by_name;
+    for (size_t c = 0; c < to_fill.size(); c++) by_name[names_[c]] = py::cast(to_fill[c]);
+    return by_name;
   }
 
   Core core;
@@ -121,7 +151,7 @@ void bind_settings(py::module_& m) {
 }
 
 void bind_results(py::module_& m) {
-  py::enum_<Room>(m, "Room").value("NOW", Room::kNow).value("LATER", Room::kLater).value("NONE", Room::kNone);
+  py::detail::type_caster<Room>::bind(m);
   py::enum_<Tier>(m, "Tier").value("device", kDevice).value("host", kHost).value("store", kStore);
   py::enum_<Miss>(m, "Miss")
       .value("none", Miss::kNone)
@@ -136,13 +166,15 @@ void bind_results(py::module_& m) {
       .def_readonly("pages_by_tier", &Hit::pages_by_tier)
       .def_readonly("miss", &Hit::miss)
       .def_readonly("diverged_at", &Hit::diverged_at);
-  py::class_<Lease, LeaseRef>(m, "Record")
+  // pybind11 finds a local class by its address, and any other by hashing its name in every call.
+  py::class_<Lease, LeaseRef>(m, "Record", py::module_local())
       .def(py::init<>())
       .def_property_readonly("ready", [](const Lease& lease) { return lease.stage == Stage::kRunning; })
       .def_property_readonly("blocked",
                              [](const Lease& lease) {
                                return lease.stage == Stage::kWaiting && lease.progress.room == Room::kNone;
                              })
+      .def("note_reply", [](Lease& lease, int64_t tokens) { lease.request.output_tokens = tokens; })
       .def_property_readonly("failed", &Lease::has_failed)
       .def_property_readonly("hit", [](const Lease& lease) { return lease.hit; });
   py::class_<TierCounts>(m, "TierCounts")
@@ -176,13 +208,14 @@ void bind_results(py::module_& m) {
 }
 
 void bind_core(py::module_& m) {
-  py::class_<Bound>(m, "Core")
+  py::class_<Bound>(m, "Core", py::module_local())
       .def(py::init<const Settings&, const py::tuple&, const py::object&>())
 
       .def("peek", guarded(&Core::peek))
       .def("prefetch", guarded(&Core::prefetch))
       .def("save", guarded(&Core::save))
       .def("pin", guarded(&Core::pin))
+      .def("unpin", guarded(&Core::unpin))
       .def("close_session", guarded(&Core::close_session))
 
       .def("open", guarded(&Core::open))
@@ -212,6 +245,14 @@ void bind_core(py::module_& m) {
            [](Bound& self) {
              for (std::vector<int64_t>& changed : self.core.tables().changed) changed.clear();
            })
+
+      .def("append", &Bound::append)
+      .def("hashes",
+           [](Bound& self, const Lease& lease, int first_page) {
+             return py::bytes(self.guard([&] { return self.core.hashes(lease, first_page); }));
+           })
+      .def("start_storing", guarded(&Core::start_storing))
+      .def("store_backlog", guarded(&Core::store_backlog))
 
       .def("next_batch", &Bound::next_batch)
       .def("batch_sent", &Bound::batch_sent)
