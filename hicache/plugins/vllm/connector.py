@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import KVTransferConfig, VllmConfig
+from vllm.distributed.kv_events import KVCacheEvent
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorRole,
@@ -19,9 +20,10 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from hicache.plugins.vllm.config import log, read_identity, read_options
+from hicache.plugins.vllm.config import log, parse_options, read_options, start_identity
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
 from hicache.plugins.vllm.metrics import GAUGE, Metrics, Stats
+from hicache.plugins.vllm.naming import Naming
 from hicache.plugins.vllm.scheduler import SchedulerSide
 from hicache.plugins.vllm.weights import WeightWatch
 from hicache.plugins.vllm.worker import WorkerSide
@@ -52,6 +54,16 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> Any:
+        """vLLM asks this before it loads the weights, so a bad option is refused without that wait."""
+        parse_options(kv_transfer_config)
+        return super().kv_cache_access(kv_transfer_config)
+
     @classmethod
     def only_restores_canonical_kv(cls, kv_transfer_config: object) -> bool:
         return True
@@ -70,22 +82,27 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         """vLLM repeats this at every wake-up. Only the first time may the files name the weights."""
         manager, pools = self._kv_cache_manager, [metadata[rank] for rank in sorted(metadata)]
         if not hasattr(self, "scheduler"):
-            identity = read_identity(self._vllm_config, self._options)
+            identity: Naming | str | None = None
+            if self._options.stores:  # The host tier never outlives the weights, and needs no name for them.
+                identity = Naming(start_identity(self._vllm_config, self._options))
             # vLLM tells a connector of a reset only afterwards, when our open backups have made it fail.
             manager.reset_prefix_cache = partial(self._reset_device_cache, manager.reset_prefix_cache)
-        elif pools == self.scheduler.pools:
-            return
         else:
-            identity = self.scheduler.index.spec.identity
+            self.scheduler.drop_endings()
+            if pools == self.scheduler.pools:
+                return
+            identity = self.scheduler.identity
             self.scheduler.in_flight.abandon()
-            self.scheduler.keeper.close()
+            self.scheduler.close()
         self.scheduler = SchedulerSide(
-            self._vllm_config, self._kv_cache_config, self._options, manager.block_pool, pools, identity
+            self._vllm_config, self._kv_cache_config, self._options, manager, pools, identity
         )
 
     def _reset_device_cache(self, reset: Callable[[], bool]) -> bool:
         with self.scheduler.in_flight.blocks_lent():
             emptied = reset()
+        if emptied and self.scheduler.announcer:
+            self.scheduler.announcer.start_over(tell=False)
         if emptied and self._old_pages_on_device:
             # What was computed on top of those pages must go with them.
             self._old_pages_on_device = False
@@ -104,7 +121,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self.scheduler.admit(request, blocks.get_block_ids(), num_external_tokens)
+        self.scheduler.admit(request, blocks.blocks, num_external_tokens)
 
     def get_external_cache_hit_sources(
         self, request: Request, num_external_tokens: int
@@ -118,9 +135,14 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return self.scheduler.step(scheduler_output)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        news = connector_output.kv_connector_worker_meta or Completions([])
-        self._old_pages_on_device |= news.weights_changed
-        self.scheduler.report(news, connector_output.failed_recving)
+        news, failed = connector_output.kv_connector_worker_meta, connector_output.failed_recving
+        if news or failed:
+            news = news or Completions([])
+            self._old_pages_on_device |= news.weights_changed
+            self.scheduler.report(news, failed)
+
+    def take_events(self) -> list[KVCacheEvent]:
+        return self.scheduler.announcer.take() if self.scheduler.announcer else []
 
     def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, None]:
         self.scheduler.finish(request)
@@ -130,7 +152,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return self.scheduler.in_flight.alone_holds_a_block()
 
     def has_pending_push_work(self) -> bool:
-        return self.scheduler.in_flight.open_orders > 0
+        return self.scheduler.has_work
 
     def reset_cache(self) -> bool:
         self.scheduler.forget(new_identity=True)
@@ -184,6 +206,6 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
 
     def shutdown(self) -> None:
         if hasattr(self, "scheduler"):
-            self.scheduler.keeper.close()
+            self.scheduler.close()
         if hasattr(self, "worker"):
             self.worker.close()

@@ -1,53 +1,47 @@
-"""The scheduler's side: an `Index` whose top tier is the workers' host tier, and a lease for each request.
+"""The scheduler's side: an index of the workers' host tier, and a lease for each request.
 
 A hit is offered to vLLM only once it is in host memory, so no fault of a store ever reaches vLLM. A request
 that cannot be followed, for want of room or of its blocks, goes on without the cache.
+
+All of this runs on the scheduler's thread. So a prompt is saved as it is computed, but a reply only every
+few pages and at its end, and a step in which nothing is due does next to nothing.
 """
 
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from vllm.config import VllmConfig
-from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request, RequestStatus
 
-from hicache import (
-    CacheFullError,
-    FullAttention,
-    Index,
-    Lease,
-    ModelSpec,
-    PolicyKeeper,
-    RecurrentState,
-    SlidingWindow,
-)
+from hicache import HostIndex, PolicyKeeper
 from hicache.plugins.vllm.config import Adapters, Options, log
-from hicache.plugins.vllm.groups import Part, read_parts
+from hicache.plugins.vllm.events import Announcer
+from hicache.plugins.vllm.groups import read_parts, saves_only_prompts
+from hicache.plugins.vllm.hints import Retention
 from hicache.plugins.vllm.in_flight import OrdersInFlight
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
+from hicache.plugins.vllm.naming import Naming
+from hicache.plugins.vllm.saves import Saver, Tables
+from hicache.plugins.vllm.tracks import Prompts, Track
 
 _MOST_PREFETCHES = 256
-_TOP_PRIORITY = 2**31 - 1
+_MOST_UNSAVED_TOKENS = 256  # Of a reply. A preemption loses them.
 _NO_ERRORS = (None, "missing", "cancelled")
 
 
-@dataclass(eq=False)
-class Track:
-    """What we know of one of vLLM's requests."""
+class _Ending(NamedTuple):
+    """A request that vLLM has finished, whose last pages the next step saves."""
 
-    request: Request
-    adapter: str | None
-    lease: Lease | None = None
-    tried: int = 0
-    """How far a save was attempted."""
-    counted: bool = False
+    track: Track
+    end: int
+    tables: Tables | None
+    hold: int
 
 
 class SchedulerSide:
@@ -56,46 +50,49 @@ class SchedulerSide:
         config: VllmConfig,
         cache: KVCacheConfig,
         options: Options,
-        blocks: BlockPool,
+        manager: KVCacheManager,
         pools: Sequence[Pool],
-        identity: str,
+        identity: Naming | str | None,
     ) -> None:
+        """Without an identity, no store is used."""
         self.pools = pools
         self.counts: Counter[str] = Counter()
-        self.in_flight = OrdersInFlight(blocks, len(pools), bool(options.stores))
-        self._blocks = blocks
+        self.in_flight = OrdersInFlight(manager.block_pool, len(pools), bool(options.stores))
+        self._manager = manager
+        self._stores = options.stores
         self._page_size, self._parts = read_parts(cache, config)
         self._recurrent = any(part.kind == "recurrent" for part in self._parts)
+        self._only_prompts = saves_only_prompts(cache)
+        self._lookahead = config.num_hash_lookahead_tokens
+        # A save comes before vLLM frees a window's block, even if a step accepts all of its drafts.
+        unsaved = self._floor(int(min(_MOST_UNSAVED_TOKENS, *(part.stays for part in self._parts))))
+        self._save_every = max(self._page_size, unsaved) - 1 - config.num_speculative_tokens
+        self.announcer = self._make_announcer(config)
+        self.index = self._make_index(config, options)
+        self._capacity_tokens = self.index.free_tokens
+        self._prompts = Prompts(self.index, self._lookahead)
+        step_tokens = config.scheduler_config.max_num_batched_tokens
+        self._saver = Saver(self.index, self.in_flight, manager.block_pool, self._parts, step_tokens)
+        self._retention = Retention(self.index)
         self._adapters = Adapters()
         self._tracks: dict[str, Track] = {}
-        self._ending: list[Track] = []
-        pool = min(pools, key=lambda pool: pool.blocks)
-        components = {part.name: _stand_in(part, self._page_size, pool) for part in self._parts}
-        policy: dict[str, Any] = (
-            {"eviction_policy": options.eviction_policy} if options.eviction_policy else {}
-        )
-        self.index = Index(
-            ModelSpec(identity, components),
-            self.in_flight.mailbox,
-            device_blocks=pool.blocks,
-            page_size=self._page_size,
-            write_policy=options.write_policy,
-            prefetch_policy=options.prefetch_policy,
-            max_running=2 * (config.scheduler_config.max_num_seqs + _MOST_PREFETCHES),
-            max_step_tokens=config.model_config.max_model_len,
-            stall_s=0,
-            **policy,
-        )
-        self.keeper = PolicyKeeper(self.index, options.stores)
-        self._capacity_tokens = self.index.free_tokens
-        self._chunk_tokens = self._floor(config.scheduler_config.max_num_batched_tokens) + self._page_size
-        log.info("hicache: %d host blocks per worker, pages of %d tokens", pool.blocks, self._page_size)
-        if self.index.max_tokens < self._floor(config.model_config.max_model_len):
-            log.warning(
-                "hicache: host_size is %r, so only the first %d tokens of a sequence are kept, of up to %d; "
-                "raise it to keep them all",
-                *(options.host_size, self.index.max_tokens, config.model_config.max_model_len),
-            )
+        self._admitted: dict[str, Track] = {}
+        self._endings: list[_Ending] = []
+        self._keeper: PolicyKeeper | None = None
+        self._naming = identity if isinstance(identity, Naming) else None
+        if isinstance(identity, str):
+            self._start_storing(identity)
+        self._adopt_name()
+
+    @property
+    def identity(self) -> Naming | str | None:
+        """What the side that follows this one goes on with."""
+        return self._naming or self.index.identity
+
+    @property
+    def has_work(self) -> bool:
+        self.in_flight.gather()
+        return bool(self._endings or self.in_flight.open_orders)
 
     def arrive(self, request: Request) -> None:
         """Start the prefetch, unless the queue would then crowd the running requests out of the host tier."""
@@ -105,26 +102,31 @@ class SchedulerSide:
         adapter = request.lora_request and self._adapters.identity(request.lora_request.lora_path)
         if request.lora_request and not adapter:
             return
+        self._adopt_name()
         track = self._tracks[request.request_id] = Track(request, adapter)
-        roomy = self.index.free_tokens - request.num_tokens >= self._capacity_tokens // 2
+        if request.kv_hints:
+            self._retention.arrive(request)
         if (
-            roomy
+            (limit := self._limit(request))
+            and self.index.free_tokens - request.num_tokens >= self._capacity_tokens // 2
             and len(self._tracks) <= self.index.max_running // 2
-            and not request.skip_reading_external_kv
         ):
-            self._open(track, request.num_tokens - 1)
+            self._prompts.open(track, limit)
 
     def match(self, request: Request, computed: int) -> int | None:
         """How many tokens after `computed` are ready to load, or `None` while the store is being read."""
         track = self._tracks.get(request.request_id)
-        limit = self._floor(request.num_tokens - 1)
-        if not track or request.skip_reading_external_kv or computed >= limit:
+        if not track or computed >= (limit := self._limit(request)):
             return 0
-        lease = track.lease or self._open(track, limit)
-        lease.resume()
-        if lease.blocked or lease.ready:
-            lease = self._catch_up(track, limit)
-        if lease.ready and not all(lease.blocks(part.name) for part in self._parts) and lease.length:
+        if self._endings and not self._recurrent:
+            self._save_endings()  # This may be the next turn of one of them.
+        if not (lease := track.lease):
+            lease = self._prompts.open(track, limit)
+        else:
+            lease.resume()
+            if lease.ready or lease.blocked:
+                lease = self._prompts.catch_up(track, limit)
+        if self._recurrent and lease.ready and lease.length and not self._has_snapshots(track):
             # A lease does not hold its snapshot, and this one's has been evicted since.
             lease.suspend()
             lease.resume()
@@ -132,24 +134,30 @@ class SchedulerSide:
             return 0 if lease.blocked else None
         return lease.length - computed if computed < lease.length <= limit else 0
 
-    def admit(self, request: Request, tables: Sequence[list[int]], tokens: int) -> None:
+    def admit(self, request: Request, tables: Tables, tokens: int) -> None:
         """Load the last `tokens` of the hit into the blocks that vLLM has now allocated."""
-        track = self._tracks.get(request.request_id)
-        if not track or not track.lease or not track.lease.ready:
+        if not (track := self._tracks.get(request.request_id)):
             return
-        lease, end = track.lease, track.lease.length // self._page_size
+        self._admitted[request.request_id] = track
+        track.due, track.has_run = 0, False
+        if not (lease := track.lease) or not lease.ready:
+            return
         if not track.counted:
             track.counted = True
-            self.counts.update({f"hit_tokens.{tier}": n for tier, n in self.tiers(request, tokens).items()})
-            if lease.hit.miss_reason:
-                self.counts[f"misses.{lease.hit.miss_reason}"] += 1
+            self._count_hit(track, tokens)
         elif tokens:
             self.counts["resumed_tokens"] += tokens
-        for part in self._parts if tokens else ():
+        if not tokens:
+            return
+        end = lease.length
+        for part in self._parts:
             host = lease.blocks(part.name)[-(tokens // self._page_size) :]
-            device = [tables[part.group][part.position(page)] for page in range(end - len(host), end)]
-            if any(device):
-                self.in_flight.load(request.request_id, part.name, *_present(device, host))
+            blocks = self._saver.blocks(part, tables, end - len(host) * self._page_size, end)
+            device = [block.block_id for block in blocks]
+            if not all(device):  # vLLM has no block for the pages of a window that it does not read.
+                device, host = list(compress(device, device)), list(compress(host, device))
+            if device:
+                self.in_flight.load(request.request_id, part.name, device, host)
 
     def tiers(self, request: Request, tokens: int) -> dict[str, int]:
         """Where the last `tokens` of a hit came from."""
@@ -158,175 +166,220 @@ class SchedulerSide:
         return {"host": tokens - stored, "store": stored}
 
     def step(self, output: SchedulerOutput) -> Orders:
-        """Order the saves of all that this step completes."""
+        """Order the saves that are due, of all that this step completes."""
         for name in output.preempted_req_ids or ():
-            track = self._tracks.get(name)
-            if track and track.lease and track.request.status == RequestStatus.PREEMPTED:
-                track.lease.suspend()
-                track.tried = 0
-        state = output.kv_connector_block_state
+            self._note_preemption(name)
+        if self._endings:
+            self._save_endings()
         if self._recurrent:
-            for name, offers in state.boundary_state_offloads.items():
-                for end in sorted({end for _, _, end in offers if end == self._floor(end)}):
-                    if (track := self._tracks.get(name)) and end > track.tried:
-                        self._save(track, end, state.get_block_ids(name))
+            self._save_offered(output)
         else:
-            for name, scheduled in output.num_scheduled_tokens.items():
-                if track := self._tracks.get(name):
-                    # Beyond the known tokens lie drafts, which may yet be rejected.
-                    request = track.request
-                    end = self._floor(min(request.num_computed_tokens + scheduled, request.num_tokens))
-                    if end > track.tried:
-                        self._save(track, end, state.get_block_ids(name))
-        while self._ending:
-            track = self._ending.pop()
-            end = self._floor(track.request.num_computed_tokens - track.request.num_in_flight_tokens)
-            if end > track.tried:
-                self._save(track, end, None)
-            _close(track)
-        self.index.poll()
-        return replace(self.in_flight.take(), idle=not output.total_num_scheduled_tokens)
+            for track in [t for t in self._admitted.values() if t.request.num_computed_tokens >= t.due]:
+                self._save_computed(track, output.num_scheduled_tokens)
+        idle = not output.total_num_scheduled_tokens
+        if self._naming:
+            self._adopt_name()
+        if idle or len(self._tracks) > len(self._admitted):
+            self.index.poll()  # A queued request's lease may have a deadline, or wait for room.
+        orders = self.in_flight.take(idle=idle)
+        if self.announcer:
+            self.announcer.note_orders(orders)
+        return orders
 
     def report(self, news: Completions, failed: set[str]) -> None:
-        self.counts.update(f"errors.{done.fault}" for done in news.items if done.fault not in _NO_ERRORS)
+        for done in news.items:
+            if done.fault not in _NO_ERRORS:
+                self.counts[f"errors.{done.fault}"] += 1
         self.in_flight.report(news.items)
+        if self.announcer:
+            self.announcer.note_completions(news.items)
         if news.weights_changed:
             log.warning("hicache: the weights changed with no reset of the connector, so it resets itself")
             self.forget(new_identity=True)
         elif news.backup_failed:
             log.error("hicache: a copy from the device failed, so the host tier is emptied")
             self.forget(new_identity=False)
-        for name in failed & self._tracks.keys():
-            _close(self._tracks.pop(name))
+        for name in failed:
+            if track := self._tracks.pop(name, None):
+                self._admitted.pop(name, None)
+                self._retention.take(track.request)
+                track.close()
         self.index.poll()
 
     def finish(self, request: Request) -> None:
-        if track := self._tracks.pop(request.request_id, None):
-            if self._recurrent and request.num_output_tokens:
-                # vLLM names the state at the end of a reply only as it frees the request.
-                self._ending.append(track)
-            else:
-                _close(track)
+        """The copies wait for the next step, so that they can be dropped if the device sleeps first."""
+        if not (track := self._tracks.pop(request.request_id, None)):
+            return
+        self._admitted.pop(request.request_id, None)
+        end = self._savable(request, request.num_computed_tokens - request.num_in_flight_tokens)
+        if end > track.tried and self._recurrent and request.num_output_tokens:
+            # vLLM names the state at the end of a reply only as it frees the request.
+            self._endings.append(_Ending(track, end, None, self.in_flight.hold([])))
+        elif end > track.tried and track.has_run:
+            tables = [list(table) for table in self._manager.get_blocks(request.request_id).blocks]
+            blocks = [b for part in self._parts for b in self._saver.blocks(part, tables, track.saved, end)]
+            self._endings.append(_Ending(track, end, tables, self.in_flight.hold(blocks)))
+        else:
+            self._end(track)
+
+    def drop_endings(self) -> None:
+        """The device no longer has what finished requests left unsaved."""
+        while self._endings:
+            ending = self._endings.pop()
+            self.in_flight.release(ending.hold)
+            self._end(ending.track)
 
     def forget(self, *, new_identity: bool) -> None:
         """Empty the host tier. With a new identity, the store's pages are given up for good too.
 
         That is for weights that may have changed in memory: no files vouch for what they compute.
         """
-        identity = self.index.spec.identity
-        self.index.set_identity(str(uuid.uuid4()))
-        if not new_identity:
-            self.index.set_identity(identity)
-        for track in [*self._tracks.values(), *self._ending]:
-            _close(track)
-        self._tracks, self._ending = {}, []
+        if new_identity:
+            self._naming = None
+            self.index.set_identity(str(uuid.uuid4()))
+        else:
+            self.index.forget()
+        for track in [*self._tracks.values(), *(ending.track for ending in self._endings)]:
+            self._retention.take(track.request)
+            track.close()
+        self._tracks, self._admitted = {}, {}
+        self.drop_endings()
         self.in_flight.mark_forgotten(new_identity=new_identity)
+        self.index.poll()
+        if self.announcer and new_identity:
+            self.announcer.start_over(tell=True)
+
+    def close(self) -> None:
+        if self._keeper:
+            self._keeper.close()
+
+    def _make_index(self, config: VllmConfig, options: Options) -> HostIndex:
+        pool = min(self.pools, key=lambda pool: pool.blocks)
+        policy: dict[str, Any] = (
+            {"eviction_policy": options.eviction_policy} if options.eviction_policy else {}
+        )
+        index = HostIndex(
+            None,
+            {p.name: p.reach * self._page_size + 1 if p.kind == "window" else p.kind for p in self._parts},
+            self.in_flight.mailbox,
+            host_blocks=pool.blocks,
+            block_bytes=pool.block_bytes,
+            page_size=self._page_size,
+            lookahead=self._lookahead,
+            write_policy=options.write_policy,
+            prefetch_policy=options.prefetch_policy,
+            max_running=2 * (config.scheduler_config.max_num_seqs + _MOST_PREFETCHES),
+            listener=self.announcer.listen if self.announcer else None,
+            **policy,
+        )
+        log.info("hicache: %d host blocks per worker, pages of %d tokens", pool.blocks, self._page_size)
+        if index.max_tokens < self._floor(config.model_config.max_model_len):
+            log.warning(
+                "hicache: host_size is %r, so only the first %d tokens of a sequence are kept, of up to %d; "
+                "raise it to keep them all",
+                *(options.host_size, index.max_tokens, config.model_config.max_model_len),
+            )
+        return index
+
+    def _make_announcer(self, config: VllmConfig) -> Announcer | None:
+        if not (config.kv_events_config and config.kv_events_config.enable_kv_cache_events):
+            return None
+        if not (full := next((part for part in self._parts if part.kind == "full"), None)):
+            log.warning("hicache: KV events follow full attention, and this model has none, so it sends none")
+            return None
+        return Announcer(self._manager, full, self._page_size, len(self.pools), bool(self._stores))
+
+    def _adopt_name(self) -> None:
+        if self._naming and self._naming.has_ended:
+            identity, self._naming = self._naming.result(), None
+            if identity:
+                self._start_storing(identity)
+
+    def _start_storing(self, identity: str) -> None:
+        self.index.start_storing(identity)
+        self._keeper = PolicyKeeper(self.index, self._stores)
 
     def _floor(self, tokens: int) -> int:
         return tokens - tokens % self._page_size
 
-    def _prompt(self, track: Track, tokens: int) -> dict[str, Any]:
+    def _savable(self, request: Request, computed: int) -> int:
+        """Where the pages with a key end. Beyond the known tokens lie drafts, which may yet be rejected."""
+        known = request.num_prompt_tokens if self._only_prompts else request.num_tokens
+        return self._floor(max(0, min(computed, known - self._lookahead)))
+
+    def _limit(self, request: Request) -> int:
+        """The longest hit that a request can take."""
+        return 0 if request.skip_reading_external_kv else self._savable(request, request.num_tokens - 1)
+
+    def _has_snapshots(self, track: Track) -> bool:
+        return all(track.lease and track.lease.blocks(p.name) for p in self._parts if p.kind == "recurrent")
+
+    def _count_hit(self, track: Track, tokens: int) -> None:
+        assert track.lease
+        hit = track.lease.hit
+        stored = min(tokens, hit.by_tier["store"])
+        self.counts["hit_tokens.host"] += tokens - stored
+        self.counts["hit_tokens.store"] += stored
+        if hit.miss_reason:
+            self.counts[f"misses.{hit.miss_reason}"] += 1
+        self._announce(track, 0, hit.by_tier["store"])
+
+    def _announce(self, track: Track, start: int, stored: int = 0) -> None:
+        if self.announcer and track.lease and track.lease.ready:
+            self.index.poll()  # What has left the host tier comes first, since it may be back among these.
+            pages = self.index.hashes(track.lease, start)
+            self.announcer.announce(track.request, start // self._page_size, pages, stored // self._page_size)
+
+    def _note_preemption(self, name: str) -> None:
+        track = self._tracks.get(name)
+        if track and track.request.status == RequestStatus.PREEMPTED:
+            self._admitted.pop(name, None)
+            track.tried, track.has_run = 0, False
+            if track.lease:
+                track.lease.suspend()
+
+    def _save_computed(self, track: Track, scheduled: dict[str, int]) -> None:
         request = track.request
-        length = min(tokens, self.index.max_tokens)
-        media = {item.mm_position.offset: item.identifier for item in request.mm_features or ()}
-        return {
-            "tokens": request.all_token_ids[:length],
-            "salt": request.cache_salt,
-            "adapter": track.adapter,
-            "media": {position: digest for position, digest in media.items() if position < length},
-        }
+        if request.status != RequestStatus.RUNNING:
+            return
+        track.has_run = True
+        computed = request.num_computed_tokens + scheduled.get(request.request_id, 0)
+        if (end := self._savable(request, computed)) > track.tried:
+            self._save(track, end, self._manager.get_blocks(request.request_id).blocks)
+        if computed >= request.num_tokens:
+            track.due = (computed if self._only_prompts else track.tried) + self._save_every
 
-    def _open(self, track: Track, limit: int) -> Lease:
-        _close(track)
-        priority = max(-_TOP_PRIORITY, min(_TOP_PRIORITY, -track.request.priority))  # vLLM's lowest is first.
-        prompt = self._prompt(track, track.request.num_tokens)
-        track.lease = self.index.lease(**prompt, max_hit=limit, priority=priority)
-        return track.lease
+    def _save_offered(self, output: SchedulerOutput) -> None:
+        """Recurrent state can be saved only where vLLM has taken a snapshot."""
+        for name, offers in output.kv_connector_block_state.boundary_state_offloads.items():
+            for end in sorted({end for _, _, end in offers}):
+                track = self._tracks.get(name)
+                if track and track.tried < end == self._savable(track.request, end):
+                    self._save(track, end, self._manager.get_blocks(name).blocks)
 
-    def _catch_up(self, track: Track, limit: int) -> Lease:
-        """A lease on all that the host tier has by now. It waits for no store."""
-        lease = track.lease
-        # A boundary beyond the limit says nothing of those before it, which may lack their state.
-        resident = self.index.peek(**self._prompt(track, limit))
-        return lease if lease and lease.ready and lease.length >= resident else self._open(track, resident)
+    def _save_endings(self) -> None:
+        endings, self._endings = self._endings, []
+        for track, end, tables, hold in endings:
+            # A block that is found by its hash may be one that this step fills.
+            self._save(track, end, tables, is_computed=tables is not None)
+            self.in_flight.release(hold)
+            self._end(track)
 
-    def _save(self, track: Track, end: int, tables: Sequence[list[int]] | None) -> None:
+    def _save(self, track: Track, end: int, tables: Tables | None, *, is_computed: bool = False) -> None:
         lease, request = track.lease, track.request
-        if not (lease and lease.ready and lease.length == track.tried > 0):
-            lease = self._catch_up(track, end)
+        # Other requests may have saved what vLLM's own hit has beyond ours, or what an earlier try did not.
+        if not lease or not lease.ready or lease.length < (track.tried or request.num_computed_tokens):
+            lease = self._prompts.catch_up(track, end)
         track.tried = end
-        if not lease.ready:
-            return
-        if self._recurrent:
-            if self._extend(lease, request, end, tables):
-                # vLLM has chosen this boundary. Left alone, the lease would roll its snapshot on to the next.
-                lease.suspend()
-                lease.resume()
-            return
-        # In chunks, since a step takes blocks for all its window pages, and vLLM's own hit may be long.
-        while self._extend(
-            lease, request, min(end, lease.length + min(self._chunk_tokens, self.index.free_tokens)), tables
-        ):
-            pass
+        if lease.ready:
+            start = lease.length
+            self.counts["saved_tokens"] += self._saver.save(
+                lease, request, end, tables, is_computed=is_computed
+            )
+            self._announce(track, start)
 
-    def _extend(self, lease: Lease, request: Request, end: int, tables: Sequence[list[int]] | None) -> bool:
-        """Back up the pages from the lease's end to `end`, and return whether that was possible."""
-        start = lease.length
-        if not start < end <= self.index.max_tokens:
-            return False
-        pages = range(start // self._page_size, end // self._page_size)
-        sources = {part.name: self._sources(request, part, pages, tables) for part in self._parts}
-        for part in self._parts:
-            if all(blocks := sources[part.name]):
-                continue
-            if self._recurrent or part.kind == "full":
-                return False
-            # vLLM's own hit ran past ours, and it holds only the last window of that.
-            last_gone = pages.stop - 1 - blocks[::-1].index(0)
-            lease.keep_from((last_gone + 1 + part.reach) * self._page_size)
-        try:
-            step = self.index.prepare([lease], [end - start])
-        except CacheFullError:
-            return False
-        for part in self._parts:
-            if part.kind != "recurrent" and any(device := sources[part.name]):
-                self.in_flight.back_up(part.name, *_present(device, lease.blocks(part.name)[-len(device) :]))
-        step.commit([request.all_token_ids[start:end]])
-        self.in_flight.gather(sources)
-        self.counts["saved_tokens"] += end - start
-        return True
-
-    def _sources(
-        self, request: Request, part: Part, pages: range, tables: Sequence[list[int]] | None
-    ) -> list[int]:
-        """vLLM's blocks for the pages that the index may keep, with 0 for one that is gone."""
-        if self._recurrent and part.kind != "full":
-            pages = pages[-part.reach :]
-        if tables and part.kind != "recurrent":
-            return [tables[part.group][part.position(page)] for page in pages]
-        # A state's place in the table proves nothing about the tokens that it has seen. Its hash does.
-        hashes_each = self._page_size // part.stride // self._blocks.hash_block_size
-        hashes = (request.block_hashes[(part.position(page) + 1) * hashes_each - 1] for page in pages)
-        found = (self._blocks.get_cached_block(block_hash, [part.group]) for block_hash in hashes)
-        return [blocks[0].block_id if blocks else 0 for blocks in found]
-
-
-def _close(track: Track) -> None:
-    if track.lease:
-        track.lease.close()
-    track.lease = None
-
-
-def _present(device: list[int], host: list[int]) -> tuple[list[int], list[int]]:
-    """Both lists, without the pages that vLLM has no block for."""
-    return list(compress(device, device)), list(compress(host, device))
-
-
-def _stand_in(part: Part, page_size: int, pool: Pool) -> FullAttention | SlidingWindow | RecurrentState:
-    """A component that takes one block to a page or snapshot, as the workers' does."""
-    if part.kind == "recurrent":
-        return RecurrentState(layers=1, tensors={"state": ((1,), torch.uint8)})
-    tensors = {"token": ((-(-pool.block_bytes // page_size),), torch.uint8)}
-    if part.kind == "full":
-        return FullAttention(layers=1, tensors=tensors)
-    return SlidingWindow(window=part.reach * page_size + 1, layers=1, tensors=tensors)
+    def _end(self, track: Track) -> None:
+        if (pins := self._retention.take(track.request)) and track.saved:
+            self._retention.pin(pins, self._prompts.of(track, track.saved))
+        if track.lease:
+            track.lease.close(output_tokens=track.request.num_output_tokens)

@@ -204,7 +204,7 @@ def test_a_snapshot_that_was_evicted_while_its_request_queued_is_read_again(stor
     running = [engine.add(tokens(4, i), 300) for i in range(8)]
     engine.add(PROMPT)
     engine.run_until(lambda: engine.index.peek(PROMPT))
-    engine.index.evict("device", 0)
+    engine.index.evict("host", 0)
     assert engine.index.peek(PROMPT) == 0
     for request in running:
         engine.abort(request)
@@ -238,3 +238,33 @@ def test_an_abort_at_every_stage_leaks_nothing(model, store):
     engine.forget(host=True)
     assert engine.ask(PROMPT).hit["store"] >= 9 * PAGE
     engine.audit()
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_the_end_of_a_reply_is_saved_after_a_reset_but_not_from_a_device_that_has_slept(sleeps):
+    engine = Engine()
+    request = engine.add(PROMPT, 3 * PAGE + 1)
+    engine.run_until(request.is_finished)
+    engine.forget()
+    if sleeps:
+        engine.ranks[0].connector.unregister_kv_caches()
+        engine.ranks[0].lose_memory()
+        engine.handshake()
+    assert engine.ask(list(request.all_token_ids)).hit == {"host": (10 if sleeps else 13) * PAGE}
+    engine.audit()
+
+
+def test_a_load_that_is_polled_for_between_steps_is_reported_once():
+    engine = Engine()
+    [rank] = engine.ranks
+    assert rank.connector.supports_transfer_polling
+    engine.ask(PROMPT)
+    engine.forget()
+    rank.executor.paused = {"load"}
+    request = engine.add(PROMPT)
+    engine.run_until(lambda: request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    assert not rank.connector.get_transfer_results(set()).finished_recving
+    rank.executor.paused = set()
+    rank.executor.settle()
+    polls = [rank.connector.get_transfer_results(set()).finished_recving for _ in range(2)]
+    assert polls == [{request.request_id}, set()]

@@ -29,7 +29,7 @@ def test_a_prompt_comes_back_from_the_host_and_after_a_restart_from_the_store(mo
     engine.audit()
 
 
-@pytest.mark.parametrize("model", ["full", "window", "uneven", "only_window", "recurrent", "only_recurrent"])
+@pytest.mark.parametrize("model", [name for name in MODELS if name != "all"])
 def test_the_next_turn_hits_to_the_last_page_of_the_reply(model, store):
     engine = Engine(model, store)
     history = list(engine.ask(PROMPT, 3 * PAGE + 5).all_token_ids)

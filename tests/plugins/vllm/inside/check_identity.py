@@ -1,19 +1,19 @@
 """What must never share a page, and what is refused at the start."""
 
 import re
+import threading
 import time
-from types import SimpleNamespace
+from concurrent.futures import Future
 
 import psutil
 import pytest
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager
 
 from hicache import InputError
-from hicache.plugins.vllm.config import read_options
-from tests.plugins.vllm.inside.rig import FULL, PAGE, Engine, attention, state, tokens
+from tests.plugins.vllm.inside.rig import FULL, PAGE, Engine, state, tokens
+from tests.rig.store import FaultyStore
 
 PROMPT = tokens(10 * PAGE + 1)
 
@@ -166,7 +166,7 @@ def test_an_update_with_no_reset_of_the_connector_is_noticed(store, model, overl
     request = engine.ask(first)
     assert engine.computed[request.request_id] == len(first)
     engine.ask(fresh := tokens(10 * PAGE + 1, 2))
-    engine.index.evict("device", 0)
+    engine.index.evict("host", 0)
     engine.scheduler.kv_cache_manager.block_pool.reset_prefix_cache()
     assert engine.ask(fresh).hit["store"] >= 9 * PAGE
     engine.audit()
@@ -205,27 +205,20 @@ def test_pages_that_vllm_kept_through_an_update_go_with_its_next_reset(store):
     ("options", "message"),
     [
         ({"hostsize": "1GiB"}, "unknown option 'hostsize'; use host_size, store"),
-        ({"change": lambda c: c.kv_transfer_config.kv_connector_extra_config.clear()}, "has no host_size"),
         ({"host_size": "lots"}, "host_size is 'lots'; give bytes"),
         ({"host_size": 100}, "host_size is 100, too small for this model; give at least 2048"),
         ({"host_size": "900TiB"}, "host_size is '900TiB'"),
         ({"write_policy": "write_back"}, "write_policy is 'write_back'"),
         ({"eviction_policy": "random"}, "eviction_policy is 'random'"),
         ({"prefetch_policy": "auto"}, "in vLLM, use timeout or wait_complete"),
-        ({"identity": 7}, "identity is 7"),
+        ({"identity": 7, "store": FaultyStore()}, "identity is 7"),
         (setting("kv_transfer_config.kv_role", "kv_producer"), "use 'kv_both'"),
-        (setting("load_config.load_format", "dummy"), 'set "identity" in kv_connector_extra_config'),
+        (
+            setting("load_config.load_format", "dummy") | {"store": FaultyStore()},
+            'set "identity" in kv_connector_extra_config',
+        ),
         (setting("cache_config.use_replayssm", True), "use_replayssm"),
         ({"model": [FULL, state(caching=False)]}, "add --enable-prefix-caching"),
-        (
-            {
-                "model": [
-                    FULL,
-                    ChunkedLocalAttentionManager.layer_config(attention(), attention_chunk_size=64),
-                ]
-            },
-            "KV group 1 is a ChunkedLocalAttentionManager",
-        ),
     ],
 )
 def test_what_cannot_be_served_is_refused_at_the_start(options, message):
@@ -233,14 +226,69 @@ def test_what_cannot_be_served_is_refused_at_the_start(options, message):
         Engine(**options)
 
 
-def test_a_draft_model_is_refused():
-    config = Engine().scheduler.vllm_config
-    config.speculative_config = SimpleNamespace(method="eagle")
-    with pytest.raises(InputError, match="speculative method is 'eagle'"):
-        read_options(config)
-
-
 @pytest.mark.parametrize("policy", ["fail", "recompute"])
 def test_an_engine_that_is_set_to_fail_is_told_so_once(policy, caplog):
     Engine(**setting("kv_transfer_config.kv_load_failure_policy", policy))
     assert caplog.text.count("set it to 'recompute'") == (policy == "fail")
+
+
+@pytest.fixture
+def slow_digest(monkeypatch):
+    """The weights' digest is known once this future has a result."""
+    digest = Future()
+    monkeypatch.setattr("hicache.plugins.vllm.config.start_weights_identity", lambda *_, **__: digest)
+    monkeypatch.setattr("hicache.plugins.vllm.naming._START_WAIT_S", 0)
+    return digest
+
+
+def let_the_hashing_end():
+    for thread in threading.enumerate():
+        if thread.name == "hicache-identity":
+            thread.join()
+
+
+def test_without_a_store_no_weight_is_hashed(monkeypatch):
+    monkeypatch.delattr("hicache.plugins.vllm.config.start_weights_identity")
+    engine = Engine()
+    engine.ask(PROMPT)
+    engine.forget()
+    assert engine.ask(PROMPT).hit == {"host": 10 * PAGE}
+
+
+@pytest.mark.parametrize("model", ["full", "all"])
+def test_the_host_serves_during_the_hashing_and_its_pages_then_reach_the_store(model, store, slow_digest):
+    engine = Engine(model, store)
+    engine.ask(PROMPT)
+    engine.forget()
+    assert engine.ask(PROMPT).hit["host"] >= 9 * PAGE
+    assert not store.calls
+    slow_digest.set_result("digest")
+    let_the_hashing_end()
+    engine.ask([5, 6])
+    engine.audit()
+    restarted = Engine(model, store)
+    let_the_hashing_end()
+    assert restarted.ask(PROMPT).hit["store"] >= 9 * PAGE
+
+
+def test_weights_that_change_during_the_hashing_never_get_its_identity(store, slow_digest):
+    engine = Engine("full", store)
+    engine.update_weights()
+    engine.ask(OTHER)
+    slow_digest.set_result("digest")
+    let_the_hashing_end()
+    engine.ask(PROMPT)
+    engine.audit()
+    peer = Engine("full", store)
+    let_the_hashing_end()
+    assert [peer.ask(prompt).hit for prompt in (PROMPT, OTHER)] == [{}, {}]
+
+
+def test_a_digest_that_fails_leaves_the_store_unused(store, slow_digest, caplog):
+    engine = Engine("full", store)
+    slow_digest.set_exception(OSError("the disk is gone"))
+    let_the_hashing_end()
+    engine.ask(PROMPT)
+    engine.forget()
+    assert (engine.ask(PROMPT).hit, store.calls) == ({"host": 10 * PAGE}, [])
+    assert "the disk is gone" in caplog.text

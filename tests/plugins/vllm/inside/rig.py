@@ -1,7 +1,8 @@
 """vLLM's real scheduler, block pool and connectors, around a model that checks every byte that it reads.
 
 Each rank's forwards and copies run on a `SimExecutor`, so they overlap in every way that a GPU's could. The
-state of a token is a number derived from all that it may depend on.
+state of a token is a number derived from all that it may depend on. With a `lookahead`, the last layer of
+each group of attention is a draft's, and depends on that many later tokens too.
 """
 
 import copy
@@ -23,7 +24,13 @@ from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash, resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import (
+    ChunkedLocalAttentionManager,
+    DFlashSlidingWindowManager,
+    FullAttentionManager,
+    MambaManager,
+    SlidingWindowManager,
+)
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, MambaSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -37,6 +44,7 @@ from tests.rig.executor import SimExecutor
 
 PAGE = 16
 WINDOW = 40
+CHUNK = 4 * PAGE
 PAGE_BYTES = 2 * PAGE * 2 * 2 * 4  # Of one layer.
 BLOCK_BYTES = 2 * PAGE_BYTES
 
@@ -57,6 +65,7 @@ MODELS = {
     "window": [FULL, LOCAL, LOCAL],
     "only_window": [LOCAL],
     "uneven": [FULL, SlidingWindowManager.layer_config(attention(PAGE // 2), sliding_window=WINDOW)],
+    "chunked": [FULL, ChunkedLocalAttentionManager.layer_config(attention(), attention_chunk_size=CHUNK)],
     "recurrent": [FULL, state(), state()],
     "only_recurrent": [state()],
     "all": [FULL, LOCAL, state()],
@@ -97,6 +106,7 @@ class Engine:
         ranks=1,
         overlap=False,
         drafts=0,
+        lookahead=0,
         layout="LBNHC",
         kernel_block=None,
         seed=0,
@@ -115,6 +125,7 @@ class Engine:
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks = layout, blocks
         config.scheduler_config.async_scheduling = overlap
         config.parallel_config.tensor_parallel_size = ranks
+        config.num_hash_lookahead_tokens = self._lookahead = lookahead
         change(config)
         layers = MODELS[model] if isinstance(model, str) else model
         self.groups = [
@@ -126,7 +137,7 @@ class Engine:
         )
         sizes = resolve_kv_cache_block_sizes(cache, config)
         init_none_hash(sha256)
-        self._hasher = get_request_block_hasher(sizes[1], sha256, 0)
+        self._hasher = get_request_block_hasher(sizes[1], sha256, lookahead)
         self.ranks = [Rank(config, cache, i, store, kernel_block, seed) for i in range(ranks)]
         self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             config, cache, StructuredOutputManager(config), *sizes, collect_stats=True
@@ -142,6 +153,7 @@ class Engine:
         self._random = random.Random(seed)
         self._depth = 1 + overlap
         self._steps = deque()
+        self._final = {}
         self._names = map(str, count())
 
     def handshake(self):
@@ -181,7 +193,7 @@ class Engine:
         """Empty vLLM's own cache, and the host tier if told."""
         assert self.scheduler.reset_prefix_cache()
         if host:
-            self.index.evict("device", 0)
+            self.index.evict("host", 0)
 
     def run_until(self, done, most_steps=20_000):
         for _ in range(most_steps):
@@ -197,7 +209,7 @@ class Engine:
         self.finish()
         self.index.audit()
         stats, pool = self.index.stats(), self.scheduler.kv_cache_manager.block_pool
-        assert (stats["leases"], stats["orders_in_flight"], stats["device"]["held_bytes"]) == (0, 0, 0)
+        assert (stats["leases"], stats["orders_in_flight"], stats["host"]["held_bytes"]) == (0, 0, 0)
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
         for rank in self.ranks:
             rank.connector.shutdown()
@@ -233,11 +245,10 @@ class Engine:
             end = request.num_computed_tokens
             known = end - len(drafts)
             text = [*request.truth[:known], *drafts]
-            states = torch.tensor(
-                [*accumulate(text, lambda a, b: (a * 48271 + b) % 1999999973, initial=request.root)][1:]
-            )
-            chunks.append((self.scheduler.kv_cache_manager.get_block_ids(name), end - length, states.int()))
             right = next((i for i in range(known, end) if text[i] != request.truth[i]), end)
+            tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+            draft = self._draft(request, end - length, end, right) if self._lookahead else None
+            chunks.append((tables, end - length, _states(request, text), draft))
             sampled.append([] if request.is_prefill_chunk else request.truth[known : right + 1])
             self.computed[name] += length
         outputs, ends = [], []
@@ -247,6 +258,20 @@ class Engine:
             outputs.append(ModelRunnerOutput(names, copy.deepcopy(sampled), kv_connector_output=transfers))
             ends.append(end)
         return plan, outputs, ends
+
+    def _draft(self, request, start, end, right):
+        """Where the draft's layers are written from, and their states. It guesses at unsampled tokens."""
+        known = request.num_tokens if request.is_prefill_chunk else right + 1
+        text = [*request.truth[:known], *[1] * (end + self._lookahead)][: end + self._lookahead]
+        run = request.request_id, request.num_preemptions
+        start = min(start, self._final.get(run, start))
+        self._final[run] = max(0, known - self._lookahead)
+        return start, _states(request, text)[self._lookahead :]
+
+
+def _states(request, text):
+    states = accumulate(text, lambda a, b: (a * 48271 + b) % 1999999973, initial=request.root)
+    return torch.tensor([*states][1:], dtype=torch.int32)
 
 
 class Rank:
@@ -304,12 +329,17 @@ class Rank:
             for source, target in plan.kv_cache_block_copies or ():
                 tensor[target] = tensor[source]
 
-    def _forward(self, tables, start, states):
-        end = len(states)
+    def _forward(self, tables, first, target, draft):
+        end = len(target)
         for group, table in zip(self._groups, tables, strict=True):
             table, size = torch.tensor(table), group.block_size
             for name in group.layer_names:
                 tensor = self._tensors[name]
+                if not group.prefix_cacheable:
+                    tensor[table[table > 0]] = -7
+                    continue
+                is_draft = draft and name == group.layer_names[-1] and group.manager_cls is not MambaManager
+                start, states = draft if is_draft else (first, target)
                 own = states + (zlib.crc32(name.encode()) % 1000 + 1000 * self._number)
                 if group.manager_cls is MambaManager:
                     assert not start or (tensor[table[(start - 1) // size]] == own[start - 1]).all(), (
@@ -317,7 +347,11 @@ class Rank:
                     )
                     tensor[table[(end - 1) // size]] = own[-1]
                     continue
-                at = torch.arange(max(0, start - (group.sliding_window_reach or start)), end)
+                at = torch.arange(max(0, first - (group.sliding_window_reach or first)), end)
+                if group.manager_cls is ChunkedLocalAttentionManager:
+                    at = at[at >= first - first % CHUNK]
+                elif group.manager_cls is DFlashSlidingWindowManager:
+                    at = at[table[at // size] > 0]  # vLLM gives it blocks only where a draft may read.
                 new, rows = at >= start, tensor.shape[3]
                 # Every head and channel differs, so that bytes in another order are wrong too.
                 cells = torch.arange(tensor.shape[2] * tensor.shape[4], dtype=torch.int32)
