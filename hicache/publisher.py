@@ -70,7 +70,7 @@ class EventPublisher:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _bind(self, kind: int, name: str, url: str) -> zmq.SyncSocket:
+    def _bind(self, kind: int, name: str, url: str) -> "zmq.SyncSocket":
         socket = self._context.socket(kind)
         socket.setsockopt(zmq.SNDHWM, _MOST_BATCHES + 1)
         socket.setsockopt(zmq.LINGER, _LINGER_MS)
@@ -85,7 +85,7 @@ class EventPublisher:
             ) from None
         return socket
 
-    def _replay(self, socket: zmq.SyncSocket) -> None:
+    def _replay(self, socket: "zmq.SyncSocket") -> None:
         with socket, suppress(zmq.ContextTerminated):
             while True:
                 client, *request = socket.recv_multipart()
