@@ -8,6 +8,7 @@ from hicache.tiers import Worker
 from hicache.tiers.stores import Store
 from hicache.tiers.stores.page_store import PageStore, Scope
 from hicache.tree import Event, Hit, HostIndex, Index, Lease, Mailbox, PageTable, Step
+from hicache.uploads import upload
 
 __all__ = [
     "CacheFullError",
@@ -34,4 +35,5 @@ __all__ = [
     "Step",
     "Store",
     "Worker",
+    "upload",
 ]

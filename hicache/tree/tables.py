@@ -1,5 +1,6 @@
 """The memory of a step's tables. It is made once, so that a CUDA graph can keep reading it."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -10,9 +11,12 @@ from numpy.typing import NDArray
 
 from hicache.layout import Layout
 from hicache.spec import Paged, SlidingWindow
+from hicache.uploads import upload
 
 _T = TypeVar("_T")
 _U = TypeVar("_U")
+
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -97,11 +101,10 @@ class Tables:
             paged=paged,
         )
         self._names = list(layout.components)
-        self._filled = self.arrays.map(torch.from_numpy)
         self.mirrored = device.type != "cpu"
-        self.tensors = self._filled
+        self.tensors = self.arrays.map(torch.from_numpy)
         if self.mirrored:
-            self.tensors = self._filled.map(lambda tensor: torch.zeros_like(tensor, device=device))
+            self._mirror(device)
         self.extent = [0, 0]  # The latest step's batch and tokens.
         self.by_layer: dict[str, dict[int, PageTable]] = {}
         for name, tensors in self.tensors.paged.items():
@@ -110,32 +113,55 @@ class Tables:
             self.by_layer[name] = {field.layer: groups[field.group] for field in part.fields}
 
     def upload(self, batch: int, tokens: int, changes: Callable[[int], NDArray[np.int64]]) -> None:
-        """Copy what a step changed to the device, without waiting for it.
+        """Send what a step changed to the device, as one buffer, without waiting for it.
 
         `changes` gives, for the number of a component, the flat indices of its changed page-table entries.
         """
-        source, target = self._filled, self.tensors
-        pairs = [
-            (source.positions[:tokens], target.positions[:tokens]),
-            (source.offsets[: batch + 1], target.offsets[: batch + 1]),
-            (source.lengths[:batch], target.lengths[:batch]),
-            (source.rows[:batch], target.rows[:batch]),
+        places = self._places
+        spans = [
+            places.positions[:tokens],
+            places.offsets[: batch + 1],
+            places.lengths[:batch],
+            places.rows[:batch],
         ]
         for number, name in enumerate(self._names):
-            if name not in source.paged:
-                continue
-            of, to = source.paged[name], target.paged[name]
-            pairs += [(of.slots[:, :tokens], to.slots[:, :tokens]), (of.starts[:batch], to.starts[:batch])]
-            if (indices := changes(number)).size:
-                entries = np.stack([indices, self.arrays.paged[name].pages.take(indices)])
-                places, blocks = _stage(torch.from_numpy(entries), to.pages).to(
-                    to.pages.device, non_blocking=True
-                )
-                to.pages.view(-1).scatter_(0, places, blocks.int())
-        for values, place in pairs:
-            place.copy_(_stage(values, place), non_blocking=True)
+            if paged := places.paged.get(name):
+                spans += [
+                    paged.slots[:, :tokens],
+                    paged.starts[:batch],
+                    changes(number)[:, None] + paged.pages,
+                ]
+        changed = np.concatenate([span.ravel() for span in spans])
+        pairs = np.stack([changed.astype(np.int32), self._words[changed]], 1)
+        sent = upload(pairs.view(np.int64), self._device_words.device).view(torch.int32).view(-1, 2)
+        self._device_words.index_put_((sent[:, 0],), sent[:, 1])
+
+    def _mirror(self, device: torch.device) -> None:
+        """Lay all the tables in one run of 32-bit words, here and on the device."""
+        sizes: list[int] = []
+        self.arrays.map(lambda array: sizes.append(-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT // 4))
+        self._words = np.zeros(sum(sizes), np.int32)
+        self._device_words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        firsts = itertools.accumulate(sizes, initial=0)
+        laid = self.arrays.map(lambda array: _Laid(next(firsts), array))
+        self.tensors = laid.map(lambda table: table.view_of(self._device_words))
+        self.arrays = laid.map(lambda table: table.view_of(torch.from_numpy(self._words)).numpy())
+        self._places = laid.map(_Laid.places)
 
 
-def _stage(values: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """torch keeps this page-locked copy until it has been read, so the next step can fill the arrays."""
-    return torch.empty(values.shape, dtype=values.dtype, pin_memory=target.is_cuda).copy_(values)
+@dataclass(frozen=True)
+class _Laid:
+    """Where a table lies among the words."""
+
+    first: int
+    like: NDArray[Any]
+
+    def view_of(self, words: torch.Tensor) -> torch.Tensor:
+        own = words[self.first : self.first + self.like.nbytes // 4]
+        return own.view(torch.from_numpy(self.like).dtype).view(self.like.shape)
+
+    def places(self) -> NDArray[np.int64]:
+        """The numbers of each entry's words, along a new last axis. Of a page table, only its first's."""
+        if self.like.ndim == 3:
+            return np.array([self.first])
+        return self.first + np.arange(self.like.nbytes // 4).reshape(*self.like.shape, -1)

@@ -19,8 +19,10 @@ from hicache import (
     Mailbox,
     ModelSpec,
     SlidingWindow,
+    upload,
 )
 from hicache.orders import Completion
+from hicache.tree.tables import Tables
 from tests.rig.model import full, prompt, recurrent, spec_of, tiers, window
 
 TEXT = prompt(100)
@@ -261,27 +263,29 @@ def test_tables_keep_their_addresses_and_are_padded_with_the_null_block(make):
 
 def test_another_device_gets_only_the_table_entries_that_changed(monkeypatch):
     spec = spec_of(kv=full(), state=recurrent(), local=window(20, layers=5))
-    index = Index(spec, Mailbox(), device_blocks=400, device="meta", max_running=4, max_step_tokens=400)
-    tables, uploaded, rng = index._stepper.tables, [], random.Random(0)
-    tables.tensors = tables._filled.map(torch.zeros_like)  # It stands in for a device that can be read.
-    scatter = torch.Tensor.scatter_
+    mirror = Tables._mirror
     monkeypatch.setattr(
-        torch.Tensor, "scatter_", lambda to, *rest: (uploaded.append(len(rest[-1])), scatter(to, *rest))
-    )
+        Tables, "_mirror", lambda self, _: mirror(self, torch.device("cpu"))
+    )  # It can be read.
+    index = Index(spec, Mailbox(), device_blocks=400, device="meta", max_running=4, max_step_tokens=400)
+    tables, uploads, rng = index._stepper.tables, [], random.Random(0)
+    monkeypatch.setattr("hicache.tree.tables.upload", lambda *a: (uploads.append(a[0]), upload(*a))[1])
 
     def step(leases, counts):
-        uploaded.clear()
+        """Returns how many entries of the full attention's page table were sent."""
+        uploads.clear()
         index.prepare(leases, counts, pad_to=4).commit([[7] * count for count in counts])
-        for name, paged in tables.tensors.paged.items():
-            assert torch.equal(paged.pages, tables._filled.paged[name].pages)
-        assert torch.equal(tables.tensors.lengths, tables._filled.lengths)
-        return uploaded[:]
+        assert torch.equal(tables._device_words, torch.from_numpy(tables._words))
+        assert tables.tensors.lengths.tolist()[: len(leases)] == [lease.length for lease in leases]
+        [sent] = uploads
+        places = sent.view(np.int32)[:, 0] - tables._places.paged["kv"].pages
+        return int(((places >= 0) & (places < tables.arrays.paged["kv"].pages.size)).sum())
 
     leases = [index.lease([], salt=salt) for salt in "abc"]
-    assert step(leases, [300, 5, 5])[0] == 21 * tables.arrays.paged["kv"].pages.shape[0]
+    assert step(leases, [300, 5, 5]) == 21 * tables.arrays.paged["kv"].pages.shape[0]
     step(leases, [1, 1, 1])  # The window has moved.
-    assert step(leases, [1, 1, 1]) == []
-    assert step(leases, [1, 1, 10])[0] == tables.arrays.paged["kv"].pages.shape[0]
+    assert step(leases, [1, 1, 1]) == 0
+    assert step(leases, [1, 1, 10]) == tables.arrays.paged["kv"].pages.shape[0]
     leases.append(leases[0].fork())
     for _ in range(60):
         batch = rng.sample(leases, rng.randint(1, 4)) if rng.random() < 0.3 else leases
