@@ -5,7 +5,7 @@ NATIVE := $(shell find cpp -name "*.[ch]pp")
 # A file's tests stay in one process, since they share its servers and models.
 ON_EACH_CORE := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 SANITIZED := build/sanitized/lib
-CXX_FILES := $(NATIVE) $(wildcard hicache/*/*/*.cu tests/*/*.cpp)
+CXX_FILES := $(NATIVE) $(wildcard hicache/*/*/*/*.cu tests/*/*.cpp)
 
 .PHONY: setup system demo test test-slow test-sanitized test-plugins test-gpu bench lint format
 

@@ -3,8 +3,8 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -129,6 +129,19 @@ class HiCache(Index):
     def buffers(self, component: str) -> Views:
         """`{layer: {tensor: view}}`, each `[blocks, page_size, *shape]` if paged, else `[rows, *shape]`."""
         return self._worker.buffers(component)
+
+    @contextmanager
+    def merging_loads(self) -> Iterator[None]:
+        """The loads of the leases opened or resumed in here start at its end, as one load, layer by layer.
+
+        So a step's first layer waits for its own pages only. To poll, wait or prepare starts them at once.
+        """
+        self._dispatcher.gathering = True
+        try:
+            yield
+        finally:
+            self._dispatcher.gathering = False
+            self._dispatcher.send()
 
     def stats(self) -> dict[str, Any]:
         return super().stats() | self._worker.stats()

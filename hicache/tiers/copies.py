@@ -26,6 +26,8 @@ from hicache.tiers.memory.arenas import Blocks, Memory, Where
 from hicache.tiers.memory.executor import Event, Executor, Job, Stream, has_passed
 from hicache.tiers.memory.plans import Plan, Table
 
+_MOST_STAGES = 16  # Each costs the caller a launch, and the model waits for about one.
+
 _log = logging.getLogger("hicache")
 
 
@@ -262,7 +264,7 @@ class Copies:
                 self._note_load(name, plan.index, outcome.events[-1])
         layers = {name: self._components[name].layer_ids for name in paged}
         depth = 1 + max((ids[-1] for ids in layers.values()), default=0)
-        count = sum(plan.nbytes for plan in paged.values()) // self._executor.stage_bytes
+        count = min(_MOST_STAGES, sum(plan.nbytes for plan in paged.values()) // self._executor.stage_bytes)
         # A power of two, so that few tables of segments are ever made.
         step = 1 << (-(-depth // max(1, count)) - 1).bit_length()
         stages = []

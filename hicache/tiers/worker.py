@@ -36,8 +36,8 @@ from hicache.tiers.jobs.store_jobs import StoreJobs, store_lanes, task_of
 from hicache.tiers.jobs.write_queue import Task
 from hicache.tiers.ledger import Ledger
 from hicache.tiers.memory.arenas import Buffers, Memory, Views
-from hicache.tiers.memory.cuda import CudaExecutor
 from hicache.tiers.memory.executor import Event, Executor
+from hicache.tiers.memory.gpu.executor import CudaExecutor
 from hicache.tiers.memory.threads import ThreadExecutor
 from hicache.tiers.stores.chain.chain import Chain
 from hicache.tiers.stores.disk.pool import PoolStore
@@ -66,6 +66,17 @@ class _Run(NamedTuple):
     backups: list[Backup]
     tasks: list[Task[Any]]
     cancels: list[Cancel]
+    restores: list[Restore]
+    """They begin after the loads, so that those of several leases can be merged."""
+
+    @classmethod
+    def empty(cls) -> "_Run":
+        return cls([], [], [], [], [], [])
+
+    def restores_from(self, order: Order) -> bool:
+        """Whether the order may overwrite a snapshot that has yet to be restored."""
+        blocks = getattr(order, "device", None) or ()
+        return any(not set(restore.device).isdisjoint(blocks) for restore in self.restores)
 
 
 class Worker:
@@ -240,8 +251,11 @@ class Worker:
     def _steps_to_start(self, orders: Sequence[Order]) -> deque[_Step]:
         """This only plans, and changes nothing."""
         steps: deque[_Step] = deque()
-        run = _Run([], [], [], [], [])
+        run = _Run.empty()
         for order in orders:
+            if run.restores and run.restores_from(order):
+                steps += self._steps_of_run(run)
+                run = _Run.empty()
             match order:
                 case Backup():
                     run.backups.append(order)
@@ -249,11 +263,13 @@ class Worker:
                     run.loads.append(order)
                 case LoadLent():
                     run.lent.append(order)
+                case Restore() if run.loads or run.lent:
+                    run.restores.append(order)
                 case Snapshot() | Restore() | Clone():
                     # Only a load has to begin before this. The rest may as well wait for more of its kind.
                     if run.loads or run.lent:
                         steps += self._steps_of_run(run)
-                        run = _Run([], [], [], [], [])
+                        run = _Run.empty()
                     steps.append(partial(self._copies.copy_on_device, order))
                 case Cancel():
                     run.cancels.append(order)
@@ -279,6 +295,8 @@ class Worker:
         for transfer in transfers:
             yield partial(self._launch, transfer)
             yield partial(self._copies.follow, transfer)
+        for restore in run.restores:
+            yield partial(self._copies.copy_on_device, restore)
         if run.tasks:
             yield partial(self._start_tasks, run.tasks)
         for cancel in run.cancels:

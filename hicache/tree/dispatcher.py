@@ -30,6 +30,8 @@ class Dispatcher:
         self.link = link
         self.clock = clock
         self.closed = False
+        self.gathering = False
+        """Whether orders stay in the core for now, to go as one batch. Whatever needs them sent ends that."""
         self._stall_s = stall_s
         self._poll_was_cut_short = False
         self._link_runs_copies = runs_copies(link)
@@ -39,12 +41,13 @@ class Dispatcher:
             raise ClosedError("this cache is closed; make a new one")
 
     def send(self) -> None:
-        while (batch := self.core.next_batch()) is not None and not self.closed:
+        while not self.gathering and (batch := self.core.next_batch()) is not None and not self.closed:
             self.link.submit(batch)
             self.core.batch_sent()
 
     def poll(self, timeout_s: float, hand_out_room: bool = True) -> None:
         """Apply what has ended. With a timeout, first wait for one order, or for a lease's deadline."""
+        self.gathering = False
         if timeout_s:
             self.core.hurry_orders()
         self.send()

@@ -119,7 +119,7 @@ class Stepper:
                 f"got {len(leases)} leases and {len(counts)} counts; give a count for each lease"
             )
         dispatcher, tables, number = self.dispatcher, self.tables, next(self._numbers)
-        core = dispatcher.core
+        core, dispatcher.gathering = dispatcher.core, False
         arguments = number, _records(leases), counts, _records(tentative) if tentative else (), pad_to
         try:
             try:

@@ -9,7 +9,7 @@ import torch
 
 from hicache import FullAttention, HiCache, InputError, LoadError, ModelSpec
 from hicache.orders import LoadLent, Lookup
-from hicache.tiers.memory import copiers
+from hicache.tiers.memory.gpu import copy_engine
 from hicache.tiers.memory.threads import ThreadExecutor
 from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle, full, prompt, recurrent, spec_of, tiers, window
@@ -171,13 +171,15 @@ def test_a_worker_refuses_pages_that_were_not_borrowed(make, pool):
 
 
 @pytest.mark.parametrize("is_layerwise", [False, True])
-@pytest.mark.parametrize("path", ["kernel", "rectangles", "torch"])
+@pytest.mark.parametrize("path", ["kernel", "rectangles", "batches", "torch"])
 @pytest.mark.parametrize("is_fragmented", [False, True])
 def test_a_gpu_locks_the_pool_and_copies_with_no_staging(
     pool, monkeypatch, is_layerwise, path, is_fragmented
 ):
     gpu = FakeGpu(monkeypatch)
-    monkeypatch.setattr(copiers, "_RECTANGLE_BYTES", 1 if path == "rectangles" else 1 << 20)
+    monkeypatch.setattr(copy_engine, "_RECTANGLE_BYTES", 1 if path == "rectangles" else 1 << 20)
+    if path == "batches":
+        gpu.prefer_batches(1)
     if path == "torch":
         gpu.cupy.RawKernel = None
     if is_fragmented:
@@ -191,19 +193,20 @@ def test_a_gpu_locks_the_pool_and_copies_with_no_staging(
         model = FakeModel(cache, WIDE, waits=True)
         model.serve(TOKENS)
         cache.evict(["device"])
-        gpu.rectangles.clear()
+        gpu.forget()
         assert model.serve(TOKENS).by_tier == tiers(store=96)
         assert_idle(cache)
         used = {where for _, *places, _ in cache._worker._memory._segments for where in places}
         assert stages_nothing(cache) and ("pool pieces" in used) == is_fragmented
         assert bool(gpu.rectangles) == (path == "rectangles")
+        assert bool(gpu.batches) == (path == "batches")
     assert not gpu.page_locked
 
 
 @pytest.mark.parametrize("by_head", [False, True])
 def test_pages_in_pieces_and_whole_ones_share_a_load_and_agree_with_the_usual_way(pool, monkeypatch, by_head):
     gpu = FakeGpu(monkeypatch)
-    monkeypatch.setattr(copiers, "_RECTANGLE_BYTES", 1)
+    monkeypatch.setattr(copy_engine, "_RECTANGLE_BYTES", 1)
     spec = ModelSpec("m", {"kv": FullAttention(layers=3, kv_heads=2, head_dim=500, dtype=torch.half)})
     options = {"store": pool, "reuse_across_tp": by_head, "_executor": gpu.executor()}
     h = Harness("own", spec, 32, "cpu", 16, **options)

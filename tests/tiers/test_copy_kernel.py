@@ -13,10 +13,11 @@ import torch
 
 from hicache import FullAttention, ModelSpec
 from hicache.orders import Clone
-from hicache.tiers.memory.copiers import KERNEL_NAME, kernel_source
+from hicache.tiers.memory.gpu import copier, locking
+from hicache.tiers.memory.gpu.kernel import KERNEL_NAME, kernel_source
 from hicache.tiers.memory.plans import Plan, Segments
 from tests.tiers.fake_gpu import FakeGpu, host_kernel
-from tests.tiers.harness import Harness
+from tests.tiers.harness import Harness, outcome
 
 pytestmark = pytest.mark.kernels
 
@@ -102,11 +103,10 @@ def test_rectangles_cover_what_the_plan_does(seed):
         rows += [[to + i * steps[0], of + i * steps[1]] for i in range(rng.randrange(1, 20))]
     rng.shuffle(rows)
     plan = Plan(Segments(table, 100), np.array(rows))
-    rectangles = plan.rectangles(1000)
+    rectangles = plan.runs().rectangles(plan.segments)
     copied = [(t + i * tp, s + i * sp) for t, tp, s, sp, _, height in rectangles for i in range(height)]
     assert sorted(copied) == sorted(((1 << 40) + t * 4096, (1 << 41) + s * table[0, 4]) for t, s in rows)
     assert all(100 <= pitch < 2**31 for rectangle in rectangles for pitch in rectangle[1:4:2])
-    assert plan.rectangles(len(rectangles) - 1) is None
 
 
 def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
@@ -116,7 +116,7 @@ def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
     source, host, scattered = h.blocks("kv", 32), h.blocks("kv", 32), h.blocks("kv", 32)
     random.Random(0).shuffle(scattered)
     h.fill("kv", source, 0)
-    gpu.launches.clear(), gpu.rectangles.clear()
+    gpu.forget()
 
     h.run(h.backup("kv", source, host))
     [(backup_stream, *shape)] = gpu.rectangles
@@ -132,6 +132,89 @@ def test_large_runs_use_the_copy_engine_and_scattered_pages_few_sms(gpu):
     assert gpu.launches[2] == (gpu.model_stream, 16) and h.holds("kv", host[:8], 0)
     h.worker.close()
     assert not gpu.page_locked
+
+
+def round_trip(h, pages, *, scatter):
+    source, host, target = h.blocks("kv", pages), list(range(1, pages + 1)), h.blocks("kv", pages)
+    if scatter:
+        random.Random(0).shuffle(host)
+    h.fill("kv", source, 0)
+    assert outcome(*h.run(h.backup("kv", source, host))) == (pages, None)
+    assert outcome(*h.run(h.load("kv", target, host))) == (pages, None)
+    assert h.holds("kv", target, 0)
+
+
+def test_scattered_pages_go_as_a_batch_if_their_pieces_are_large_enough(gpu):
+    gpu.prefer_batches(512 << 10)
+    h = Harness(spec=WIDE, page_size=16, blocks=96, _executor=gpu.executor())
+    gpu.forget()
+    round_trip(h, 32, scatter=True)
+    # The backup moves whole blocks, and each of the load's two stages half of one.
+    assert gpu.batches == [[512 << 10] * 32] and len(gpu.launches) == 2
+    assert h.worker.stats()["batch_piece_bytes"] == 512 << 10
+    h.worker.close()
+
+
+@pytest.mark.parametrize(
+    ("ordering_s", "batch_s", "chosen"),
+    [
+        ([0.1] * 4, [2, 1.05, 1, 1], 128 << 10),
+        ([1, 0.5, 0.2, 0.1], [1] * 4, 512 << 10),
+        ([0] * 4, [2] * 4, None),
+    ],
+)
+def test_the_timing_chooses_the_smallest_piece_that_is_quick_to_order_and_to_copy(
+    gpu, monkeypatch, ordering_s, batch_s, chosen
+):
+    gpu.batch_call, batches = gpu.copy_batch, zip(ordering_s, batch_s, strict=True)
+    monkeypatch.setattr(
+        copier, "_time", lambda copy, *_: next(batches) if "batch" in copy.__name__ else (0, 1)
+    )
+    executor = gpu.executor()
+    executor.attach(torch.zeros(1, 100, dtype=torch.uint8), [])
+    assert executor.stats()["batch_piece_bytes"] == chosen
+    executor.close()
+
+
+@pytest.mark.parametrize("scatter", [False, True])
+@pytest.mark.parametrize("refused", [(), (1,), (0, 2)])
+def test_the_tier_is_locked_in_chunks_and_only_a_refused_one_is_slow(
+    gpu, monkeypatch, caplog, refused, scatter
+):
+    monkeypatch.setattr(locking, "CHUNK_BYTES", (10 << 20) + 5)
+    caplog.set_level("INFO", "hicache")
+    gpu.refused_chunks = refused
+    gpu.prefer_batches(1)
+    h = Harness(spec=WIDE, page_size=16, blocks=96, _executor=gpu.executor())
+    blocks = [size // h.layout.block_bytes for size in gpu.page_locked.values()]
+    assert blocks == [20] * (4 - len(refused)) + [17] and caplog.text.count("page-locked ") == 5
+    stats = h.worker.stats()
+    assert (stats["copy_path"], stats["pinned"]) == ("kernel", not refused)
+    assert ("cannot be page-locked" in caplog.text) == bool(refused)
+    gpu.forget()
+    round_trip(h, 32, scatter=scatter)
+    fast = sum(block // 20 not in refused for block in range(1, 33))
+    moved_bytes = sum(map(sum, gpu.batches)) + sum(width * height for _, width, height in gpu.rectangles)
+    assert moved_bytes == 2 * fast * h.layout.block_bytes
+    h.worker.close()
+    assert not gpu.page_locked
+
+
+@pytest.mark.parametrize("style", ["own", "layer_first"])
+def test_plain_torch_moves_a_run_of_host_blocks_in_one_copy(gpu, monkeypatch, style):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    h = Harness(style, spec=WIDE, page_size=16, blocks=96, _executor=gpu.executor())
+    host, copy, sizes = h.worker._memory.host.untyped_storage(), torch.Tensor.copy_, []
+
+    def counting(target, source, **options):
+        if host.data_ptr() in (target.untyped_storage().data_ptr(), source.untyped_storage().data_ptr()):
+            sizes.append(source.nbytes)
+        return copy(target, source, **options)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", counting)
+    round_trip(h, 32, scatter=False)
+    assert sizes == [32 * h.layout.block_bytes] * 2
+    h.worker.close()
 
 
 def is_far(gpu, address):
@@ -165,6 +248,8 @@ def _fail_to_compile(*_):
         ("compile error", "nvrtc says no"),
         ("wrong kernel", "other bytes"),
         ("wrong rectangles", "other bytes"),
+        ("wrong batches", "a batch of copies moved other bytes"),
+        ("failing batches", "cuMemcpyBatchAsync failed with CUDA error 801"),
         ("rectangles miss the tier's end", "other bytes in the host tier"),
         ("kernel misses the tier's end", "other bytes in the host tier"),
     ],
@@ -184,6 +269,10 @@ def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, faul
             gpu.cupy.RawKernel = lambda *_: lambda grid, block, a: gpu.launch(grid, block, (*a[:4], 1))
         case "wrong rectangles":
             runtime.memcpy2DAsync = lambda *a, copy=runtime.memcpy2DAsync: copy(*a[:4], a[4] - 1, *a[5:])
+        case "wrong batches":
+            gpu.batch_call = lambda *a: gpu.copy_batch(*a[:3], a[3] - 1, *a[4:])
+        case "failing batches":
+            gpu.batch_call = lambda *_: 801
         case "rectangles miss the tier's end":
             runtime.memcpy2DAsync = lambda *a, copy=runtime.memcpy2DAsync: is_far(gpu, a[0]) or copy(*a)
         case "kernel misses the tier's end":

@@ -105,6 +105,15 @@ def a_restore_follows_its_load(h):
     h.forward(h.expect, "state", [1], NEW)
 
 
+def a_restore_precedes_the_load_that_reuses_its_blocks(h):
+    old, new = (h.on_host("state", 1, seed) for seed in (OLD, NEW))
+    device = h.blocks("state", 1)
+    loads = [h.load("state", device, host) for host in (old, new)]
+    h.worker.submit([loads[0], Restore("state", 1, device), loads[1], Restore("state", 2, device)])
+    h.forward(h.expect, "state", [1], OLD)
+    h.forward(h.expect, "state", [2], NEW)
+
+
 def a_clone_follows_its_load(h):
     host, device, copy = h.on_host("kv", 2, NEW), h.blocks("kv", 2), h.blocks("kv", 2)
     h.worker.submit([h.load("kv", device, host)])

@@ -7,7 +7,8 @@ from here on, so block numbers must have been checked.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -90,6 +91,15 @@ class Segments:
             table[:, SOURCE_COLUMN] += target.columns
         return cls(table, int(table[:, BYTES].sum()))
 
+    @cached_property
+    def least_bytes(self) -> int:
+        """Of a segment."""
+        return int(self.table[:, BYTES].min())
+
+    @cached_property
+    def has_source(self) -> bool:
+        return bool(self.table[:, SOURCE].all())
+
     def tiles(self, most_bytes: int) -> Table:
         """The same table, with long segments cut up, so that a kernel can share them out evenly."""
         counts = -(-self.table[:, BYTES] // most_bytes)
@@ -114,35 +124,55 @@ class Plan:
     def nbytes(self) -> int:
         return self.segments.nbytes * len(self.index)
 
-    def rectangles(self, most: int) -> list[tuple[int, int, int, int, int, int]] | None:
-        """The plan as 2-D copies: (target, pitch, source, pitch, width, height). None if it takes too many.
+    def addresses(self, side: int) -> Table:
+        """`[pages, segments]`: where each piece lies, on the side `TARGET` or `SOURCE`."""
+        address, stride, column = self.segments.table[:, side : side + 3].T
+        result: Table = address + self.index[:, column] * stride
+        return result
 
-        Pages join one rectangle while their blocks rise by the usual step on both sides.
-        """
-        table = self.segments.table
-        if len(table) > most or not table[:, SOURCE].all():
-            return None
+    def runs(self) -> "Runs":
+        """They also suit any other segments of the same places."""
         index = self.index[np.argsort(self.index[:, 0])]
         steps = np.diff(index, axis=0, prepend=0)
-        step = np.sort(steps, axis=0)[(len(steps) - 1) // 2]
-        if step.min() < 1 or step.max() * table[:, [TARGET_STRIDE, SOURCE_STRIDE]].max() > _LARGEST_PITCH:
+        step = np.partition(steps, middle := (len(steps) - 1) // 2, axis=0)[middle]
+        strides = self.segments.table[:, [TARGET_STRIDE, SOURCE_STRIDE]]
+        if step.min() < 1 or step.max() * strides.max() > _LARGEST_PITCH:
             step = np.ones_like(step)
         starts = np.flatnonzero(np.append(True, (steps[1:] != step).any(axis=1)))
-        if len(starts) * len(table) > most:
-            return None
-        pitch = step.tolist()
+        return Runs(index[starts], np.diff(starts, append=len(index)), step.tolist())
+
+
+class Rectangle(NamedTuple):
+    """The arguments of a 2-D copy."""
+
+    target: int
+    target_pitch: int
+    source: int
+    source_pitch: int
+    width: int
+    height: int
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A plan's pages, joined for as long as their blocks rise by the usual step on both sides."""
+
+    firsts: Table
+    lengths: Table
+    step: list[int]
+    """For each column of the index."""
+
+    def rectangles(self, segments: Segments) -> list[Rectangle]:
+        # A pool's blocks are shorter than its pages. CUDA wants a whole width even between no two rows.
         return [
-            # A pool's blocks are shorter than its pages. CUDA wants a whole width even between no two rows.
-            (
-                t + row[tc] * ts,
-                max(width, pitch[tc] * ts),
-                s + row[sc] * ss,
-                max(width, pitch[sc] * ss),
+            Rectangle(
+                to + first[to_column] * to_stride,
+                max(width, self.step[to_column] * to_stride),
+                of + first[of_column] * of_stride,
+                max(width, self.step[of_column] * of_stride),
                 width,
                 height,
             )
-            for row, height in zip(
-                index[starts].tolist(), np.diff(starts, append=len(index)).tolist(), strict=True
-            )
-            for t, ts, tc, s, ss, sc, width in table.tolist()
+            for first, height in zip(self.firsts.tolist(), self.lengths.tolist(), strict=True)
+            for to, to_stride, to_column, of, of_stride, of_column, width in segments.table.tolist()
         ]

@@ -1,0 +1,5 @@
+"""Copies on a GPU.
+
+executor.py joins the rest. It page-locks the host tier (locking.py), and gives each plan to the copy engine
+(copy_engine.py) or to a kernel (kernel.py). Plain torch (plain.py) is the reference and the fallback.
+"""
