@@ -4,7 +4,6 @@
 figures mean nothing.
 """
 
-import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ import transformers
 import typer
 from copies import SHAPES, Copies, Plain, measure, seconds
 from gpu_figures import Figure
+from gpu_paths import copy_paths, free_memory, steps
 
 from hicache import FullAttention, HiCacheError, InputError
 from hicache.bench.workloads.chats import RandomClients
@@ -29,7 +29,7 @@ from hicache.engine import Engine, Model, Output, Request
 from hicache.orders import Load
 from hicache.tiers.checks import parse_device
 
-DENSE, HYBRID = "llama", "qwen3_5_text"
+DENSE, HYBRID, EXPERTS = "llama", "qwen3_5_text", "qwen2_moe"
 PAGE_SIZE = 16
 
 
@@ -69,10 +69,11 @@ def _shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, head
 
 
 FULL = Scale(
-    # Llama 3 8B, and a model with three gated delta layers to each attention layer.
+    # Llama 3 8B, three gated delta layers to each attention layer, and half the depth of Qwen1.5-MoE-A2.7B.
     models={
         DENSE: _shape(32, 4096, 14336, 32, 8, 128) | {"vocab_size": 128256},
         HYBRID: _shape(32, 4096, 12288, 16, 4, 256) | {"vocab_size": 128256},
+        EXPERTS: _shape(12, 2048, 5632, 16, 16, 128),
     },
     copy_bytes=2 << 30,
     repeats=5,
@@ -93,8 +94,9 @@ _TINY_STATE = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+_TINY_EXPERTS = {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
 TINY = Scale(
-    models={DENSE: _TINY_SHAPE, HYBRID: _TINY_SHAPE | _TINY_STATE},
+    models={DENSE: _TINY_SHAPE, HYBRID: _TINY_SHAPE | _TINY_STATE, EXPERTS: _TINY_SHAPE | _TINY_EXPERTS},
     copy_bytes=4 << 20,
     repeats=1,
     exact_tokens=640,
@@ -314,14 +316,12 @@ def long_hit(model: Model, scale: Scale) -> Iterator[Figure]:
     yield from first_token(model, scale)
 
 
-def free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def parts(scale: Scale, device: torch.device) -> dict[str, Callable[[], Iterator[Figure]]]:
     def model(family: str) -> Model:
         return random_model(family, scale, device)[0]
+
+    def paths(family: str, most_launches: int | None = None) -> Iterator[Figure]:
+        return steps(model(family), scale.batch, scale.context, scale.repeats, most_launches)
 
     return {
         "dense-hit": lambda: long_hit(model(DENSE), scale),
@@ -332,6 +332,10 @@ def parts(scale: Scale, device: torch.device) -> dict[str, Callable[[], Iterator
         "hybrid-hit": lambda: long_hit(model(HYBRID), scale),
         "multiturn-long": lambda: multiturn(model(DENSE), scale, long=True),
         "hybrid-decode": lambda: decode(*random_model(HYBRID, scale, device), scale),
+        "dense-paths": lambda: paths(DENSE, 500),
+        "copy-paths": lambda: copy_paths(scale.copy_bytes // 2, scale.repeats, device),
+        "hybrid-paths": lambda: paths(HYBRID),
+        "experts-paths": lambda: paths(EXPERTS),
     }
 
 

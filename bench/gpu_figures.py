@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Figure:
-    """A measured value, and the bound that it should keep."""
+    """A measured value, and the bound that it should keep, if any."""
 
     name: str
     value: float
@@ -23,6 +23,8 @@ class Figure:
         )
 
     def __str__(self) -> str:
+        if self.least is None and self.most is None:
+            return f"{self.value:15.4g}  {'':9} {self.name}"
         bound = f"<= {self.most:.3g}" if self.least is None else f">= {self.least:.3g}"
         return f"{'met' if self.met else 'missed':7}{self.value:8.3g}  {bound:9} {self.name}"
 

@@ -35,6 +35,10 @@ PARTS = {
     "hybrid-hit": 90,
     "multiturn-long": 130,
     "hybrid-decode": 90,
+    "dense-paths": 90,
+    "copy-paths": 60,
+    "hybrid-paths": 120,
+    "experts-paths": 90,
 }
 PACKAGES = {"pool": ("lmdb", "psutil")}
 MACHINE = """

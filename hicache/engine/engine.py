@@ -16,6 +16,7 @@ from hicache import CacheFullError, ClosedError, HiCache, InputError, LoadError,
 from hicache.engine.decoding.draft import Drafter
 from hicache.engine.decoding.replies import advance
 from hicache.engine.decoding.speculation import MOST_GUESSES, Speculator
+from hicache.engine.execution.overlap import Overlap
 from hicache.engine.execution.runner import Runner
 from hicache.engine.model.loading import Model
 from hicache.engine.request import Output, Request
@@ -61,6 +62,7 @@ class Engine:
         self.cache = cache
         self.max_length = min(model.context_length, cache.max_tokens)
         self._runner = Runner(model.network, cache, max_batch=max_batch, step_tokens=step_tokens)
+        self._overlap = Overlap.on(cache.device)
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )
@@ -171,7 +173,7 @@ class Engine:
             **self._counts,
             "drafted_tokens": self._speculator.drafted,
             "accepted_tokens": self._speculator.accepted,
-            **self._runner.paths,
+            **self._runner.tuning.stats(),
         }
 
     def close(self) -> None:
@@ -193,6 +195,9 @@ class Engine:
     @torch.inference_mode()
     def _compute(self, step: Step, chunks: list[Chunk]) -> list[Job]:
         """If it raises, the jobs keep what was sampled, and their chunks can be computed again."""
+        overlap = self._overlap if self._scheduler.waiting or self._scheduler.preempted else None
+        if overlap:
+            overlap.forward_begins()
         if self._drafter:
             self._drafter.guess(step, chunks)
         logits = self._runner.forward(
@@ -201,6 +206,9 @@ class Engine:
             [chunk.end + chunk.guesses for chunk in chunks],
             [chunk.rows for chunk in chunks],
         )
+        if overlap:
+            with overlap.beside_the_forward():
+                self._scheduler.look_ahead(chunks)
         step.check_loads()  # No token may be sampled from pages that did not arrive.
         reached = advance(chunks, logits, self.model.tokenizer)
         if self._drafter:

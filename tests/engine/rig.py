@@ -57,7 +57,8 @@ def generate_with_logits(engine, prompts, max_tokens=3, **fields):
 
     def spy(logits, jobs):
         for row, job in zip(logits, jobs, strict=True):
-            rows.setdefault((job.id, job.index), []).append(row.clone())
+            # A token of a step that failed is picked again.
+            rows.setdefault((job.id, job.index), {})[job.drawn] = row.clone()
         return sampler.sample(logits, jobs)
 
     with mock.patch("hicache.engine.decoding.replies.sample", spy):
@@ -65,7 +66,7 @@ def generate_with_logits(engine, prompts, max_tokens=3, **fields):
             Request(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, **fields) for prompt in prompts
         )
     assert [output.error for output in outputs] == [None] * len(prompts) * fields.get("n", 1)
-    return outputs, [torch.stack(rows[output.id, output.index]) for output in outputs]
+    return outputs, [torch.stack([*rows[output.id, output.index].values()]) for output in outputs]
 
 
 def logit_error(stock, prompt, output, logits):

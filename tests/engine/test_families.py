@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hicache import FullAttention, RecurrentState, SlidingWindow
 from hicache.engine import Request, load_model
+from hicache.engine.execution.attention import PLAIN
 from hicache.engine.execution.batch import Batch
 from tests.engine.models import FAMILIES, WINDOW, random_tokens
 from tests.engine.rig import (
@@ -165,7 +166,7 @@ def test_a_decode_forward_never_waits_for_the_device(family):
         a.wait(), b.wait()
         step = engine.cache.prepare([a, b], [1, 1])
         buffers = {name: engine.cache.buffers(name) for name in model.spec.components}
-        batch = Batch(step, [1, 1], [1, 1], buffers, engine._runner.attention, capturing=True)
+        batch = Batch(step, [1, 1], [1, 1], buffers, PLAIN, capturing=True)
         tokens = torch.tensor([5, 6])
         with SyncSpy() as spy:
             logits = model.network(tokens, batch)

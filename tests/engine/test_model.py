@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from hicache import InputError
 from hicache import identity as files
 from hicache.engine import Model, Request, load_model
-from hicache.engine.execution import runner
+from hicache.engine.execution import attention
 from hicache.engine.model import network
 from tests.engine.models import FAMILIES, random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import exact, only, pair, running
@@ -154,8 +154,10 @@ def test_a_model_that_would_go_wrong_is_refused_with_the_reason(family, config, 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_probe_refuses_logits_that_differ_for_an_unknown_reason(monkeypatch, dtype):
-    real = runner.paged_attention
-    monkeypatch.setattr(runner, "paged_attention", lambda *a, **options: real(*a, **{**options, "window": 2}))
+    real = attention._plan
+    monkeypatch.setattr(
+        attention, "_plan", lambda table, batch, size, _, dtype: real(table, batch, size, 2, dtype)
+    )
     with pytest.raises(InputError, match="logits in chunks differ from the stock forward's"):
         Model(tiny_model().to(dtype), "x")
 

@@ -13,6 +13,7 @@ from transformers import (
 
 from hicache import InputError
 from hicache.engine import Request
+from hicache.engine.decoding.cutoff import least_weights
 from hicache.engine.decoding.sampler import sample
 from hicache.engine.scheduling.job import Job
 
@@ -54,6 +55,30 @@ def test_tokens_are_drawn_as_transformers_would(temperature, top_k, top_p, penal
     assert [counts[token] / 500 for token in range(7)] == pytest.approx(
         expected[0].softmax(0).tolist(), abs=0.003
     )
+
+
+@pytest.mark.parametrize("spread", [0.1, 3, 30])
+def test_the_radix_selection_cuts_where_a_full_sort_does(spread):
+    """Logits of 16 bits have many ties."""
+    logits = torch.randn(12, 5000, generator=torch.Generator().manual_seed(0)).mul(spread).bfloat16()
+    weights = logits.float().softmax(-1)
+    top_ks = [5000] * 6 + [1, 7, 300, 2000, 2000, 4999]
+    top_p = torch.tensor(
+        [0, 0.1, 0.5, 0.9, 0.99, 0.999, 0.5, 0.9, 0.95, 0.5, 0.999, 0.9], dtype=torch.float64
+    )
+    least = least_weights(weights, torch.tensor(top_ks)[:, None], top_p[:, None], top_ks)
+    for row, k, p, found in zip(weights, top_ks, top_p, least, strict=True):
+        ranked = row.sort(descending=True).values[:k]
+        mass = ranked.double().cumsum(0)
+        assert found == ranked[(mass < p * mass[-1]).sum()]
+
+
+def test_a_row_that_is_not_finite_harms_no_other():
+    logits = torch.randn(3, 2000, generator=torch.Generator().manual_seed(0))
+    for fields in ({"top_p": 0.9}, {"top_k": 5}, {"top_k": 1500}):
+        jobs = [job(draw=0.4, temperature=1, **fields) for _ in logits]
+        spoiled = logits.index_fill(0, torch.tensor([1]), math.nan)
+        assert sample(spoiled, jobs)[::2] == sample(logits, jobs)[::2]
 
 
 def test_presence_and_frequency_count_the_reply_alone():

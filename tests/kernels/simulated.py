@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import inspect
 
 import numpy as np
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -14,6 +14,7 @@ from triton.runtime import interpreter
 
 from hicache.engine.execution import attention as plain
 from hicache.engine.execution.kernels import attention
+from hicache.engine.model import fusion
 
 
 class Interpreter:
@@ -109,8 +110,24 @@ class Graph(TorchDispatchMode):
         self.operations.append(repeat)
         return result
 
-    def pool(self):
-        return (0, 1)
+    def capture_begin(self, pool, *, capture_error_mode):
+        cuda = self.cuda
+        assert cuda.current is not cuda.model_stream and capture_error_mode == "thread_local"
+        cuda.calls.append("capture")
+        cuda.captures.append(pool)
+        self._capturing = contextlib.ExitStack()
+        patch = self._capturing.enter_context(pytest.MonkeyPatch.context())
+        patch.setattr(cuda, "capturing", True)
+        patch.setattr(cuda.kernels, "recording", self.operations)
+        # On a CPU, these two read a tensor without an operation that a mode would see.
+        patch.setattr(torch.Tensor, "tolist", None)
+        patch.setattr(torch.Tensor, "numpy", None)
+        # Given a device, it would be a copy from the host.
+        patch.setattr(torch, "tensor", lambda data, dtype=None: torch.as_tensor(data, dtype=dtype))
+        self._capturing.enter_context(self)
+
+    def capture_end(self):
+        self._capturing.close()
 
     def replay(self):
         self.cuda.calls.append("replay")
@@ -119,13 +136,13 @@ class Graph(TorchDispatchMode):
 
 
 class Cuda:
-    """Stands in for `torch.cuda`'s streams and graphs. Calls must fit the real signatures."""
+    """Stands in for `torch.cuda`'s streams and graphs. Layers are not compiled."""
 
     def __init__(self, monkeypatch, kernels):
         self.calls, self.captures = [], []
         self.current = self.model_stream = Stream(self)
         self.capturing = False
-        signature = inspect.signature(torch.cuda.graph)
+        self.kernels = kernels
 
         @contextlib.contextmanager
         def stream(new):
@@ -135,26 +152,11 @@ class Cuda:
             finally:
                 self.current = old
 
-        @contextlib.contextmanager
-        def graph(*arguments, **options):
-            given = signature.bind(*arguments, **options).arguments
-            assert given["stream"] is self.current is not self.model_stream
-            assert given["capture_error_mode"] == "thread_local"
-            self.calls.append("capture")
-            self.captures.append(given)
-            with monkeypatch.context() as patch, given["cuda_graph"]:
-                patch.setattr(self, "capturing", True)
-                patch.setattr(kernels, "recording", given["cuda_graph"].operations)
-                # On a CPU, these two read a tensor without an operation that a mode would see.
-                patch.setattr(torch.Tensor, "tolist", None)
-                patch.setattr(torch.Tensor, "numpy", None)
-                # Given a device, it would be a copy from the host.
-                patch.setattr(torch, "tensor", lambda data, dtype=None: torch.as_tensor(data, dtype=dtype))
-                yield
-
         monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(self))
         monkeypatch.setattr(torch.cuda, "current_stream", lambda device: self.current)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(self))
         monkeypatch.setattr(torch.cuda, "stream", stream)
-        monkeypatch.setattr(torch.cuda, "graph", graph)
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+        monkeypatch.setattr(fusion, "_compiled", lambda: fusion._stock)
+        monkeypatch.setattr("hicache.engine.execution.overlap._ASYNCHRONOUS_DEVICE", "cpu")
         monkeypatch.setattr("hicache.engine.execution.runner._TUNED_DEVICE", "cpu")

@@ -1,8 +1,9 @@
-"""Compiles the attention for a GPU that is not there, through its real launches, and prints what it takes.
+"""Compiles the kernels for a GPU that is not there, through their real launches, and prints what they take.
 
 A process of its own runs it, since it replaces Triton's driver: `python -m tests.kernels.targets 90 llama`.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -15,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hicache.engine.execution.batch import Batch
-from hicache.engine.execution.kernels import attention
+from hicache.engine.execution.kernels import attention, delta_rule, write
 from hicache.engine.execution.kernels.check import MadeUpStep
 
 # Heads, KV heads, widths of K and V, dtype, page size, and options.
@@ -34,8 +35,24 @@ LAYERS = {
 STEPS = [([1, 40], [7, 900]), ([1] * 16, [32] * 16), ([1], [1]), ([2048], [2048]), ([1] * 16 + [3], [9] * 17)]
 
 
-def compile_layer(name):
+def launch_attention(name, batch):
     heads, kv_heads, k_dim, v_dim, dtype, page_size, options = LAYERS[name]
+    keys, values = (torch.empty(2, page_size, kv_heads, dim, dtype=dtype) for dim in (k_dim, v_dim))
+    query = torch.empty(sum(batch.counts), heads, k_dim, dtype=dtype)
+    attention.paged_attention(query, keys, values, batch.step, batch, scale=0.1, **options)
+
+
+def launch_hybrid(_name, batch):
+    """The other programs of Qwen3.5: a write of keys and values, a convolution, and the delta rule."""
+    tokens, empty = sum(batch.counts), functools.partial(torch.empty, dtype=torch.bfloat16)
+    write.write_pages(*empty(2, tokens, 4, 256), *empty(2, 2, 16, 4, 256), batch.step, batch)
+    states = empty(2, 8192, 4), torch.empty(2, 32, 128, 128)
+    inputs = empty(tokens, 8192), empty(tokens, 32), torch.empty(tokens, 32)
+    delta_rule.delta_rule(*inputs, empty(8192, 1, 4), *states, batch)
+
+
+def compile_layer(name):
+    launch, page_size = (launch_hybrid, 16) if name == "hybrid" else (launch_attention, LAYERS[name][5])
     kernels, run = {}, triton.JITFunction.run
 
     def compile_only(self, *arguments, grid, warmup, **keywords):
@@ -43,12 +60,9 @@ def compile_layer(name):
         kernels[kernel.hash] = kernel
 
     triton.JITFunction.run = compile_only
-    keys, values = (torch.empty(2, page_size, kv_heads, dim, dtype=dtype) for dim in (k_dim, v_dim))
     for counts, lengths in STEPS:
         step = MadeUpStep.of(counts, lengths, page_size, torch.device("cpu"))
-        query = torch.empty(sum(counts), heads, k_dim, dtype=dtype)
-        batch = Batch(step, counts, lengths, {}, None)
-        attention.paged_attention(query, keys, values, step, batch, scale=0.1, **options)
+        launch(name, Batch(step, counts, lengths, {}, None))
     triton.JITFunction.run = run
     return [usage(kernel) for kernel in kernels.values()]
 

@@ -17,6 +17,16 @@ pytestmark = pytest.mark.kernels
 TARGETS = {80: ("mma.sync", 99 << 10), 90: ("wgmma", 227 << 10), 100: ("tcgen05.mma", 227 << 10)}
 
 
+def compile_for(arch, layers):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.targets", str(arch), *layers],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        text=True,
+    )
+    return {name: programs for name, *programs in map(json.loads, output.splitlines())}
+
+
 @pytest.mark.parametrize("arch", TARGETS)
 @pytest.mark.parametrize(
     "layers",
@@ -26,14 +36,8 @@ TARGETS = {80: ("mma.sync", 99 << 10), 90: ("wgmma", 227 << 10), 100: ("tcgen05.
     ],
 )
 def test_a_layer_takes_three_programs_which_fit_and_do_not_spill(arch, layers):
-    output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.targets", str(arch), *layers],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        text=True,
-    )
     instruction, shared_bytes = TARGETS[arch]
-    compiled = {name: programs for name, *programs in map(json.loads, output.splitlines())}
+    compiled = compile_for(arch, layers)
     assert list(compiled) == layers
     for name, (decode, *merge, prefill) in compiled.items():
         assert len(merge) == (0 if name == "gpt_oss" else 1), name  # Its window is too short to be split.
@@ -44,3 +48,9 @@ def test_a_layer_takes_three_programs_which_fit_and_do_not_spill(arch, layers):
         if name != "float32":
             assert decode["mma"] == "mma.sync", name
             assert prefill["mma"] == ("mma.sync" if name == "gemma4" else instruction), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", TARGETS)
+def test_the_write_and_the_delta_rule_take_three_programs_which_do_not_spill(arch):
+    assert [program["spilled_bytes"] for program in compile_for(arch, ["hybrid"])["hybrid"]] == [0] * 3

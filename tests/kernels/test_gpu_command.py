@@ -101,7 +101,11 @@ def test_the_pools_step_runs_where_its_packages_are(bench):
 
 
 def check_figures(figures):
-    assert len(figures) == 17
+    paths = {name for name, figure in figures.items() if "launches" in figure.details}
+    assert len(paths) == 3 * 4 * 6  # Models, paths and kinds of step.
+    figures = {name: figure for name, figure in figures.items() if figure.least or figure.most is not None}
+    del figures["llama: launches in a decode step"]  # A CPU has none.
+    assert len(figures) == 19
     assert all((figure.value == 0) == ("numbers differ" in name) for name, figure in figures.items())
 
     for label in ("multi-turn", "long multi-turn"):

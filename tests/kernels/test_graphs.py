@@ -10,8 +10,10 @@ from hicache.engine import Model, Request
 from hicache.engine.execution import kernels as kernels_package
 from hicache.engine.execution import runner
 from hicache.engine.execution.attention import paged_attention
-from hicache.engine.execution.graphs import Graphs, RefuseHostWork
-from hicache.engine.execution.kernels import attention, check
+from hicache.engine.execution.graphs import breakable, capture, decode
+from hicache.engine.execution.graphs.host_work import RefuseHostWork
+from hicache.engine.execution.kernels import attention, check, write
+from hicache.engine.execution.path import Path
 from hicache.engine.model.network import Network
 from tests.engine.models import FAMILIES, random_tokens, tiny_model
 from tests.engine.rig import exact, only, pair, running
@@ -20,7 +22,13 @@ from tests.kernels.simulated import Graph
 
 pytestmark = pytest.mark.kernels
 
-TUNED = {"attention": "triton", "forward": "graphs", "fallback_cause": None}
+TUNED = {
+    "attention": "triton",
+    "layers": "fused",
+    "forward": "graphs",
+    "prefill": "graphs",
+    "fallback_cause": None,
+}
 SMALL = {"num_hidden_layers": 1, "num_key_value_heads": 1}
 
 
@@ -29,6 +37,8 @@ def short_check(monkeypatch):
     """The interpreter is slow, and test_attention.py covers longer steps and more splits."""
     monkeypatch.setattr(attention, "_MOST_SPLITS", 1)
     monkeypatch.setattr(check, "_STEPS", [([1, 3], [20, 30])])
+    monkeypatch.setattr(breakable, "_BUCKETS", (8, 48))
+    monkeypatch.setattr("hicache.engine.model.mixers._CHECK_COUNTS", (1, 2, 5))
 
 
 @pytest.fixture
@@ -82,23 +92,22 @@ def test_a_batch_is_padded_to_its_bucket_and_padding_touches_no_sequence(cuda):
     with tuned(model, max_running=5) as engine:
         assert [engine._runner.pad_to([1] * n) for n in range(1, 7)] == [1, 2, 4, 4, 5, 0]
         assert engine._runner.pad_to([1, 2]) == 0
-        assert [capture["pool"] for capture in cuda.captures] == [None, (0, 1), (0, 1), (0, 1)]
+        assert len(set(cuda.captures)) == 1, "the graphs must share their memory"
         assert cuda.calls[:4] == ["side waits", "capture", "model waits", "replay"]
         cuda.calls.clear()
         exact(engine, stock, [random_tokens(3 + i, i) for i in range(3)])
-        assert cuda.calls == ["replay"] * 2
+        assert cuda.calls == ["replay"] * (3 + 2)  # The prompts' graph breaks at each of the two layers.
 
 
 @pytest.mark.slow
-def test_forks_and_drafts_run_eagerly_between_replays(cuda):
+def test_forks_and_drafts_and_their_checks_all_replay_graphs(cuda, monkeypatch):
     config = {"num_hidden_layers": 2, "num_key_value_heads": 1, "layer_types": ["conv", "full_attention"]}
     model, stock = Model(tiny_model("lfm2", **config), "hybrid"), tiny_model("lfm2", **config)
     with tuned(model.with_draft(model), max_running=4) as engine:
         assert paths(engine) == TUNED
         cuda.calls.clear()
-        # No draft crosses the edge of a page or the end of a reply, so those two steps are padded replays.
+        monkeypatch.setattr(Network, "run", None)
         exact(engine, stock, [random_tokens(15)], 6, n=3, temperature=1, seed=0)
-        assert cuda.calls.count("replay") == 2
         assert engine.stats()["accepted_tokens"] == engine.stats()["drafted_tokens"] > 0
 
 
@@ -131,6 +140,35 @@ def test_a_replay_waits_for_the_last_layer_of_a_load_and_a_capture_for_none(cuda
         cuda.calls.clear()
         assert exact(engine, stock, [prompt], 1)[0].hit.by_tier == only("host", 32)
         assert cuda.calls == [1, "replay"]
+
+
+def test_a_breakable_graph_serves_a_mixed_step_and_waits_for_each_layer_in_turn(cuda, kernels, monkeypatch):
+    monkeypatch.setattr(attention, "paged_attention", kernels.quick_attention)
+    config = {**SMALL, "num_hidden_layers": 2}
+    model, stock = Model(tiny_model(**config), "two"), tiny_model(**config)
+    wait, prompt = Step.wait_layer, random_tokens(33)
+    monkeypatch.setattr(Step, "wait_layer", lambda step, layer: (cuda.calls.append(layer), wait(step, layer)))
+    with tuned(model) as engine:
+        exact(engine, stock, [prompt], 1)
+        engine.cache.evict(["device"])
+        cuda.calls.clear()
+        outputs = exact(engine, stock, [prompt, random_tokens(20, 1)], 1)
+        assert outputs[0].hit.by_tier == only("host", 32)
+        assert cuda.calls == ["replay", 0, "replay", 1, "replay"]
+
+
+def test_a_breakable_graph_that_is_wrong_leaves_decode_its_graphs(cuda, small, caplog, monkeypatch):
+    monkeypatch.setattr(capture, "_borrow", torch.clone)  # Its stretches would not see the work between them.
+    monkeypatch.setattr(decode.DecodeGraphs, "_check", lambda *_: None)
+    with tuned(small[0]) as engine:
+        assert (paths(engine)["forward"], paths(engine)["prefill"]) == ("graphs", "eager")
+        assert "at 48 tokens, its logits differ" in caplog.text
+
+
+def test_a_write_that_is_wrong_is_not_used(cuda, small, caplog, monkeypatch):
+    right = write.write_pages
+    monkeypatch.setattr(write, "write_pages", lambda key, value, *rest: right(value, key, *rest))
+    falls_back(small, caplog, "torch", "writes other keys or values")
 
 
 def test_without_triton_the_plain_path_runs(cuda, small, caplog, monkeypatch):
@@ -179,7 +217,7 @@ def test_a_graph_that_holds_a_length_from_the_host_is_not_used(cuda, small, capl
         return right(query, keys, values, table, batch, **options | {"window": max(batch.lengths)})
 
     monkeypatch.setattr(attention, "paged_attention", frozen)
-    falls_back(small, caplog, "triton", "differ from the eager forward's")
+    falls_back(small, caplog, "triton", "at a batch of 2, its logits differ")
 
 
 def test_a_graph_is_also_held_against_plain_torch(cuda, small, caplog, monkeypatch):
@@ -205,19 +243,19 @@ def test_a_path_can_be_turned_off(cuda, small, caplog, monkeypatch, value, atten
 
 def test_an_unknown_path_is_refused(cuda, small, monkeypatch):
     monkeypatch.setenv("HICACHE_DISABLE", "graph")
-    with pytest.raises(InputError, match="'graph'; use graphs or triton"), tuned(small[0]):
+    with pytest.raises(InputError, match="'graph'; use some of triton,fusion"), tuned(small[0]):
         pass
 
 
 def run_out_of_memory(monkeypatch, when):
-    forward = Network.__call__
+    forward = Network.run
 
-    def limited(network, tokens, batch, keep=None):
+    def limited(network, tokens, positions, batch, keep):
         if when(len(tokens), batch):
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(network, tokens, batch, keep)
+        return forward(network, tokens, positions, batch, keep)
 
-    monkeypatch.setattr(Network, "__call__", limited)
+    monkeypatch.setattr(Network, "run", limited)
 
 
 def test_no_room_for_the_largest_step_is_an_error_at_start(cuda, small, monkeypatch):
@@ -251,7 +289,7 @@ def test_nan_from_a_graph_fails_its_request_alone(cuda):
 
 
 def test_experts_get_graphs_for_small_batches_only(cuda, monkeypatch):
-    monkeypatch.setattr(Graphs, "_check", lambda *_: None)
+    monkeypatch.setattr(Path, "check", lambda *_: None)
     model = Model(tiny_model("phimoe", **SMALL), "experts")
     with tuned(model, max_running=8) as engine:
         assert (engine._runner.pad_to([1] * 4), engine._runner.pad_to([1] * 5)) == (4, 0)

@@ -2,18 +2,23 @@
 
 import contextlib
 import random
+import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from hicache import FullAttention, ModelSpec
+from hicache import FullAttention, ModelSpec, upload, uploads
 from hicache.engine import Model
+from hicache.engine.decoding.sampler import sample
 from hicache.engine.execution import attention as plain
 from hicache.engine.execution.kernels.attention import paged_attention
 from hicache.orders import LoadLent, Lookup
+from hicache.tiers.memory.gpu import locking
 from tests.engine.models import random_tokens, tiny_model
 from tests.engine.rig import generate_with_logits, only, pair, running, stock_logits
+from tests.engine.test_sampler import job
 from tests.kernels.cases import CASES, attend, check, serve_every_kind_of_step, two_sequences
 from tests.kernels.targets import LAYERS
 from tests.tiers.harness import Harness, outcome
@@ -34,8 +39,9 @@ LLAMA_3_8B = {
 
 def require_tuned(engine):
     stats = engine.stats()
-    expected = ("triton", "graphs") if engine.cache.device.type == "cuda" else ("torch", "eager")
-    assert (stats["attention"], stats["forward"]) == expected, stats["fallback_cause"]
+    tuned, plain = ["triton", "fused", "graphs", "graphs"], ["torch", "stock", "eager", "eager"]
+    paths = [stats[name] for name in ("attention", "layers", "forward", "prefill")]
+    assert paths == (tuned if engine.cache.device.type == "cuda" else plain), stats["fallback_cause"]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -66,6 +72,50 @@ def test_graphs_give_the_stock_logits_cold_and_after_a_load(family, device, monk
                 assert output.hit.by_tier == only("host", output.hit.tokens)
             assert bool(outputs[-1].hit.tokens) == loaded
             engine.cache.evict(["device"])
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "phimoe"])
+def test_experts_in_bfloat16_get_graphs_at_any_batch(family):
+    with running(Model(tiny_model(family).to("cuda", torch.bfloat16), family)) as engine:
+        require_tuned(engine)
+        assert engine._runner.pad_to([1] * 16) == (
+            16 if torch.cuda.get_device_capability()[0] in (9, 10) else 0
+        )
+        generate_with_logits(engine, [random_tokens(length, length) for length in range(5, 21)], 4)
+
+
+def test_sampling_draws_what_it_does_on_a_cpu(device):
+    logits = torch.randn(6, 50_000, generator=torch.Generator().manual_seed(0)).mul(4).bfloat16()
+    settings = [{"top_p": 0.9}, {"top_k": 40}, {"top_k": 3000, "top_p": 0.7}, {"repetition_penalty": 1.3}]
+    settings += [{"frequency_penalty": 1}, {}]
+    for draw in (0.1, 0.5, 0.8):
+        jobs = [job(reply=[7, 7, 9], draw=draw, temperature=0.8, **fields) for fields in settings]
+        assert sample(logits.to(device), jobs) == sample(logits, jobs)
+
+
+def test_uploads_keep_their_numbers_while_the_device_is_busy(caplog):
+    torch.cuda._sleep(200_000_000)
+    numbers = np.zeros(5000, np.int64)
+    sent = [upload(np.add(numbers, 1, out=numbers), torch.device("cuda")) for _ in range(20)]
+    assert [tensor.unique().tolist() for tensor in sent] == [[count] for count in range(1, 21)]
+    assert uploads._choose_path(sent[0].device) is uploads._read_in_place, caplog.text
+
+
+@pytest.mark.parametrize("path", ["chunks", "torch"])
+@pytest.mark.parametrize("style", ["own", "layer_first"])
+def test_runs_and_scattered_pages_cross_the_chunks_of_the_host_tier(path, style, monkeypatch):
+    monkeypatch.setattr(locking, "CHUNK_BYTES", 10 << 20)
+    if path == "torch":
+        monkeypatch.setitem(sys.modules, "cupy", None)
+    kv = FullAttention(layers=8, kv_heads=8, head_dim=128, dtype=torch.half)
+    h = Harness(style, ModelSpec("m", {"kv": kv}), 400, "cuda", 16)
+    assert h.worker.stats()["copy_path"] == ("torch" if path == "torch" else "kernel")
+    for seed, host in enumerate([list(range(1, 65)), random.Random(0).sample(range(1, 400), 64)]):
+        source, target = h.blocks("kv", 64), h.blocks("kv", 64)
+        h.fill("kv", source, seed)
+        assert outcome(*h.run(h.backup("kv", source, host))) == (64, None)
+        assert outcome(*h.run(h.load("kv", target, host))) == (64, None) and h.holds("kv", target, seed)
+    assert h.worker.close()
 
 
 @contextlib.contextmanager

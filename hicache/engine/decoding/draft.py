@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from hicache import HiCache, Step
+from hicache import HiCache, Step, upload
 from hicache.engine.decoding.sampler import mask, sample
 from hicache.engine.execution.runner import Runner
 from hicache.engine.model.loading import DRAFT_PREFIX, Model
@@ -89,7 +89,7 @@ class _Part:
         self, step: Step, chunks: Sequence[Chunk], spans: Mapping[int, tuple[int, int]], lengths: list[int]
     ) -> None:
         def to_device(values: list[int], dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.tensor(values, dtype=dtype).to(step.rows.device, non_blocking=True)
+            return upload(values, step.rows.device).to(dtype)
 
         firsts = [0, *itertools.accumulate(len(chunk.tokens) for chunk in chunks)]
         self._step = step

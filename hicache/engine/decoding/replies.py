@@ -4,14 +4,15 @@ A draft is checked by sampling as if there were none. The next row of logits is 
 come out as the tokens that were fed to the model, so no draft can change a reply or its distribution.
 """
 
+import itertools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from hicache import InputError
 from hicache.engine.decoding.jump import jump
-from hicache.engine.decoding.sampler import mask, sample, score
+from hicache.engine.decoding.sampler import mask, sample, score, take_rows
 from hicache.engine.scheduling.job import Job
 from hicache.engine.scheduling.scheduler import Chunk
 
@@ -19,43 +20,65 @@ from hicache.engine.scheduling.scheduler import Chunk
 _Turn: TypeAlias = tuple[Job, Chunk, int]
 
 
+class _Pick(NamedTuple):
+    turn: _Turn
+    row: int
+    token: int
+
+
 def advance(chunks: Sequence[Chunk], logits: Tensor, tokenizer: Any) -> list[Job]:
     """Returns the jobs that failed or have computed all their tokens. Cuts each chunk to what stands."""
-    finite = logits.amax(-1).isfinite().tolist()
-    faulty = not all(finite)
-    reached: list[Job] = []
+    finite = logits.amax(-1).isfinite()
+    ends = list(itertools.accumulate(chunk.rows for chunk in chunks))
     turns: list[_Turn] = []
-    end = 0
-    for chunk in chunks:
-        job, first, end = chunk.job, end, end + chunk.rows
-        job.suspect = False
-        if faulty and not all(finite[first:end]):
-            chunk.kept = 0
-            if chunk.guesses:
-                job.suspect = True  # The draft may be to blame.
-            else:
-                where = f"tokens {chunk.start} to {chunk.end - 1}"
-                job.fail(FloatingPointError(f"the model's output is not finite in {where}"))
-                reached.append(job)
+    for chunk, end in zip(chunks, ends, strict=True):
+        job, first = chunk.job, end - chunk.rows
+        branches = (job.branches or [job]) if chunk.end >= len(job.tokens) else []
+        scores = job.targets or (job.branches and any(branch.targets for branch in branches))
+        if scores and not finite[first:end].all():
             continue
         if job.targets:
             _score(job, logits[first:end], chunk.end)
-        if chunk.end < len(job.tokens):
-            continue
-        reached.append(job)
-        for branch in job.branches or (job,):
+        for branch in branches:
             if branch.targets:
                 _score(branch, logits[end - 1 : end], chunk.end)
             elif not branch.finish_reason and len(branch.tokens) == chunk.end:
                 turns.append((branch, chunk, end - 1 - chunk.guesses))
-    changing = [chunk for job, chunk, _ in turns if job is chunk.job and (chunk.guesses or job.jumps)]
-    while turns:
-        turns = _extend(turns, logits, tokenizer)
+    # Tokens are picked before it is known that their rows are finite, so that one wait brings both.
+    finite = finite.to("cpu", non_blocking=bool(turns))
+    picks = _pick(turns, logits) if turns else []
+    reached, faulty = _sort_out(chunks, ends, finite.tolist())
+    if faulty:
+        picks = [pick for pick in picks if pick.turn[1] not in faulty]
+    changing = [chunk for (job, chunk, _), _, _ in picks if job is chunk.job and (chunk.guesses or job.jumps)]
+    while turns := _extend(picks, logits, tokenizer):
+        picks = _pick(turns, logits)
     for chunk in changing:
         pairs = enumerate(zip(chunk.tokens, chunk.job.tokens[chunk.start :], strict=False))
         whole = min(len(chunk.tokens), len(chunk.job.tokens) - chunk.start)
         chunk.kept = 0 if chunk.job.stale else next((i for i, (a, b) in pairs if a != b), whole)
     return reached
+
+
+def _sort_out(chunks: Sequence[Chunk], ends: list[int], finite: list[bool]) -> tuple[list[Job], set[Chunk]]:
+    """The jobs that failed or have computed all their tokens, and the chunks whose logits are not finite."""
+    reached, faulty, all_finite = [], set(), all(finite)
+    for chunk, end in zip(chunks, ends, strict=True):
+        job = chunk.job
+        job.suspect = False
+        if all_finite or all(finite[end - chunk.rows : end]):
+            if chunk.end >= len(job.tokens):
+                reached.append(job)
+            continue
+        faulty.add(chunk)
+        chunk.kept = 0
+        if chunk.guesses and not job.error:
+            job.suspect = True  # The draft may be to blame.
+        else:
+            where = f"tokens {chunk.start} to {chunk.end - 1}"
+            job.fail(FloatingPointError(f"the model's output is not finite in {where}"))
+            reached.append(job)
+    return reached, faulty
 
 
 def _score(job: Job, logits: Tensor, end: int) -> None:
@@ -76,18 +99,30 @@ def _score(job: Job, logits: Tensor, end: int) -> None:
             job.logprobs = job.scores
 
 
-def _extend(turns: list[_Turn], logits: Tensor, tokenizer: Any) -> list[_Turn]:
-    """Sample a token for each job. Returns those that are still on their drafts."""
+def _pick(turns: list[_Turn], logits: Tensor) -> list[_Pick]:
     jobs = [job for job, _, _ in turns]
     rows = [row + len(job.tokens) - chunk.end for job, chunk, row in turns]
-    picked = sample(mask(logits if rows == list(range(len(logits))) else logits[rows], jobs), jobs)
+    return list(map(_Pick, turns, rows, sample(mask(take_rows(logits, rows), jobs), jobs)))
+
+
+def _note_logprobs(picks: list[_Pick], logits: Tensor) -> None:
+    by_alternatives: dict[int, list[_Pick]] = {}
+    for pick in picks:
+        if (alternatives := pick.turn[0].request.logprobs) is not None:
+            by_alternatives.setdefault(alternatives, []).append(pick)
+    for alternatives, alike in by_alternatives.items():
+        rows, tokens = [pick.row for pick in alike], [pick.token for pick in alike]
+        for pick, logprob in zip(alike, score(take_rows(logits, rows), tokens, alternatives), strict=True):
+            pick.turn[0].logprobs.append(logprob)
+
+
+def _extend(picks: list[_Pick], logits: Tensor, tokenizer: Any) -> list[_Turn]:
+    """Add each token to its reply. Returns the turns of the jobs that are still on their drafts."""
+    picks = [pick for pick in picks if not pick.turn[0].error]
+    _note_logprobs(picks, logits)
     again = []
-    for turn, row, token in zip(turns, rows, picked, strict=True):
+    for turn, _, token in picks:
         job, chunk, _ = turn
-        if job.error:
-            continue
-        if job.request.logprobs is not None:
-            job.logprobs += score(logits[row : row + 1], [token], job.request.logprobs)
         job.drawn += 1
         if not job.append(token):
             job.fail(InputError("grammar allows no token that the model can give here; loosen it"))

@@ -1,85 +1,109 @@
-"""From logits to tokens and log-probabilities. A row's result never depends on the rest of its batch."""
+"""From logits to tokens and log-probabilities. A row's result never depends on the rest of its batch.
+
+The device's work does not grow with the number of rows, and `sample` waits for it once.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from hicache import InputError
+from hicache import InputError, upload
+from hicache.engine.decoding.cutoff import least_weights
 from hicache.engine.request import Logprob
 from hicache.engine.scheduling.job import Job
 
 _GREEDY_BELOW = 1e-5
 
 
+def take_rows(logits: Tensor, rows: list[int]) -> Tensor:
+    return logits if rows == list(range(len(logits))) else logits[upload(rows, logits.device)]
+
+
 def mask(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
     """The logits without what each job's grammar forbids. A job whose grammar raises has failed."""
     matchers = [(i, job.matcher) for i, job in enumerate(jobs) if job.matcher and not job.finish_reason]
-    masked = logits.to(torch.float32, copy=True) if matchers else logits
+    if not matchers:
+        return logits
+    vocab_size = logits.shape[1]
+    forbidden = np.zeros((len(jobs), -(-vocab_size // 8) * 8), np.bool_)
     for i, matcher in matchers:
         try:
-            matcher.mask(masked[i])
+            np.logical_not(matcher.allowed(), out=forbidden[i, :vocab_size])
         except InputError as error:
             jobs[i].fail(error)
-    return masked
+    return logits.float().masked_fill(_send(forbidden, torch.bool, logits.device)[:, :vocab_size], -torch.inf)
 
 
 def sample(logits: Tensor, jobs: Sequence[Job]) -> list[int]:
-    """A token for each job, from its row of logits. Neither argument is changed."""
-    penalized = [
-        i
-        for i, job in enumerate(jobs)
-        if job.request.presence_penalty
-        or job.request.frequency_penalty
-        or job.request.repetition_penalty != 1
-    ]
-    if penalized:
-        logits = logits.to(torch.float32, copy=True)
-        for i in penalized:
-            _penalize(logits[i], jobs[i])
+    """A token for each job, from its row of logits. Neither argument is changed.
+
+    A row that is not finite gives any token.
+    """
+    logits = _penalize(logits, jobs)
     tokens = logits.argmax(-1)
     if drawn := [i for i, job in enumerate(jobs) if job.request.temperature >= _GREEDY_BELOW]:
-        tokens[drawn] = _draw(logits[drawn].float(), [jobs[i] for i in drawn])
+        picked = _draw(take_rows(logits, drawn).float(), [jobs[i] for i in drawn])
+        tokens[upload(drawn, logits.device)] = picked
     return tokens.tolist()
 
 
 def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Logprob]:
     """Each token's log-probability in its row, with the likeliest `alternatives`."""
     logprobs = logits.float().log_softmax(-1)
-    chosen = logprobs.gather(1, torch.tensor(tokens, dtype=torch.long, device=logits.device)[:, None])
+    chosen = logprobs.gather(1, upload(tokens, logits.device)[:, None])
     best, ids = logprobs.topk(min(alternatives, logits.shape[-1]))
     rows = zip(tokens, chosen[:, 0].tolist(), ids.tolist(), best.tolist(), strict=True)
     return [Logprob(token, logprob, dict(zip(*top, strict=True))) for token, logprob, *top in rows]
 
 
-def _penalize(logits: Tensor, job: Job) -> None:
-    request, tokens = job.request, job.tokens
-    if request.repetition_penalty != 1:
-        seen = torch.tensor(list(set(tokens)), device=logits.device)
-        old = logits[seen]
-        logits[seen] = torch.where(
-            old > 0, old / request.repetition_penalty, old * request.repetition_penalty
-        )
-    if reply := tokens[len(job.prompt) :]:
-        used, uses = (part.to(logits.device) for part in torch.tensor(reply).unique(return_counts=True))
-        logits[used] -= request.presence_penalty + request.frequency_penalty * uses
+def _penalize(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
+    """Each penalty is a list of places among all the logits, and an amount for each."""
+    repeated, used = [], []
+    for row, job in enumerate(jobs):
+        request, first = job.request, row * logits.shape[1]
+        if request.repetition_penalty != 1:
+            seen = np.fromiter(set(job.tokens), np.int64)
+            repeated.append([first + seen, np.full(len(seen), request.repetition_penalty)])
+        if (request.presence_penalty or request.frequency_penalty) and len(job.tokens) > len(job.prompt):
+            tokens, uses = np.unique(job.tokens[len(job.prompt) :], return_counts=True)
+            each = np.float32(request.frequency_penalty) * uses.astype(np.float32)
+            used.append([first + tokens, np.float32(request.presence_penalty) + each])
+    if not (repeated or used):
+        return logits
+    flat = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1)
+    if repeated:
+        places, factors = _send(np.hstack(repeated, dtype=np.float64), torch.float64, flat.device)
+        old, factors = flat[places.long()], factors.float()
+        flat[places.long()] = torch.where(old > 0, old / factors, old * factors)
+    if used:
+        places, amounts = _send(np.hstack(used, dtype=np.float64), torch.float64, flat.device)
+        flat[places.long()] -= amounts.float()
+    return flat.view(logits.shape)
 
 
 def _draw(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
-    vocab_size = logits.shape[-1]
-    settings = [(j.request.temperature, j.request.top_k or vocab_size, j.request.top_p, j.draw) for j in jobs]
-    temperature, top_k, top_p, draw = torch.tensor(settings, dtype=torch.float64, device=logits.device).T[
+    vocab_size, device = logits.shape[-1], logits.device
+    top_ks = [min(job.request.top_k or vocab_size, vocab_size) for job in jobs]
+    settings = [
+        (j.request.temperature, k, j.request.top_p, j.draw) for j, k in zip(jobs, top_ks, strict=True)
+    ]
+    temperature, top_k, top_p, draw = _send(np.array(settings, np.float64), torch.float64, device).T[
         ..., None
     ]
     weights = (logits / temperature.float()).softmax(-1)
     if cut := [i for i, (_, k, p, _) in enumerate(settings) if k < vocab_size or p < 1]:
-        width = min(vocab_size, max(settings[i][1] for i in cut))
-        part = weights[cut]
-        ranked = part.topk(width).values
-        mass = (ranked * (torch.arange(width, device=logits.device) < top_k[cut])).cumsum(
-            -1, dtype=torch.float64
-        )
-        last = (mass < top_p[cut] * mass[:, -1:]).sum(-1, keepdim=True)
-        weights[cut] = part * (part >= ranked.gather(1, last))
+        rows = upload(cut, device)
+        part = weights[rows]
+        least = least_weights(part, top_k[rows].long(), top_p[rows], [top_ks[i] for i in cut])
+        weights[rows] = part * (part >= least)
     mass = weights.cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(mass, draw * mass[:, -1:], right=True)[:, 0].clamp(max=vocab_size - 1)
+
+
+def _send(array: NDArray[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Upload an array whose rows are whole multiples of eight bytes."""
+    return upload(array.view(np.int64), device).view(dtype).view(array.shape)

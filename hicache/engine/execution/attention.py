@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hicache import PageTable
-from hicache.engine.execution.batch import Batch
+from hicache.engine.execution.batch import Batch, Kernels
 
 _TILE_QUERIES = 128
 # Keys gathered at once. On a CPU they should still be in its cache when they are read.
@@ -62,6 +62,20 @@ def paged_attention(
             out = scaled_dot_product_attention(q, k, v, stack.bias, scale=scale, enable_gqa=heads != kv_heads)
         result.index_copy_(0, stack.tokens, out.transpose(1, 2).flatten(0, 1))
     return result
+
+
+def write_pages(
+    key: Tensor, value: Tensor, keys: Tensor, values: Tensor, table: PageTable, batch: Batch
+) -> None:
+    """See `Write`."""
+    if (where := ("slots", id(table))) not in batch.memo:
+        page_size = keys.shape[1]
+        batch.memo[where] = table.slots // page_size, table.slots % page_size
+    keys.index_put_(batch.memo[where], key)
+    values.index_put_(batch.memo[where], value)
+
+
+PLAIN = Kernels(paged_attention, write_pages)
 
 
 def _plan(

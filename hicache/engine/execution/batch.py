@@ -1,9 +1,10 @@
-"""What one forward reads: a step, the cache's buffers, and the attention that joins them."""
+"""What one forward reads: a step, the cache's buffers, and the kernels that join them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from hicache import PageTable, Step
@@ -33,6 +34,52 @@ class Attention(Protocol):
     ) -> Tensor: ...
 
 
+class Write(Protocol):
+    """Puts a step's keys and values, [tokens, kv_heads, dim], into their slots of the pools."""
+
+    def __call__(
+        self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, table: PageTable, batch: "Batch"
+    ) -> None: ...
+
+
+class DeltaRule(Protocol):
+    """A gated delta layer's convolution and recurrence. They advance each sequence's state in place.
+
+    `qkv` is [tokens, channels], `beta` and the log of the `decay` are [tokens, heads], and `weight` is
+    [channels, 1, taps]. `conv` is [rows, channels, taps], and `recurrent` is [rows, heads, k_dim, v_dim],
+    both strided across rows. The result is [tokens, heads, v_dim].
+    """
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        beta: Tensor,
+        decay: Tensor,
+        weight: Tensor,
+        conv: Tensor,
+        recurrent: Tensor,
+        batch: "Batch",
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Kernels:
+    attention: Attention
+    write: Write
+    delta_rule: DeltaRule | None = None
+    """Without it, the stock mixers run."""
+
+
+class Work(Protocol):
+    """What one layer does on the cache. The inputs and the result have a row for each token of the batch."""
+
+    def __call__(self, batch: "Batch", *inputs: Tensor) -> Tensor: ...
+
+
+Defer: TypeAlias = Callable[[Work, list[Tensor], list[int]], Tensor]
+"""Takes a work, its inputs and the shape of a row of its result. Returns where that result will be."""
+
+
 @dataclass
 class Batch:
     """`counts` and `lengths` repeat on the host what the step has on the device, padding included."""
@@ -44,8 +91,19 @@ class Batch:
     """Each sequence's length after the step."""
     buffers: Mapping[str, Mapping[int, Mapping[str, Tensor]]]
     """`HiCache.buffers`, by component."""
-    attention: Attention
+    kernels: Kernels
+    fused: bool = False
+    """Whether the model's layers run compiled."""
     capturing: bool = False
     """Whether the forward will be replayed on other tokens, so that no shape may depend on them."""
+    defer: Defer | None = None
+    """While a breakable graph is captured, this takes the work on the cache, to do it at each replay."""
     memo: dict[Any, Any] = field(default_factory=dict)
     """What one layer worked out, for the next."""
+
+    def mark_faults(self, logits: Tensor, hidden: Tensor, keep: Tensor) -> Tensor:
+        """Turn to NaN the logits of each sequence that has a hidden state which is not finite."""
+        offsets = self.step.offsets.long()
+        faults = torch.nn.functional.pad((~hidden.isfinite().all(-1)).cumsum(0), (1, 0))[offsets].diff()
+        sequences = torch.searchsorted(offsets, keep, right=True) - 1
+        return logits.masked_fill_(faults[sequences, None] > 0, torch.nan)

@@ -140,6 +140,15 @@ class Scheduler:
                 return step, chunks
         return None
 
+    def look_ahead(self, chunks: list[Chunk]) -> None:
+        """While these chunks are computed, start the next step's jobs, and so their loads.
+
+        It neither polls nor preempts, so no block that the open step uses can change hands.
+        """
+        under_way = sum([chunk.end - chunk.start - (chunk.end == len(chunk.job.tokens)) for chunk in chunks])
+        with self._cache.merging_loads():
+            self._start_jobs(under_way)
+
     def commit(self, step: Step, chunks: list[Chunk]) -> None:
         """Commit what stands of each chunk, and bring each lease back in line with its job."""
         try:
@@ -217,18 +226,20 @@ class Scheduler:
         return other is not None
 
     def _admit(self) -> None:
-        while (lacking := self._start_jobs()) and self._make_room(lacking):
-            pass
+        if self.waiting or self.preempted:
+            with self._cache.merging_loads():
+                while (lacking := self._start_jobs()) and self._make_room(lacking):
+                    pass
 
-    def _start_jobs(self) -> Job | None:
+    def _start_jobs(self, under_way: int = 0) -> Job | None:
         """Start jobs as late as possible: when this step has tokens to spare and their prompts have room.
 
-        Returns the first overdue job, if it lacks room.
+        Tokens that are `under_way` will be done by then. Returns the first overdue job, if it lacks room.
         """
         running, loading, overdue = self.running, self._loading, self._shares.overdue
         if not (self.waiting or self.preempted) or len(running) - len(loading) >= self._max_batch:
             return next(iter(overdue), None)
-        owed = sum([len(job.tokens) - job.computed for job in running])
+        owed = sum([len(job.tokens) - job.computed for job in running]) - under_way
         budget = self._step_tokens - owed + sum(len(job.tokens) - job.computed for job in loading)
         promised = sum([self._room.to_grow(job) for job in running])
         while (self.preempted or self.waiting) and budget > 0:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from hicache import InputError
@@ -87,10 +86,6 @@ class Matcher:
         if not allowed.any():
             raise InputError("grammar leads to text that no token can continue; give every rule an end")
         return allowed
-
-    def mask(self, logits: torch.Tensor) -> None:
-        """In a row of logits, set those of the tokens that may not come next to minus infinity."""
-        logits.masked_fill_(torch.from_numpy(~self.allowed()).to(logits.device), -torch.inf)
 
     def accept(self, token: int) -> bool:
         """Advance by a token. If it is not allowed, nothing changes."""

@@ -1,1 +1,1 @@
-"""Paged attention in Triton, and its check at start. Only `attention` and `programs` import Triton."""
+"""Triton kernels for the work on the cache, and their check at start. Only `check` does without Triton."""

@@ -8,10 +8,11 @@ import functools
 import itertools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hicache import PageTable
+from hicache import PageTable, upload
 from hicache.engine.execution.batch import Batch
 from hicache.engine.execution.kernels import programs
 
@@ -126,8 +127,7 @@ def _tiles(batch: Batch, first: int, group: int, rows: int, device: torch.device
         for row in range(0, count * group, rows)
     ]
     ordered = [tile[1:] for tile in sorted(tiles, reverse=True)]
-    staged = torch.tensor(ordered, dtype=torch.int32, pin_memory=device.type == "cuda")
-    return staged.to(device, non_blocking=True)
+    return upload(np.array(ordered, np.int32).view(np.int64), device).view(torch.int32).view(-1, 2)
 
 
 def _useful(splits: int, keys: int) -> int:

@@ -1,4 +1,4 @@
-"""Holds an attention against the plain one, on made-up steps whose pages are scattered among NaN."""
+"""Holds kernels against the plain ones, on made-up steps whose pages are scattered among NaN."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hicache import PageTable, Step
-from hicache.engine.execution.attention import paged_attention
-from hicache.engine.execution.batch import Attention, Batch
+from hicache.engine.execution.attention import PLAIN, paged_attention, write_pages
+from hicache.engine.execution.batch import Attention, Batch, Kernels, Write
 
 # Relative to the largest result. Weights are rounded to the dtype, and so is the result.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -55,8 +55,8 @@ class MadeUpStep:
         """No load writes the null block."""
 
 
-def checking(candidate: Attention) -> Attention:
-    """The plain attention, which first checks `candidate` at each kind of layer that it is called for."""
+def checking(candidate: Kernels) -> Kernels:
+    """The plain kernels, which first check the candidate's attention and write at each kind of layer."""
     seen = set()
 
     def attention(
@@ -67,10 +67,11 @@ def checking(candidate: Attention) -> Attention:
             seen.add(kind)
             shorter = options | {"window": options["window"] and min(options["window"], _LONGEST_WINDOW)}
             for counts, lengths in _STEPS:
-                compare(candidate, query.shape[1], keys, values, counts, lengths, **shorter)
+                compare(candidate.attention, query.shape[1], keys, values, counts, lengths, **shorter)
+            compare_writes(candidate.write, keys, values)
         return paged_attention(query, keys, values, table, batch, **options)
 
-    return attention
+    return Kernels(attention, write_pages)
 
 
 def compare(
@@ -108,11 +109,31 @@ def compare(
     query = random(sum(counts), heads, keys.shape[3]) * (2 / options["scale"] / keys.shape[3] ** 0.5)
     step = MadeUpStep(**{name: tensor.to(device) for name, tensor in vars(step).items()})
     k, v, table = scatter(keys), scatter(values), cast(PageTable, step)
-    batches = [Batch(cast(Step, step), counts, lengths, {}, candidate) for _ in range(2)]
+    batches = [Batch(cast(Step, step), counts, lengths, {}, PLAIN) for _ in range(2)]
     actual = candidate(query, k, v, table, batches[0], **options)
     expected = paged_attention(query.float(), k.float(), v.float(), table, batches[1], **options)
-    errors = (actual - expected).abs().amax((1, 2)) / expected.abs().amax((1, 2))
-    if not (error := float(errors.max())) <= _TOLERANCE[keys.dtype]:
+    require_close(actual, expected, keys.dtype)
+
+
+def compare_writes(candidate: Write, keys: Tensor, values: Tensor) -> None:
+    """Raise unless `candidate` writes what plain torch does, into new pools like `keys` and `values`."""
+    page_size, generator = keys.shape[1], torch.Generator().manual_seed(0)
+    step = MadeUpStep.of([3], [3], page_size, keys.device)
+    step.slots.copy_(torch.tensor([4 * page_size - 1, page_size, 2 * page_size + page_size // 2]))
+    news = [torch.randn(3, *like.shape[2:], generator=generator).to(like) for like in (keys, values)]
+    results = []
+    for write in (candidate, write_pages):
+        pools = [like.new_zeros(4, 2, *like.shape[1:]) for like in (keys, values)]
+        write(news[0], news[1], pools[0][:, 0], pools[1][:, 0], step, Batch(step, [3], [3], {}, PLAIN))
+        results.append(pools)
+    if not all(map(torch.equal, *results)):
+        raise RuntimeError("it writes other keys or values than plain torch")
+
+
+def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    """Each row may be off by what rounding to `dtype` explains."""
+    errors = (actual - expected).flatten(1).abs().amax(1) / expected.flatten(1).abs().amax(1)
+    if not (error := float(errors.max())) <= _TOLERANCE[dtype]:
         raise RuntimeError(
-            f"its results differ from plain torch's by {error:.2%} (limit {_TOLERANCE[keys.dtype]:.2%})"
+            f"its results differ from plain torch's by {error:.2%} (limit {_TOLERANCE[dtype]:.2%})"
         )
