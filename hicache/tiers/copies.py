@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import repeat
-from operator import getitem, setitem
+from operator import getitem
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from hicache.orders import Backup, Clone, Load, LoadLent, Restore, Snapshot
 from hicache.sizes import Sizes
 from hicache.spec import Paged
+from hicache.tiers import _native
 from hicache.tiers.jobs.pool_access import Loan, blocks_in_pool
 from hicache.tiers.ledger import FirstComer, Ledger, Progress
 from hicache.tiers.memory.arenas import Blocks, Memory, Where
@@ -65,7 +66,7 @@ class Fillers:
         self._backups: list[Outcome | None] = [None] * (1 + host_blocks)
 
     def note(self, blocks: list[int], backup: Outcome | None) -> None:
-        deque(map(setitem, repeat(self._backups), blocks, repeat(backup)), maxlen=0)  # A loop in C.
+        _native.set_at(self._backups, blocks, backup)
 
     def of(self, blocks: list[int]) -> list[Outcome]:
         return list(dict.fromkeys(filter(None, map(getitem, repeat(self._backups), blocks))))
