@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import transformers.modeling_utils  # noqa: F401  (Its annotations name the real torch.cuda.Stream.)
 
 from hicache.engine import Request
 from hicache.engine.execution.overlap import Overlap

@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+import transformers.modeling_utils  # noqa: F401  (Its annotations name the real torch.cuda.Stream.)
 import triton
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
