@@ -16,8 +16,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from bench import vllm_engine
-from bench.vllm_engine import PAGE, Engine, hicache, vllm_offloading
+from bench.vllm_engine import Engine, hicache, vllm_offloading
 
+PAGE = 32
 TOKEN_BYTES = 4 * 2 * 2 * 32 * 4  # Layers, K and V, heads, their size, float32.
 DEVICE_TOKENS = 2304
 LONGEST_TOKENS = 2048
@@ -55,7 +56,11 @@ def chats(count):
 def measure(model, options):
     """Each prompt goes to every contender, one at a time and in a new order."""
     host_bytes, answers = options.host_tokens * TOKEN_BYTES, defaultdict(list)
-    settings = {"max_model_len": LONGEST_TOKENS + PAGE, "kv_cache_memory_bytes": DEVICE_TOKENS * TOKEN_BYTES}
+    settings = {
+        "block_size": PAGE,
+        "max_model_len": LONGEST_TOKENS + PAGE,
+        "kv_cache_memory_bytes": DEVICE_TOKENS * TOKEN_BYTES,
+    }
     engines = {name: Engine(model, transfer_config(name, host_bytes), **settings) for name in CONTENDERS}
     prompts, chance = chats(options.requests), random.Random(1)
     long_prompt = chance.choices(range(3, 320), k=LONGEST_TOKENS + 1)

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 from bench.vllm_peer import VLLM
 
-PAGE = 32
 LMCACHE_PORT = 5555  # In a network of its own.
 
 
 class Answer(NamedTuple):
     seconds: float
     hit_tokens: int
-    token: int
+    tokens: list
 
 
 def hicache(**options):
@@ -57,11 +56,11 @@ class Engine:
         self._process = forking.Process(target=_serve, args=[model, transfer, settings, theirs], daemon=True)
         self._process.start()
         theirs.close()
-        self.ask([3] * (PAGE - 1))  # Warms it up, with too little to cache.
+        self.ask([3] * 8)  # Warms it up, with too little to cache.
 
-    def ask(self, prompt, *, forget=False):
-        """For one token. With `forget`, vLLM's own cache is emptied first."""
-        self._line.send((prompt, forget))
+    def ask(self, prompt, reply=1, *, forget=False):
+        """With `forget`, vLLM's own cache is emptied first."""
+        self._line.send((prompt, reply, forget))
         return Answer(*self._line.recv())
 
     def close(self):
@@ -78,13 +77,12 @@ def _serve(model, transfer, settings, line):
         dtype="float32",
         enforce_eager=True,
         skip_tokenizer_init=True,
-        block_size=PAGE,
         kv_transfer_config=transfer and KVTransferConfig(**transfer),
         **settings,
     )
     client = llm.llm_engine.engine_core
-    params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-    for prompt, forget in iter(line.recv, None):
+    for prompt, reply, forget in iter(line.recv, None):
+        params = SamplingParams(temperature=0, max_tokens=reply, ignore_eos=True, detokenize=False)
         assert not forget or llm.reset_prefix_cache()
         began = time.perf_counter()
         (output,) = llm.generate([{"prompt_token_ids": prompt}], params, use_tqdm=False)
@@ -92,7 +90,7 @@ def _serve(model, transfer, settings, line):
         # A server's engine goes on stepping until its transfers have ended.
         while client.engine_core.scheduler.has_requests():
             client.engine_core.step()
-        line.send((seconds, output.num_cached_tokens, output.outputs[0].token_ids[0]))
+        line.send((seconds, output.num_cached_tokens, output.outputs[0].token_ids))
     client.shutdown()
 
 

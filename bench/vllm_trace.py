@@ -12,17 +12,20 @@ import sys
 import sysconfig
 import tempfile
 import time
+import zlib
 from contextlib import ExitStack, closing, contextmanager
+from itertools import cycle
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from bench import vllm_engine
-from bench.vllm_engine import LMCACHE_PORT, PAGE, Engine, hicache, lmcache, vllm_offloading, vllm_simple
+from bench.vllm_engine import LMCACHE_PORT, Engine, hicache, lmcache, vllm_offloading, vllm_simple
 
+PAGE = 32  # The smallest that vLLM has on a CPU.
 # The hit rate does not depend on the model, so this is about the smallest that vLLM runs.
-SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
-TOKEN_BYTES = 2 * 2 * 32 * 4  # Layers, K and V, the head's size, float32.
+SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+TOKEN_BYTES = 2 * 32 * 4  # K and V, the head's size, float32.
 
 PRIVATE = {
     "none": lambda size: None,
@@ -86,8 +89,9 @@ def transfer_config(contender, size_bytes, job, stack):
 def replay(folder, job, contender, host_tokens):
     """The engines take turns, so a conversation has no engine of its own."""
     settings = {
-        "max_model_len": job["device_tokens"] - PAGE,
-        "kv_cache_memory_bytes": job["device_tokens"] * TOKEN_BYTES,
+        "block_size": PAGE,
+        "max_model_len": job["device_tokens"],
+        "kv_cache_memory_bytes": (job["device_tokens"] + PAGE) * TOKEN_BYTES,  # vLLM keeps one block empty.
     }
     with ExitStack() as stack:
         transfer = transfer_config(contender, host_tokens * TOKEN_BYTES, job, stack)
@@ -95,11 +99,12 @@ def replay(folder, job, contender, host_tokens):
             stack.enter_context(closing(Engine(folder / "model", transfer, **settings)))
             for _ in range(job["engines"])
         ]
-        answers = [engines[i % len(engines)].ask(prompt) for i, prompt in enumerate(job["prompts"])]
-    hit_rate = sum(answer.hit_tokens for answer in answers) / sum(map(len, job["prompts"]))
-    print(f"{contender} with {host_tokens} tokens: {hit_rate:.1%}", flush=True)
-    tokens = [answer.token for answer in answers]
-    return {"contender": contender, "host_tokens": host_tokens, "hit_rate": hit_rate, "tokens": tokens}
+        requests = zip(cycle(engines), job["prompts"], job["replies"], strict=False)
+        _, hits, tokens = zip(*(engine.ask(*request) for engine, *request in requests), strict=True)
+    rates = [sum(hits[:count]) / sum(map(len, job["prompts"][:count])) for count in job["counts"]]
+    digest = zlib.crc32(repr(tokens).encode())
+    print(f"{contender} with {host_tokens} tokens: {rates}, answers {digest:08x}", flush=True)
+    return {"contender": contender, "host_tokens": host_tokens, "hit_rates": rates, "tokens": tokens}
 
 
 def compare(folder):
@@ -111,7 +116,7 @@ def compare(folder):
 
 
 def plan(options):
-    from bench.scaled_trace import DEVICE_TOKENS, scaled_prompts
+    from bench.scaled_trace import DEVICE_TOKENS, scaled_prompts, scaled_replies
 
     runs = [("none", 0)] if "none" in options.contenders else []
     for tokens in options.host_tokens:
@@ -119,7 +124,9 @@ def plan(options):
         if tokens < 2 * DEVICE_TOKENS * options.engines or options.engines == 1:
             names = [name for name in names if name != "hicache-pool"]
         runs += [(name, tokens) for name in names]
-    job = {"prompts": scaled_prompts(options.trace, options.requests), "runs": runs, "more_packages": []}
+    trace = options.trace, max(options.requests)
+    job = {"prompts": scaled_prompts(*trace), "replies": scaled_replies(*trace), "counts": options.requests}
+    job |= {"runs": runs, "more_packages": []}
     if any(name.startswith("lmcache") for name in options.contenders):
         from bench.stores import LMCACHE
 
@@ -134,13 +141,16 @@ def plan(options):
 def show(runs, job):
     from bench.scaled_trace import ceiling
 
-    print(
-        f"{len(job['prompts'])} requests; a cache that never evicts hits {ceiling(job['prompts'], PAGE):.1%}"
-    )
-    print(f"contender        host tokens  hit rate  answers unlike {runs[0]['contender']}'s")
+    def row(name, host_tokens, rates, last):
+        print(f"{name:17}{host_tokens:>11}{''.join(f'{rate:>9.1%}' for rate in rates)}  {last}")
+
+    counts = "".join(f"{count:9}" for count in job["counts"])
+    print("The hit rate after so many requests, and how many answers differ from the first row's")
+    print(f"contender        host tokens{counts}")
     for run in runs:
         unlike = sum(ours != theirs for ours, theirs in zip(run["tokens"], runs[0]["tokens"], strict=True))
-        print(f"{run['contender']:17}{run['host_tokens']:11}{run['hit_rate']:10.1%}{unlike:9}")
+        row(run["contender"], run["host_tokens"], run["hit_rates"], unlike)
+    row("never evicts", "", [ceiling(job["prompts"][:count], PAGE) for count in job["counts"]], "")
 
 
 def main():
@@ -151,7 +161,9 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("trace", type=Path, nargs="?", default=AGENT_TRACE)
-    parser.add_argument("--requests", type=int, default=REQUESTS)
+    parser.add_argument(
+        "--requests", type=int, nargs="+", default=[REQUESTS, 2 * REQUESTS], help="when to report"
+    )
     parser.add_argument("--engines", type=int, default=1)
     parser.add_argument("--host-tokens", type=int, nargs="+", default=HOST_TOKENS, help="of all the engines")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, metavar="NAME")

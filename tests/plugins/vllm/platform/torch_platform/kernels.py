@@ -134,8 +134,10 @@ def cpu_attention_with_kv_cache(
         blocks = block_table[i].long()[seen // block_size]
         keys, values = (cache[blocks, :, seen % block_size] for cache in (key_cache, value_cache))
         heads_first = (tensor.transpose(0, 1)[None] for tensor in (query[start:stop], keys, values))
+        is_whole = stop - start == length <= window  # It is several times as fast without a mask.
+        mask = None if is_whole or stop - start == 1 else (seen <= asking) & (seen > asking - window)
         attended = torch.nn.functional.scaled_dot_product_attention(
-            *heads_first, (seen <= asking) & (seen > asking - window), scale=scale, enable_gqa=True
+            *heads_first, mask, is_causal=is_whole, scale=scale, enable_gqa=True
         )
         output[start:stop] = attended[0].transpose(0, 1)
 
