@@ -33,24 +33,34 @@ class Answer(NamedTuple):
 
 
 class Vllm:
-    def __init__(self, network, folder, model, store, *flags, blocks=200, one_process=True):
+    def __init__(
+        self,
+        network,
+        folder,
+        model,
+        store,
+        *flags,
+        blocks=200,
+        one_process=True,
+        peer=VLLM,
+        variables=None,
+        **options,
+    ):
+        """`flags` and `variables` are vLLM's, and `options` the connector's."""
         program, verb, _, flag, config = shlex.split(documented("vllm.md", "sh", "vllm serve"))
         config = json.loads(config)
         # A busy machine must not turn a hit into a timeout.
-        config["kv_connector_extra_config"] |= {
-            "host_size": "32MiB",
-            "store": store,
-            "prefetch_policy": "wait_complete",
-        }
-        python, port = python_with_hicache(VLLM), next(_ports)
+        config["kv_connector_extra_config"] |= {"store": store, "prefetch_policy": "wait_complete", **options}
+        python, port = python_with_hicache(peer), next(_ports)
         command = [python, python.with_name(program), verb, model, flag, json.dumps(config), "--port", port]
         command += [*ON_A_CPU.format(blocks=blocks).split(), *flags]
-        environment = VLLM.environment() | {
+        environment = peer.environment() | {
             "VLLM_SERVER_DEV_MODE": "1",  # For /reset_prefix_cache, /sleep and /collective_rpc.
             "VLLM_LOG_STATS_INTERVAL": "0.5",
             # Whether the worker shares the scheduler's process, which saves a third of the start.
             "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not one_process)),
             "OMP_NUM_THREADS": "1",
+            **(variables or {}),
         }
         self.server = network.start(command, port=port, log=folder / f"{port}.log", environment=environment)
 

@@ -1,6 +1,6 @@
 """A vLLM platform for tests: the makers' CUDA wheel runs on a CPU, with its native kernels redone in torch.
 
-vLLM finds it by the entry point beside this folder. It samples greedily, and runs no drafts.
+vLLM finds it by the entry point beside this folder. It samples greedily. For drafts, see ../../drafts.py.
 """
 
 
