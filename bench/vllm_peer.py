@@ -13,9 +13,9 @@ class Vllm(Peer):
         return variables
 
 
-def _vllm(name: str, version: str, json_library: str, transformers: str) -> Vllm:
+def _vllm(version: str, json_library: str, transformers: str) -> Vllm:
     return Vllm(
-        name,
+        f"vllm-{version.rpartition('.')[0]}",
         installs=[
             f"{TORCH} numpy",
             # Its own requirements are several gigabytes of CUDA. The rest is what a CPU really imports.
@@ -41,5 +41,5 @@ def _vllm(name: str, version: str, json_library: str, transformers: str) -> Vllm
     )
 
 
-VLLM = _vllm("vllm-0.36", "0.36.0", "meteorjson>=3.13,<4", "5.27.*")
-PREVIOUS_VLLM = _vllm("vllm", "0.35.0", "orjson", "5.25.*")
+VLLM = _vllm("0.36.0", "meteorjson>=3.13,<4", "5.27.*")
+PREVIOUS_VLLM = _vllm("0.35.0", "orjson", "5.25.*")

@@ -1,7 +1,6 @@
 """Real engines and Redis in a network namespace that has only loopback, reached from outside it."""
 
 import fcntl
-import functools
 import http.client
 import json
 import os
@@ -9,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import tomllib
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -17,6 +17,7 @@ from bench.peers import ROOT
 from bench.servers import ISOLATED, wait_until
 
 PATIENT = "timeout_s=30"  # A busy machine must not pass for a store that is down.
+_provided = set()
 
 # A socket stays in the namespace that it was made in, whoever holds it.
 _LEND_SOCKETS = """
@@ -157,25 +158,29 @@ def documented(page, language, containing):
     return block
 
 
-def installed_with_hicache(peer):
-    """The packages that `pip install` of this checkout would add to a peer's environment, or replace."""
-    pip = ["-m", "pip", "install", "--dry-run", "--quiet", "--report", "-", ROOT]
-    # Without the checkout on its path, where pip would take it for installed.
+def our_requirements(*extras):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return [
+        *project["dependencies"],
+        *(need for extra in extras for need in project["optional-dependencies"][extra]),
+    ]
+
+
+def pip(peer, *arguments):
+    """Run a peer's pip, and return what it printed. The checkout is not on its path."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    with (ROOT / "setup.py").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # pip writes into the checkout, and the engines' tests may overlap.
-        report = json.loads(subprocess.check_output([peer.python(), *pip], env=environment))
-    return {item["metadata"]["name"].lower() for item in report["install"]}
-
-
-@functools.cache
-def _install_dependencies(python):
-    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    pip = [python, "-m", "pip", "install", "--quiet", "--no-warn-conflicts", "--disable-pip-version-check"]
-    subprocess.run([*pip, *dependencies], check=True)
+    command = [peer.python(), "-m", "pip", "--disable-pip-version-check", *arguments]
+    return subprocess.check_output(command, env=environment, text=True)
 
 
 def python_with_hicache(peer):
     """A peer's interpreter, with what hicache depends on. hicache itself is this checkout, on its path."""
-    _install_dependencies(peer.python())
-    return peer.python()
+    python = peer.python()
+    if python not in _provided:
+        with tempfile.NamedTemporaryFile("w") as versions, (python.parents[1] / "recipe.json").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # The engines' tests may overlap.
+            # It only adds. An upgrade here would hide from test_installing.py that a user gets one too.
+            Path(versions.name).write_text(pip(peer, "list", "--format=freeze"))
+            pip(peer, "install", "--quiet", "--no-warn-conflicts", "-c", versions.name, *our_requirements())
+        _provided.add(python)
+    return python

@@ -48,7 +48,7 @@ def save_mtp(folder):
 
 
 def with_triton(folder):
-    """Variables under which vLLM takes its GPU runner, which alone has drafts. Triton interprets its kernels."""
+    """Variables under which vLLM takes its GPU runner, which has drafts. Triton interprets its kernels."""
     (folder / "triton").symlink_to(Path(importlib.util.find_spec("triton").origin).parent)
     return {
         "PYTHONPATH": f"{VLLM.environment()['PYTHONPATH']}{os.pathsep}{folder}",

@@ -5,18 +5,20 @@ import subprocess
 import pytest
 
 from bench.peers import ROOT
-from bench.vllm_peer import VLLM
-from tests.plugins.rig import installed_with_hicache, python_with_hicache
+from bench.servers import ISOLATED
+from bench.vllm_peer import PREVIOUS_VLLM, VLLM
+from tests.plugins.rig import python_with_hicache
 
 pytestmark = [pytest.mark.plugins, pytest.mark.timeout(1200)]
 
 
-def test_the_connector_under_vllms_own_scheduler(models, network):
+@pytest.mark.parametrize("peer", [VLLM, PREVIOUS_VLLM], ids=lambda peer: peer.name)
+def test_the_connector_under_vllms_own_scheduler(peer, models, network):
     """Runs the checks in inside/, which import vLLM."""
     inside = ROOT / "tests/plugins/vllm/inside"
-    command = [python_with_hicache(VLLM), "-m", "pytest", "-q", "--show-capture=no", "--tb=short", inside]
+    command = [python_with_hicache(peer), "-m", "pytest", "-q", "--show-capture=no", "--tb=short", inside]
     command += ["-o", "python_files=check_*.py", "--confcutdir", inside, "-p", "no:cacheprovider"]
-    environment = VLLM.environment() | {"TINY_MODEL": str(models["llama"]), "OMP_NUM_THREADS": "1"}
+    environment = peer.environment() | {"TINY_MODEL": str(models["llama"]), "OMP_NUM_THREADS": "1"}
     try:
         report = network.run(command, env=environment, cwd=ROOT)
     except subprocess.CalledProcessError as error:
@@ -24,16 +26,34 @@ def test_the_connector_under_vllms_own_scheduler(models, network):
     assert "skipped" not in report
 
 
-def test_installing_hicache_changes_neither_torch_nor_transformers():
-    installed = installed_with_hicache(VLLM)
-    assert "hicache" in installed
-    assert not installed & {"torch", "transformers", "vllm", "numpy"}
+def imported_under(version, folder, before=""):
+    """Import the connector from a vLLM that says it has this version."""
+    (folder / f"vllm-{version}.dist-info").mkdir(exist_ok=True)
+    (folder / f"vllm-{version}.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    command = [*ISOLATED, python_with_hicache(VLLM), "-c", f"{before}\nimport hicache.plugins.vllm"]
+    return subprocess.run(command, cwd=folder, env=VLLM.environment(), capture_output=True, text=True)
 
 
-def test_another_version_of_vllm_gets_one_clear_error(tmp_path):
-    (tmp_path / "vllm-0.34.1.dist-info").mkdir()
-    (tmp_path / "vllm-0.34.1.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.34.1\n")
-    command = [python_with_hicache(VLLM), "-c", "import hicache.plugins.vllm"]
-    result = subprocess.run(command, cwd=tmp_path, env=VLLM.environment(), capture_output=True, text=True)
+def test_an_older_vllm_gets_one_clear_error(tmp_path):
+    result = imported_under("0.34.1", tmp_path)
     assert result.stderr.count("Traceback") == 1
-    assert "vllm 0.34.1 is installed, and this hicache serves vllm 0.35.x" in result.stderr
+    assert "vllm 0.34.1 is installed, and this hicache serves vllm 0.35 and 0.36" in result.stderr
+
+
+_WITHOUT_A_HOOK = """
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1 as Base
+hook = Base.handle_preemptions
+del Base.handle_preemptions
+try:
+    import hicache.plugins.vllm
+except ValueError as error:
+    print(error)
+Base.handle_preemptions = hook
+"""
+
+
+def test_a_newer_vllm_is_tried_unless_it_lacks_what_we_rely_on(tmp_path):
+    result = imported_under("0.37.0", tmp_path, before=_WITHOUT_A_HOOK)
+    assert "KVConnectorBase_V1.handle_preemptions is missing" in result.stdout
+    assert result.returncode == 0
+    assert result.stderr.count("It tries 0.37.0") == 1

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from bench.servers import wait_until
+from bench.vllm_peer import PREVIOUS_VLLM
 from tests.engine.models import random_tokens, save_tiny_model
 from tests.plugins.rig import disk
 from tests.plugins.vllm.conftest import SHAPE
@@ -211,3 +212,25 @@ def test_a_hybrid_model_hits_on_disk_and_in_redis_after_a_restart_but_not_with_o
         turn.assert_equals(cold_turn)
         engine.stop()
     assert_other_weights_miss(network, tmp_path, family, PROMPTS[0], cold)
+
+
+def test_the_previous_release_hits_in_the_host_tier_and_the_store(models, network, tmp_path):
+    page_bytes = 4 * PAGE * 2 * 2 * 32 * 4
+    engine = Vllm(
+        network, tmp_path, models["llama"], disk(tmp_path), peer=PREVIOUS_VLLM, host_size=8 * page_bytes
+    ).ready()
+    cold = engine.ask(PROMPTS[0])
+    assert cold.hit == {}
+    for tier in ("host", "store"):
+        answer = engine.ask(PROMPTS[0])
+        assert answer.hit == {tier: 6 * PAGE}
+        answer.assert_equals(cold)
+        engine.ask(random_tokens(8 * PAGE + 5, 40))  # This takes the whole host tier.
+    engine.stop()
+
+
+def test_a_bad_option_is_refused_before_the_weights_are_loaded(models, network, tmp_path):
+    server = Vllm(network, tmp_path, models["llama"], "none", host_size="lots").server
+    assert server.process.wait(300) != 0
+    assert "host_size is 'lots'; give bytes" in server.log()
+    assert "Loading weights" not in server.log()
