@@ -81,8 +81,8 @@ class WorkerSide:
                 self._refuse(order)
             elif isinstance(order, Write | Touch) and order.component in self._written_by_another:
                 # Ranks achieve only what all did, so the rank that writes decides.
-                seen = _NO_LIMIT if isinstance(order, Touch) else 0
-                self._news.items.append(Completion(order.id, len(order.hashes) // _HASH_BYTES, seen=seen))
+                room = _NO_LIMIT if isinstance(order, Touch) else 0
+                self._news.items.append(Completion(order.id, len(order.hashes) // _HASH_BYTES, room=room))
             else:
                 self._held.append(order)
         self._collect()

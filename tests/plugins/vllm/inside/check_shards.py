@@ -12,6 +12,7 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MLAAttentionSpec
 
 from hicache import InputError
+from hicache.orders import Completion, Touch
 from tests.plugins.vllm.inside import rig
 from tests.plugins.vllm.inside.rig import FULL, PAGE, WINDOW, Engine, state, tokens
 
@@ -137,6 +138,13 @@ def test_a_latent_is_held_once_in_a_pool(engine, tmp_path):
     assert [each["read_pages"] for each in stats] == [0] * 4 + [PAGES] * 4
     first.audit()
     second.audit()
+
+
+def test_a_rank_that_does_not_write_leaves_the_writers_report_as_it_is(engine, store):
+    worker = engine(MLA, store, 2).ranks[1].connector.worker
+    worker.submit([Touch(1, "identity", "0.0", bytes(3 * 32))])
+    writers = Completion(1, pages=2, room=77)
+    assert [writers.merge(done) for done in worker.take_completions().items] == [writers]
 
 
 def test_a_latent_that_was_stored_for_each_rank_is_found_by_the_first_ranks_keys(engine, store, monkeypatch):
