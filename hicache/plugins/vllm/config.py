@@ -16,7 +16,7 @@ from vllm.logger import init_logger
 from hicache import InputError
 from hicache.identity import Stamps, stamps
 from hicache.plugins import require_known, start_weights_identity, weights_identity
-from hicache.plugins.vllm.groups import require_served
+from hicache.plugins.vllm.groups import drafts_keep_kv, require_served
 from hicache.sizes import parse_bytes
 
 WHERE = "kv_connector_extra_config"
@@ -54,7 +54,6 @@ _DRAFT_PLACES = (
     "target_model_config",
     "target_parallel_config",
 )
-_DRAFTS_WITHOUT_KV = ("ngram", "ngram_gpu", "suffix")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +124,7 @@ def start_identity(config: VllmConfig, options: Options) -> Callable[[], str]:
     ]
     weights = _start_weights(model, config.load_config, options.identity)
     draft_weights = None
-    if drafts and drafts.method not in _DRAFTS_WITHOUT_KV:
+    if drafts_keep_kv(config):
         settings = {f.name: getattr(drafts, f.name) for f in fields(drafts) if f.name not in _DRAFT_PLACES}
         facts += [settings, config.num_hash_lookahead_tokens]
         if draft := drafts.draft_model_config:
@@ -143,10 +142,6 @@ def start_identity(config: VllmConfig, options: Options) -> Callable[[], str]:
         return hashlib.sha256(text.encode()).hexdigest()
 
     return identity
-
-
-def read_identity(config: VllmConfig, options: Options) -> str:
-    return start_identity(config, options)()
 
 
 def _start_weights(model: ModelConfig, load: LoadConfig, given: str | None) -> Future[str]:
