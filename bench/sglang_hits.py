@@ -5,8 +5,10 @@ python bench/sglang_hits.py [--setup NAME] [--host-tokens N] [--engines N] [--wr
 
 import argparse
 import itertools
+import os
 import re
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -15,6 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from bench import scaled_trace
 from bench.peers import ROOT
 from bench.scaled_trace import DEVICE_TOKENS
+from bench.stores import LMCACHE
+from bench.vllm_trace import _LMCACHE_SERVER
 from tests.engine.models import save_tiny_model
 from tests.plugins.rig import PATIENT, Network
 from tests.plugins.sglang_rig import POLICY, Sglang
@@ -26,8 +30,22 @@ TOKEN_BYTES = 2 * 32 * 4
 SETUPS = {
     "sglang": "its own host tier",
     "policy": "the same, under hicache's eviction policy",
+    "lmcache": "one LMCache server for all engines",
     "pool": "a pool for all engines, and for each a buffer as large as its device, in the same memory",
 }
+
+
+def start_lmcache(network, folder, size_bytes):
+    """Its server, set as in vllm_trace.py, and the flags for SGLang."""
+    flags = f"--host 127.0.0.1 --port 5555 --chunk-size {PAGE} --eviction-policy LRU --no-l1-use-lazy"
+    flags += " --eviction-trigger-watermark 0.98 --eviction-ratio 0.05 --supported-transfer-mode auto"
+    python = LMCACHE.python()
+    command = [python, "-c", _LMCACHE_SERVER, *flags.split(), "--l1-size-gb", size_bytes / 2**30]
+    network.start(command, port=5555, log=folder / "lmcache.log", environment=LMCACHE.environment()).wait_ready()
+    # Its connector is imported from its own environment, which has the same Python and torch.
+    os.environ.update(LMCACHE.variables, MORE_PACKAGES=sysconfig.get_path("purelib", vars={"base": python.parents[1]}))
+    (folder / "lmcache.yaml").write_text(f"chunk_size: {PAGE}\nmp_host: 127.0.0.1\nmp_port: 5555\n")
+    return ["--enable-lmcache", "--lmcache-config-file", folder / "lmcache.yaml"]
 
 
 def start(network, folder, setup, host_tokens, write_policy, engines):
@@ -39,8 +57,10 @@ def start(network, folder, setup, host_tokens, write_policy, engines):
         own_tokens = DEVICE_TOKENS
         store = f"shm://{folder}/pool?size={engines * (host_tokens - own_tokens) * TOKEN_BYTES}&{PATIENT}"
         flags += ["--hicache-host-memory-mode", "buffer_only"]
-    # SGLang rounds what the ratio gives up to a page.
-    flags += ["--enable-hierarchical-cache", "--hicache-ratio", (own_tokens - PAGE / 2) / DEVICE_TOKENS]
+    if setup == "lmcache":
+        flags += start_lmcache(network, folder, engines * host_tokens * TOKEN_BYTES)
+    else:  # SGLang rounds what the ratio gives up to a page.
+        flags += ["--enable-hierarchical-cache", "--hicache-ratio", (own_tokens - PAGE / 2) / DEVICE_TOKENS]
     flags += POLICY if setup == "policy" else []
     # The least hit that SGLang reads from a store is scaled like the prompts, but is at least a page.
     options = {"script": ROOT / "bench/sglang_timed.py", "prefetch_threshold": PAGE}
@@ -49,7 +69,8 @@ def start(network, folder, setup, host_tokens, write_policy, engines):
         for number in range(engines)
     ]
     for server in servers:
-        assert f"host pool: {own_tokens} tokens" in server.ready().server.log()
+        log = server.ready().server.log()
+        assert setup == "lmcache" or f"host pool: {own_tokens} tokens" in log
     return servers
 
 

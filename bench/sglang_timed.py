@@ -1,6 +1,8 @@
 """Runs sglang_on_cpu.py, and prints the CPU time that its scheduler spends outside forwards."""
 
+import os
 import runpy
+import sys
 import time
 from pathlib import Path
 
@@ -9,6 +11,7 @@ ON_CPU = runpy.run_path(str(Path(__file__).parents[1] / "tests/plugins/sglang_on
 from sglang.srt.managers.scheduler import Scheduler  # noqa: E402
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost  # noqa: E402
 
+sys.path += os.environ.get("MORE_PACKAGES", "").split()
 spent_s = 0.0
 
 

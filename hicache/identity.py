@@ -137,7 +137,9 @@ def _try_lock(lock: IO[str]) -> bool:
 
 
 def _hash(file: Path, size_bytes: int) -> str:
-    result, chunk = hashlib.sha256(), memoryview(bytearray(min(size_bytes + 1, _CHUNK_BYTES)))
+    # Fresh memory costs as much as hashing it, so the chunk is a small share of the file.
+    chunk = memoryview(bytearray(min(max(size_bytes // 32, 1 << 18), _CHUNK_BYTES)))
+    result = hashlib.sha256()
     with file.open("rb", buffering=0) as content:
         while count := content.readinto(chunk):
             result.update(chunk[:count])
