@@ -52,7 +52,7 @@ def seconds(work, model, processes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--size-mib", type=int, default=1024)
+    parser.add_argument("--size-mib", type=int, default=2048)
     parser.add_argument("--folder", type=Path)
     options = parser.parse_args()
     if options.size_mib < 16 * SHARDS:

@@ -41,9 +41,11 @@ def start_lmcache(network, folder, size_bytes):
     flags += " --eviction-trigger-watermark 0.98 --eviction-ratio 0.05 --supported-transfer-mode auto"
     python = LMCACHE.python()
     command = [python, "-c", _LMCACHE_SERVER, *flags.split(), "--l1-size-gb", size_bytes / 2**30]
-    network.start(command, port=5555, log=folder / "lmcache.log", environment=LMCACHE.environment()).wait_ready()
+    server = network.start(command, port=5555, log=folder / "lmcache.log", environment=LMCACHE.environment())
+    server.wait_ready()
     # Its connector is imported from its own environment, which has the same Python and torch.
-    os.environ.update(LMCACHE.variables, MORE_PACKAGES=sysconfig.get_path("purelib", vars={"base": python.parents[1]}))
+    packages = sysconfig.get_path("purelib", vars={"base": python.parents[1]})
+    os.environ.update(LMCACHE.variables, MORE_PACKAGES=packages)
     (folder / "lmcache.yaml").write_text(f"chunk_size: {PAGE}\nmp_host: 127.0.0.1\nmp_port: 5555\n")
     return ["--enable-lmcache", "--lmcache-config-file", folder / "lmcache.yaml"]
 
