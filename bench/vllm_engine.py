@@ -33,11 +33,13 @@ def vllm_simple(host_bytes, **options):
 
 
 def lmcache():
-    """LMCache 0.5.7 uses two names that vLLM has dropped. These stand in for them, for full attention."""
+    """LMCache 0.5.7 uses three names that vLLM has dropped. These stand in for them in our runs."""
     from vllm.v1 import kv_cache_interface as specs
+    from vllm.v1.core.sched.output import CachedRequestData
 
     specs.get_kv_cache_spec_kind = lambda spec: specs.KVCacheSpecKind.FULL_ATTENTION
     specs.KVCacheGroup.kv_cache_spec = property(lambda group: next(iter(group.kv_cache_specs.values())))
+    CachedRequestData.resumed_req_ids = frozenset()  # A request that runs alone is never preempted.
     module = "lmcache.integration.vllm.lmcache_mp_connector"
     return _transfer("LMCacheMPConnector", module, {"lmcache.mp.port": LMCACHE_PORT})
 
