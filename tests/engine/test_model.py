@@ -206,3 +206,12 @@ def test_packed_linear_layers_give_the_stock_logits():
     with running(Model(module, "x")) as engine:
         assert "forward" in vars(module.model.layers[0].mlp.up_proj)
         exact(engine, stock, [random_tokens(20), random_tokens(3)])
+
+
+@pytest.mark.parametrize(("stated", "expected"), [(32, 128), (200, 200)])
+def test_yarn_extends_the_context(stated, expected):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
+    config = {"max_position_embeddings": stated, "rope_parameters": rope, "num_hidden_layers": 1}
+    with running(Model(tiny_model(**config), "yarn")) as engine:
+        assert engine.max_length == expected
+        exact(engine, tiny_model(**config), [random_tokens(100)])

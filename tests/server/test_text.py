@@ -109,3 +109,11 @@ def test_a_text_that_is_far_too_long_is_not_tokenized_whole(monkeypatch):
     assert sizes == [2000, 2000]
     name = codec._tokenizer.eos_token  # Each of these is one token, and a cut may fall inside it.
     assert not codec.exceeds(name * 3000, 3000)
+
+
+@pytest.mark.parametrize("prompt", ["aa", "a鑫", "a鑫淼", "a😀\n", "a\ufffd", "a" + "</s>" * 5])
+@pytest.mark.parametrize("cut", [0, 1])
+def test_a_reply_keeps_its_first_space_after_any_prompt(prompt, cut):
+    codec = Codec(spaced_tokenizer())
+    before = codec.encode(f"b{prompt}")
+    assert "".join(stream(codec, codec.encode("a b"), after=before[: len(before) - cut])) == " a b"

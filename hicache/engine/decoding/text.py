@@ -13,6 +13,7 @@ from hicache import InputError
 
 _BROKEN = "\ufffd"
 _CONTEXT_TOKENS = 4
+_SEARCHED_TOKENS = 32
 _MOST_UNREAD_TOKENS = 16
 _SLICE_CHARS = 1 << 18
 # More tokens than a cut through a text can add to it.
@@ -139,9 +140,7 @@ class TextStream:
         self._codec, self._special, self._stops = codec, special, stops
         self._decode = partial(codec.decode, special=special)
         # How a token reads depends on those before it, so the last ones that were read stay in the window.
-        self._window = list(after[-_CONTEXT_TOKENS:])
-        if self._decode(self._window).endswith(_BROKEN):
-            self._window = []
+        self._window = self._context(after)
         self._read = len(self._window)
         self._read_chars = len(self._decode(self._window))
         """How much of the window's text has been taken."""
@@ -171,6 +170,15 @@ class TextStream:
 
     def end(self) -> str:
         return "" if self.stopped else self._release(self._unread(), last=True)
+
+    def _context(self, before: Sequence[int]) -> list[int]:
+        """The last few tokens that read as whole characters. With none, a reply may lose its first space."""
+        tokens = [t for t in before[-_SEARCHED_TOKENS:] if not self._codec.skips(t, special=self._special)]
+        for end in range(len(tokens), 0, -1):
+            for start in range(max(0, end - _CONTEXT_TOKENS), end):
+                if _BROKEN not in self._decode(tokens[start:end]):
+                    return tokens[start:end]
+        return []
 
     def _unread(self) -> str:
         return self._decode(self._window)[self._read_chars :]

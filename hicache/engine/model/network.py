@@ -200,7 +200,12 @@ def _context_length(config: Any) -> int:
     """The longest sequence, which ends before any length at which the rotary settings would switch."""
     length = getattr(config, "max_position_embeddings", None) or _UNLIMITED_CONTEXT
     rope = getattr(config, "rope_parameters", None) or {}
-    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+    kinds = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    for settings in kinds:
+        # Model cards add YaRN to a config, and leave its max_position_embeddings as it was.
+        if settings.get("rope_type") == "yarn" and settings.get("original_max_position_embeddings"):
+            length = max(length, settings["original_max_position_embeddings"] * (settings.get("factor") or 1))
+    for settings in kinds:
         if settings.get("rope_type") == "longrope" or "long_mscale" in settings:
             length = min(length, settings["original_max_position_embeddings"])
     return int(length)
