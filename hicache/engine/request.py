@@ -1,6 +1,6 @@
 """What is asked of the engine and what it answers, as plain data. A `Request` that exists is well formed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -10,6 +10,7 @@ from hicache.engine.decoding.grammar.matcher import Grammar
 MAX_LOGPROBS = 20
 MAX_REPLIES = 128
 MAX_CHOICES = 1024
+MAX_BIASES = 1024
 MAX_SESSION_LENGTH = 1024  # The cache would refuse more, but only in the middle of a step.
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
@@ -39,10 +40,14 @@ class Request:
     client: str = ""
     session: str | None = None
     priority: int = 0
+    min_p: float = 0.0
+    min_tokens: int = 0
+    logit_bias: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
         for name, least, most in (
             ("max_tokens", 0, 2**31 - 1),
+            ("min_tokens", 0, 2**31 - 1),
             ("n", 1, MAX_REPLIES),
             ("top_k", 0, 2**31 - 1),
             ("priority", 1 - 2**31, 2**31 - 1),
@@ -51,13 +56,14 @@ class Request:
             ("prompt_logprobs", 0, MAX_LOGPROBS),
         ):
             value = getattr(self, name)
-            if value is None and name not in ("n", "top_k", "priority"):
+            if value is None and name not in ("min_tokens", "n", "top_k", "priority"):
                 continue
             if type(value) is not int or not least <= value <= most:
                 raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {most}")
         for name, low, high in (
             ("temperature", 0.0, 100.0),
             ("top_p", 0.0, 1.0),
+            ("min_p", 0.0, 1.0),
             ("presence_penalty", -2.0, 2.0),
             ("frequency_penalty", -2.0, 2.0),
             ("repetition_penalty", 0.01, 100.0),
@@ -73,8 +79,24 @@ class Request:
             raise InputError(f"session has {len(self.session)} characters; give at most {MAX_SESSION_LENGTH}")
         if not isinstance(self.grammar, Grammar | None):
             raise InputError(f"grammar is of type {type(self.grammar).__name__}; compile one with Grammars")
-        if self.choices is None:
-            return
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InputError(f"min_tokens is {self.min_tokens}; give at most max_tokens, {self.max_tokens}")
+        if self.logit_bias is not None:
+            self._check_biases(self.logit_bias)
+        if self.choices is not None:
+            self._check_choices()
+
+    def _check_biases(self, biases: object) -> None:
+        if not isinstance(biases, Mapping):
+            raise InputError(f"logit_bias is of type {type(biases).__name__}; map token ids to numbers")
+        if len(biases) > MAX_BIASES:
+            raise InputError(f"logit_bias has {len(biases)} tokens; give at most {MAX_BIASES}")
+        for bias in biases.values():
+            if not isinstance(bias, int | float) or not -100 <= bias <= 100:
+                raise InputError(f"logit_bias has {bias!r}; give numbers from -100 to 100")
+        object.__setattr__(self, "logit_bias", dict(biases))  # The caller cannot change this copy later.
+
+    def _check_choices(self) -> None:
         if not isinstance(self.choices, Sequence) or isinstance(self.choices, str):
             raise InputError(f"choices is of type {type(self.choices).__name__}; give lists of token ids")
         if not 1 <= len(self.choices) <= MAX_CHOICES:

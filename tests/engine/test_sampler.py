@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import (
+    MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
@@ -95,6 +96,27 @@ def test_presence_and_frequency_count_the_reply_alone():
     assert torch.equal(logits, LOGITS.repeat(6, 1))
 
 
+def test_min_p_cuts_as_transformers_would():
+    expected = MinPLogitsWarper(0.3)(None, LOGITS)[0].softmax(0).tolist()
+    counts = Counter(
+        sample(LOGITS.expand(500, -1), [job(draw=i / 500, temperature=1, min_p=0.3) for i in range(500)])
+    )
+    assert [counts[token] / 500 for token in range(7)] == pytest.approx(expected, abs=0.003)
+
+
+def test_biases_add_to_penalties_and_no_stop_comes_before_min_tokens():
+    jobs = [
+        job(logit_bias={1: -100}),
+        job(logit_bias={2: 3.1}),
+        job(reply=[1], logit_bias={1: -0.3}, presence_penalty=0.3),
+        job(reply=[4], min_tokens=2, logit_bias={1: 100}),
+        job(reply=[4, 4], min_tokens=2),
+    ]
+    for one in jobs:
+        one.stops = frozenset({1, 7})
+    assert sample(LOGITS.repeat(5, 1), jobs) == [3, 2, 3, 3, 1]
+
+
 def test_a_row_does_not_depend_on_its_batch():
     logits = torch.randn(5, 1000, generator=torch.Generator().manual_seed(0))
     settings = [{}, {"temperature": 1}, {"temperature": 1, "top_k": 5}, {"temperature": 2, "top_p": 0.5}]
@@ -113,6 +135,9 @@ def test_a_row_does_not_depend_on_its_batch():
         ("temperature", "hot"),
         ("top_p", 1.1),
         ("top_k", None),
+        ("min_p", 1.5),
+        ("min_tokens", 17),
+        ("logit_bias", [1]),
         ("n", 0),
         ("n", 129),
         ("grammar", "[a-z]+"),

@@ -43,7 +43,7 @@ ONLY_RETURNED = {"Backend", "Grammar", "Lease", "PageTable", "Program", "State",
 # What hicache's own modules use of each other's classes.
 INTERNAL = re.compile(
     r"(FullAttention|SlidingWindow|RecurrentState)\.(descriptor|kind|pages)|Completion\.merge|Grammar\..*"
-    r"|Grammars\.(compiling|submit)|Layout\.components|Model\.network"
+    r"|Grammars\.(compiling|submit)|Layout\.components|Model\.(network|sampling_defaults)"
     r"|(Backend|Local|Remote)\.(ask|fields|run_ahead|submit)"
 )
 PLUGIN_OPTIONS = {

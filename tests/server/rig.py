@@ -17,6 +17,7 @@ import openai
 
 from hicache.engine import Engine, Request
 from hicache.engine.server.app import create_app
+from hicache.engine.server.keys import Keys
 from hicache.engine.server.process import Server, bind
 from hicache.engine.server.service import Service
 
@@ -107,7 +108,7 @@ class Client:
 
 
 @contextmanager
-def serving(model, *, key=None, max_requests=1024, shutdown_timeout_s=20, prefill=None, **options):
+def serving(model, *, key=None, keys=None, max_requests=1024, shutdown_timeout_s=20, prefill=None, **options):
     options = {"device_size": "16384tok", "host_size": "32768tok", **options}
     with (
         bind("127.0.0.1", 0, guarded=False) as listener,
@@ -115,7 +116,9 @@ def serving(model, *, key=None, max_requests=1024, shutdown_timeout_s=20, prefil
         Engine(model, cache) as engine,
     ):
         service = Service("tiny", model, cache, engine, max_requests, prefill=prefill)
-        server = Server(create_app(service, api_key=key, host="127.0.0.1"), service, shutdown_timeout_s)
+        server = Server(
+            create_app(service, keys=keys or Keys(key), host="127.0.0.1"), service, shutdown_timeout_s
+        )
         client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", "tiny", key)
         client.service, client.server, client.listener = service, server, listener
         thread = threading.Thread(target=server.run, args=([listener],))

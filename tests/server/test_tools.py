@@ -7,7 +7,8 @@ import pytest
 from hicache import InputError
 from hicache.engine.decoding.text import Codec
 from hicache.engine.server.apis.protocol import Message, Tool
-from hicache.engine.server.chat.tools import CallStream, Template, extend
+from hicache.engine.server.chat.template import Template
+from hicache.engine.server.chat.tools import CallStream, extend
 from tests.engine.models import tiny_tokenizer
 from tests.grammar.rig import accepts, compiled
 from tests.grammar.schemas import one_of, record, text, whole

@@ -61,8 +61,8 @@ def score(logits: Tensor, tokens: Sequence[int], alternatives: int) -> list[Logp
 
 
 def _penalize(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
-    """Each penalty is a list of places among all the logits, and an amount for each."""
-    repeated, used = [], []
+    """Each penalty or bias is a list of places among all the logits, and an amount for each."""
+    repeated, added = [], []
     for row, job in enumerate(jobs):
         request, first = job.request, row * logits.shape[1]
         if request.repetition_penalty != 1:
@@ -71,17 +71,26 @@ def _penalize(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
         if (request.presence_penalty or request.frequency_penalty) and len(job.tokens) > len(job.prompt):
             tokens, uses = np.unique(job.tokens[len(job.prompt) :], return_counts=True)
             each = np.float32(request.frequency_penalty) * uses.astype(np.float32)
-            used.append([first + tokens, np.float32(request.presence_penalty) + each])
-    if not (repeated or used):
+            added.append([first + tokens, -(np.float32(request.presence_penalty) + each)])
+        if biases := request.logit_bias:
+            added.append([first + np.array(list(biases)), np.array(list(biases.values()))])
+        if request.min_tokens > len(job.tokens) - len(job.prompt):
+            # A config may name an end token that the model has no logit for.
+            stops = np.array([token for token in job.stops if token < logits.shape[1]], np.int64)
+            added.append([first + stops, np.full(len(stops), -np.inf)])
+    if not (repeated or added):
         return logits
     flat = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format).view(-1)
     if repeated:
         places, factors = _send(np.hstack(repeated, dtype=np.float64), torch.float64, flat.device)
         old, factors = flat[places.long()], factors.float()
         flat[places.long()] = torch.where(old > 0, old / factors, old * factors)
-    if used:
-        places, amounts = _send(np.hstack(used, dtype=np.float64), torch.float64, flat.device)
-        flat[places.long()] -= amounts.float()
+    if added:
+        places, amounts = np.hstack(added, dtype=np.float64)
+        # A token may be listed several times, and a device would add those up in any order.
+        places, entries = np.unique(places, return_inverse=True)
+        sent = _send(np.stack([places, np.bincount(entries, amounts)]), torch.float64, flat.device)
+        flat[sent[0].long()] += sent[1].float()
     return flat.view(logits.shape)
 
 
@@ -95,6 +104,9 @@ def _draw(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
         ..., None
     ]
     weights = (logits / temperature.float()).softmax(-1)
+    if any(job.request.min_p for job in jobs):
+        min_p = _send(np.array([[job.request.min_p] for job in jobs], np.float64), torch.float64, device)
+        weights *= weights >= min_p.float() * weights.amax(-1, keepdim=True)
     if cut := [i for i, (_, k, p, _) in enumerate(settings) if k < vocab_size or p < 1]:
         rows = upload(cut, device)
         part = weights[rows]

@@ -1,6 +1,7 @@
 """Between text and tokens: prompts one way, and replies, piece by piece, the other."""
 
 import codecs
+import inspect
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -37,21 +38,37 @@ class Codec:
     def longest_token_chars(self) -> int:
         return max(map(len, self._required().get_vocab()))
 
+    @cached_property
+    def _reserved_variables(self) -> set[str]:
+        """As keywords they would steer the tokenizer, and one would run a client's own template."""
+        arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return {*arguments, "conversations", "messages", "self"} - {"documents"}
+
     def render(
-        self, messages: Sequence[Mapping[str, Any]], *, continued: bool = False, **variables: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        continued: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
         """The text that asks for the assistant's message or, if `continued`, for more of the last one."""
         if not self._required().chat_template:
             raise InputError("messages need a chat template, and this model has none; use one that has")
+        if taken := sorted(self._reserved_variables.intersection(variables or ())):
+            raise InputError(
+                f"chat_template_kwargs has {taken[0]!r}, which is no variable of a template; leave it out"
+            )
         try:
             text: str = self._tokenizer.apply_chat_template(
                 list(messages),
                 tokenize=False,
                 add_generation_prompt=not continued,
                 continue_final_message=continued,
-                **variables,
+                tools=tools,
+                **variables or {},
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             reason = str(error)[:200]
             raise InputError(f"messages were refused by the model's chat template: {reason}") from None
         return text
@@ -145,17 +162,19 @@ class TextStream:
         self._read_chars = len(self._decode(self._window))
         """How much of the window's text has been taken."""
         self._held = ""
+        self._may_stop = True
         self.decoded_chars = 0
         self.stopped = False
 
-    def add(self, token: int) -> str:
+    def add(self, token: int, *, may_stop: bool = True) -> str:
+        self._may_stop = may_stop
         if self._codec.skips(token, special=self._special):
             return ""
         self._window.append(token)
         new = self._unread()
         if new.endswith(_BROKEN) and self._codec.ends_inside_character(self._window):
             # The whole characters before the broken one may already hold a stop string.
-            if any(stop in self._held + new.rstrip(_BROKEN) for stop in self._stops):
+            if may_stop and any(stop in self._held + new.rstrip(_BROKEN) for stop in self._stops):
                 return self._release(new.rstrip(_BROKEN))
             if len(self._window) - self._read < _MOST_UNREAD_TOKENS:
                 return ""
@@ -186,7 +205,7 @@ class TextStream:
     def _release(self, new: str, *, last: bool = False) -> str:
         self.decoded_chars += len(new)
         text = self._held + new
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if self._may_stop and (found := [at for stop in self._stops if (at := text.find(stop)) >= 0]):
             self.stopped = True
             return text[: min(found)]
         safe = len(text) if last else self._first_doubt(text)
@@ -196,4 +215,6 @@ class TextStream:
     def _first_doubt(self, text: str) -> int:
         """Where the longest tail that may grow into a stop string begins."""
         tails = range(len(text)) if self._stops else ()
-        return next((i for i in tails if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        return next(
+            (i for i in tails if any(stop[:-1].startswith(text[i:]) for stop in self._stops)), len(text)
+        )

@@ -18,6 +18,7 @@ from hicache.engine.model.probe import probe, stock_logits
 from hicache.identity import digest, stamps
 
 DRAFT_PREFIX = "draft_"
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,11 @@ class Model:
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.vocab_size: int = config.vocab_size
+        self.sampling_defaults: dict[str, float] = {
+            name: value
+            for name in _SAMPLING
+            if (value := getattr(module.generation_config, name, None)) is not None
+        }
         ends = [
             getattr(source, "eos_token_id", None) for source in (module.generation_config, config, tokenizer)
         ]

@@ -27,6 +27,7 @@ class Intake:
         """Copies of the prompt and the choices. Raises `InputError` if the request can never run."""
         prompt = self._token_ids("prompt", request.prompt)
         self._token_ids("stop_token_ids", request.stop_token_ids)
+        self._token_ids("logit_bias", list(request.logit_bias or ()))
         if not len(prompt):
             raise InputError("prompt is empty; give at least one token")
         if request.grammar is not None and len(request.grammar.pieces) != self._model.vocab_size:

@@ -10,11 +10,22 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import AnyBody, CloseSession, Command, Evict, Pin, Prefetch
+from hicache.engine.server.apis.protocol import (
+    AnyBody,
+    CloseSession,
+    Command,
+    Detokenize,
+    Evict,
+    Pin,
+    Prefetch,
+    Tokenize,
+)
 from hicache.engine.server.guard import Guard
+from hicache.engine.server.keys import Keys
 from hicache.engine.server.prefill import Prefill
 from hicache.engine.server.router import Chat, Completion, add_discovery
 from hicache.engine.server.service import Service
@@ -23,13 +34,14 @@ from hicache.engine.server.transport import BodyClaims, GeneratedResponse, Sende
 FLUSH_TIMEOUT_S = 5.0
 
 
-def create_app(service: Service, *, api_key: str | None, host: str) -> FastAPI:
+def create_app(service: Service, *, keys: Keys, host: str) -> FastAPI:
     # FastAPI would export paths and errors, which hold clients' text, if any package set up OpenTelemetry.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     app.add_middleware(BodyClaims, quota=service.admission.bodies)
-    app.add_middleware(Guard, api_key=api_key, host=host)
+    app.add_middleware(Guard, keys=keys, host=host)
     _add_errors(app, service)
     _add_openai(app, service)
+    _add_tokenizer(app, service)
     _add_control(app, service)
     add_discovery(app, service)
     return app
@@ -76,6 +88,18 @@ def _add_openai(app: FastAPI, service: Service) -> None:
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         return await respond(request, Chat)
+
+
+def _add_tokenizer(app: FastAPI, service: Service) -> None:
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        tokens = await service.tokenize(*await read_body(request, Tokenize, service.workers))
+        answer = {"count": len(tokens), "max_model_len": service.max_length, "tokens": tokens}
+        return Response(to_json(answer), media_type="application/json")
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> dict[str, Any]:
+        return {"prompt": await service.detokenize(*await read_body(request, Detokenize, service.workers))}
 
 
 def _add_control(app: FastAPI, service: Service) -> None:

@@ -17,7 +17,9 @@ from hicache import InputError
 from hicache.engine import Engine, load_model
 from hicache.engine.decoding.speculation import MOST_GUESSES
 from hicache.engine.options import Options, new_program, run_program, shared_flags
+from hicache.engine.server.keys import Keys, read_tenants
 from hicache.engine.server.limits.watchdog import STEP_TIMEOUT_S
+from hicache.engine.server.model_settings import read_template, sampling_defaults, use_template
 from hicache.engine.server.recorder import TraceRecorder
 
 program = new_program()
@@ -34,6 +36,22 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="HICACHE_API_KEY", help="Guards every route but /health.")
     ] = None,
+    admin_key: Annotated[
+        str | None, Option(envvar="HICACHE_ADMIN_KEY", help="The only key that opens the /cache routes.")
+    ] = None,
+    tenants: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="JSON that maps API keys to tenants, whose pages never meet."),
+    ] = None,
+    served_model_name: Annotated[
+        str | None, Option(metavar="NAME", help="The model's name in the API.", show_default="--model")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="A Jinja template to use in place of the model's.")
+    ] = None,
+    generation_config: Annotated[
+        str, Option(metavar="none|model", help="With model, sampling defaults to the model's own settings.")
+    ] = "none",
     max_requests: Annotated[
         int,
         Option(
@@ -96,10 +114,13 @@ def serve(
 
     if options.model is None:
         raise InputError("--model is missing; give a hub name or a folder")
-    if api_key is not None and not (
-        api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""
-    ):
-        raise InputError("--api-key must be printable ASCII, not empty, with no space at either end")
+    keys = Keys(api_key, admin_key, None if tenants is None else read_tenants(tenants))
+    if generation_config not in ("none", "model"):
+        raise InputError(f"--generation-config is {generation_config!r}; use none or model")
+    name = options.model if served_model_name is None else served_model_name
+    if not (name.strip() and name.isprintable()):
+        raise InputError(f"--served-model-name is {name!r}; give a printable name")
+    template = None if chat_template is None else read_template(chat_template)
     start_logging()
     # uvicorn raises the signal again once it has stopped. Leaving by an exception lets the cache flush.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -108,20 +129,23 @@ def serve(
         arguments["store"] = [f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"]
     prefill = None
     if prefill_url is not None:
-        prefill = PrefillClient(prefill_url, prefill_min_tokens, api_key)
+        prefill = PrefillClient(prefill_url, prefill_min_tokens, admin_key or api_key)
         arguments["prefetch_policy"] = _patient_policy(options)
     if events_replay_url is not None and events_url is None:
         raise InputError("--events-replay-url needs --events-url; give both")
     if events_topic is None:
-        events_topic = f"kv@{socket.gethostname()}@{options.model.replace('@', '_')}"
+        events_topic = f"kv@{socket.gethostname()}@{name.replace('@', '_')}"
     with (
         nullcontext()
         if events_url is None
         else EventPublisher(events_url, replay_url=events_replay_url, topic=events_topic) as events,
-        bind(host, port, guarded=api_key is not None) as listener,
+        bind(host, port, guarded=keys.are_required) as listener,
         TraceRecorder(record_trace, options.page_size) if record_trace else nullcontext() as recorder,
     ):
         model = load_model(options.model, device=options.device, dtype=options.dtype)
+        if template is not None:
+            use_template(model, template)
+        defaults = sampling_defaults(model, wanted=generation_config == "model")
         if draft_model is not None:
             model = model.with_draft(load_model(draft_model, device=options.device, dtype=options.dtype))
         with (
@@ -130,7 +154,7 @@ def serve(
         ):
             log_tiers(cache.stats(), arguments.get("store", []))
             service = Service(
-                options.model,
+                name,
                 model,
                 cache,
                 engine,
@@ -138,8 +162,9 @@ def serve(
                 recorder,
                 prefill=prefill,
                 require_salt=require_salt,
+                sampling_defaults=defaults,
             )
-            app = create_app(service, api_key=api_key, host=host)
+            app = create_app(service, keys=keys, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.
             sys.setswitchinterval(0.0005)
             # A full collection stops every thread, and need not go through all that the imports made.

@@ -1,6 +1,5 @@
 """Decides who may call, before a byte of the body is read."""
 
-import hmac
 import ipaddress
 from urllib.parse import urlsplit
 
@@ -8,28 +7,44 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.keys import Holder, Keys
 
+TENANT = "hicache.tenant"
+"""Where a request's scope has the name of its tenant, which is empty if it has none."""
+_TENANTS_ROUTES = ("/v1/", "/tokenize", "/detokenize", "/server_info")
 _WAY_OUT = "start the server with --api-key to allow that"
 
 
 class Guard:
-    """With a key, only its holders. Without one, any program, but no web page. /health is always open."""
+    """With keys, only their holders. Without, any program, but no web page. /health is always open."""
 
-    def __init__(self, app: ASGIApp, *, api_key: str | None, host: str) -> None:
-        self._app, self._api_key, self._names = app, api_key, {"localhost", host.lower()}
+    def __init__(self, app: ASGIApp, *, keys: Keys, host: str) -> None:
+        self._app, self._keys, self._names = app, keys, {"localhost", host.lower()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["path"] == "/health" else self._refusal(Headers(scope=scope))
+        headers = Headers(scope=scope)
+        holder = self._holder(headers)
+        scope[TENANT] = holder.tenant if holder else ""
+        refusal = None if scope["path"] == "/health" else self._refusal(scope["path"], headers, holder)
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> ApiError | None:
-        if self._api_key is not None:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-            if scheme.lower() == "bearer" and matches:
-                return None
+    def _holder(self, headers: Headers) -> Holder | None:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        key = key if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+        return self._keys.holder_of(key.strip().encode("latin-1"))
+
+    def _refusal(self, path: str, headers: Headers, holder: Holder | None) -> ApiError | None:
+        for_admin = self._keys.has_admin and path.startswith("/cache")
+        if holder is None and (self._keys.are_required or for_admin):
             message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
             return ApiError(401, message, code="invalid_api_key")
+        if holder is not None:
+            if (for_admin and holder.role != "admin") or (
+                holder.tenant and not path.startswith(_TENANTS_ROUTES)
+            ):
+                needed = "--admin-key" if self._keys.has_admin else "--api-key"
+                return ApiError(403, f"this key does not open this route; send the server's {needed}")
+            return None
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
             return ApiError(403, f"this request came from a web page (see its Origin); {_WAY_OUT}")
         if not self._is_own_host(headers.get("host", "localhost")):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -22,12 +22,15 @@ from hicache.engine.server.apis.protocol import (
     Chat,
     CloseSession,
     Completion,
+    Detokenize,
     Prefetch,
     Prompt,
+    Tokenize,
 )
 from hicache.engine.server.apis.replies import ChatReply, CompletionReply
-from hicache.engine.server.apis.usage import Sessions, usage
-from hicache.engine.server.chat.tools import CallStream, Template
+from hicache.engine.server.apis.usage import Sessions, token_counts, usage
+from hicache.engine.server.chat.template import Template
+from hicache.engine.server.chat.tools import CallStream
 from hicache.engine.server.constraints import Constraints, grammar_key
 from hicache.engine.server.limits.admission import Admission, logprob_bytes
 from hicache.engine.server.limits.quota import Claim, Client
@@ -39,6 +42,11 @@ from hicache.engine.server.recorder import TraceRecorder
 from hicache.engine.server.transport import Sender
 
 _DEFAULT_MAX_TOKENS = 16
+# A body's fields that the engine takes as they are.
+_SAMPLING = {
+    *("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("n", "seed", "ignore_eos", "min_tokens", "stop_token_ids", "priority"),
+}
 # Echoing a token takes about as long as tokenizing so many bytes.
 _ECHO_BYTES_PER_TOKEN = 32
 
@@ -56,6 +64,7 @@ class Service:
         recorder: TraceRecorder | None = None,
         prefill: PrefillClient | None = None,
         require_salt: bool = False,
+        sampling_defaults: Mapping[str, float] | None = None,
     ) -> None:
         self.name, self.cache, self.engine = name, cache, engine
         self.loop = EngineLoop(engine, cache)
@@ -63,8 +72,9 @@ class Service:
         self.sessions = Sessions()
         self.max_length = engine.max_length
         self.admission, self.workers = Admission(max_requests), Workers()
-        self._context_length = model.context_length
+        self._context_length, self._vocab_size = model.context_length, model.vocab_size
         self._recorder, self._require_salt = recorder, require_salt
+        self._defaults = sampling_defaults or {}
         self.remote = prefill
         self._codec, self._end_tokens = Codec(model.tokenizer), model.eos_token_ids
         self._template, self._constraints = Template(self._codec), Constraints(model)
@@ -101,6 +111,31 @@ class Service:
             async with aclosing(compute_into_store(body, requests, memory, self.loop, self.cache)) as events:
                 async for event in events:
                     yield event
+
+    async def tokenize(self, body: Tokenize, sender: Sender) -> list[int]:
+        if len(body.prompt) > 1:
+            raise ApiError(400, f"prompt has {len(body.prompt)} texts; give one", "prompt")
+        return await self._convert(body, sender, sender.body_bytes, lambda: next(self._prompts(body)))
+
+    async def detokenize(self, body: Detokenize, sender: Sender) -> str:
+        def decode() -> str:
+            if (largest := max(body.tokens, default=0)) >= self._vocab_size:
+                raise InputError(f"tokens has {largest}; token ids run from 0 to {self._vocab_size - 1}")
+            return self._codec.decode(body.tokens, special=True)
+
+        if len(body.tokens) > self.max_length:
+            raise ApiError(
+                400, f"tokens has {len(body.tokens):,} ids; give at most {self.max_length:,}", "tokens"
+            )
+        return await self._convert(body, sender, len(body.tokens) * _ECHO_BYTES_PER_TOKEN, decode)
+
+    async def _convert(
+        self, body: Addressed, sender: Sender, size_bytes: int, work: Callable[[], Result]
+    ) -> Result:
+        self.check_model(body.model)
+        client = Client(sender.address, body.client_name)
+        with self.admission.admit(client, 1):
+            return await self._work(client, size_bytes, work)
 
     async def close_session(self, body: CloseSession) -> bool:
         self.check_model(body.model)
@@ -154,7 +189,10 @@ class Service:
                         self.loop.abort(output)
                     if body.stream and (first or piece.text or piece.calls or choice.finished):
                         pieces[index] = Piece()
-                        yield reply.event(index, piece)
+                        event = reply.event(index, piece)
+                        if body.stream_options.continuous_usage_stats:
+                            event["usage"] = token_counts(len(choice.request.prompt), len(choice.tokens))
+                        yield event
                         memory.add(-piece_bytes[index])
                         piece_bytes[index] = 0
             diverged_at = self._divergence(body, sender.address, choices[0])
@@ -236,7 +274,11 @@ class Service:
             logprobs, prompt_logprobs = body.top_logprobs if body.logprobs else None, None
         else:
             logprobs, prompt_logprobs = body.logprobs, body.logprobs if body.echo else None
-        sampling = {"temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+        sampling = body.model_dump(include=_SAMPLING) | {"top_k": max(0, body.top_k)}
+        sampling |= {
+            name: value for name, value in self._defaults.items() if name not in body.model_fields_set
+        }
+        sampling["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
         requests = []
         for prompt in self._prompts(body):
             max_tokens, choices = body.max_tokens, None
@@ -244,14 +286,13 @@ class Service:
                 prompt, choices = self._continuations(body, prompt, body.score_choices)
                 max_tokens = 0
             elif max_tokens is None and isinstance(body, Completion) and not body.forms:
-                max_tokens = min(_DEFAULT_MAX_TOKENS, max(1, self.max_length - len(prompt)))
+                max_tokens = max(body.min_tokens, min(_DEFAULT_MAX_TOKENS, self.max_length - len(prompt)), 1)
             request = self._checked(
                 body,
                 prompt,
-                **body.model_dump(include={*sampling, "n", "seed", "ignore_eos", "priority"}),
+                **sampling,
                 max_tokens=max_tokens,
                 choices=choices,
-                top_k=max(0, body.top_k),
                 logprobs=logprobs,
                 prompt_logprobs=prompt_logprobs,
                 client=body.client_name or address,
@@ -286,7 +327,11 @@ class Service:
         messages = None
         if isinstance(body, Chat | Prefetch) and (messages := body.messages):
             continued = isinstance(body, Chat) and body.continue_final_message
-            prompts = [self._template.render(messages, body.tools, continued=continued)]
+            prompts = [
+                self._template.render(
+                    messages, body.tools, continued=continued, variables=body.template_variables
+                )
+            ]
         else:
             prompts = body.prompt  # type: ignore[union-attr]
         for prompt in prompts:

@@ -12,7 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hicache.engine.server.apis.encoding import json_parts
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import MAX_BODY_BYTES, AnyBody, count_nodes, parse
+from hicache.engine.server.apis.protocol import MAX_BODY_BYTES, Addressed, AnyBody, count_nodes, parse
+from hicache.engine.server.guard import TENANT
 from hicache.engine.server.limits.quota import Claim, Client, Quota
 from hicache.engine.server.limits.workers import LARGE_BYTES, Workers
 
@@ -48,6 +49,9 @@ async def read_body(request: Request, kind: type[AnyBody], workers: Workers) -> 
     data = await _receive(request, claim)
     work = partial(_parse, kind, data)
     body, nodes = await workers.run(Client(address), len(data), work) if len(data) > LARGE_BYTES else work()
+    if tenant := request.scope[TENANT]:
+        assert isinstance(body, Addressed), "no other route is open to a tenant"
+        body.confine_to(tenant)
     claim.move(Client(address, body.client_name), len(data) + nodes * _NODE_BYTES)
     return body, Sender(address, len(data))
 

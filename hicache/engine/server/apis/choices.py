@@ -69,7 +69,7 @@ class Choice:
         self.tokens: list[int] = []
         """All that were generated, up to the one that ended the reply."""
         self.finished = False
-        self._end_tokens, self._calls = end_tokens, calls
+        self._end_tokens, self._calls = end_tokens.union(request.stop_token_ids), calls
         self._stream = TextStream(codec, stops, request.prompt if continues_prompt else ())
         self._held: deque[Token] = deque()
         self._echoed_chars = self._given_chars = 0
@@ -87,7 +87,7 @@ class Choice:
             self._held.append(Token(token, offset, output.logprobs[i] if output.logprobs else None))
             # The token that ends a reply is no part of its text.
             if output.finish_reason != "stop" or token not in self._end_tokens:
-                piece.text += stream.add(token)
+                piece.text += stream.add(token, may_stop=len(self.tokens) > self.request.min_tokens)
             if stream.stopped:
                 break
         if output.finish_reason:

@@ -21,8 +21,9 @@ from pydantic import (
 )
 from pydantic_core import from_json, to_json
 
-from hicache.engine.request import MAX_LOGPROBS
+from hicache.engine.request import MAX_BIASES, MAX_LOGPROBS
 from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.keys import tenants_salt
 
 MAX_BODY_BYTES = 8 << 20
 MAX_NODES = 1 << 19
@@ -35,6 +36,8 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 MAX_SCORED_CHARS = 1 << 18
 
+# What the templates of different families call the thought before an earlier reply.
+_THOUGHT_NAMES = ("reasoning_content", "reasoning", "thinking")
 # These change no answer.
 _IGNORED = {
     "metadata",
@@ -45,11 +48,10 @@ _IGNORED = {
     "service_tier",
     "store",
 }
-# These are unsupported, except with the values that ask for nothing.
+# With these values they ask for nothing, so they are allowed even where they are not supported.
 _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "logit_bias": [{}],
-    "min_p": [0],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
     "suffix": [""],
@@ -70,6 +72,7 @@ Schema = Annotated[dict[str, Any], AfterValidator(_check_schema_size)]
 Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_LABEL_CHARS)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 Prompt = str | list[int]
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
@@ -178,13 +181,19 @@ class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: Label | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_call_id: Label | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _let_calls_stand_alone(cls, data: Any) -> Any:
-        if isinstance(data, dict) and data.get("tool_calls") and data.get("content") is None:
+    def _let_replies_be_empty(cls, data: Any) -> Any:
+        if (
+            isinstance(data, dict)
+            and data.get("role") in ("assistant", "tool")
+            and data.get("content") is None
+        ):
             return data | {"content": ""}
         return data
 
@@ -199,7 +208,10 @@ class Message(Body):
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        return self.model_dump(exclude_none=True) | {"role": role}
+        turn = self.model_dump(exclude_none=True) | {"role": role}
+        if thought := self.reasoning_content or self.reasoning:
+            turn |= dict.fromkeys(_THOUGHT_NAMES, thought)
+        return turn
 
 
 def _check_arguments(messages: list[Message]) -> list[Message]:
@@ -222,6 +234,15 @@ class Addressed(Body):
 
     model: str | None = None
     cache_salt: Label = ""
+    _tenant: str = ""
+
+    def confine_to(self, tenant: str) -> None:
+        """Whatever the body says, its pages and its share are now this tenant's."""
+        self._tenant, self.cache_salt = tenant, tenants_salt(tenant, self.cache_salt)
+
+    @property
+    def client_name(self) -> str:
+        return self._tenant or super().client_name
 
 
 class WithPrompts(Body):
@@ -244,8 +265,28 @@ class WithPrompts(Body):
         return list(prompts)
 
 
+class Templated(Body):
+    """What the chat template reads, besides the messages."""
+
+    tools: Tools = []
+    chat_template_kwargs: Schema = {}
+    reasoning_effort: Label | None = None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        # Some templates take an effort, and others a switch.
+        effort = {
+            "reasoning_effort": self.reasoning_effort,
+            "enable_thinking": self.reasoning_effort != "none",
+        }
+        return effort | self.chat_template_kwargs
+
+
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
 
@@ -257,6 +298,10 @@ class Generation(Addressed):
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: float = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0
+    min_p: float = 0.0
+    min_tokens: int = 0
+    logit_bias: Annotated[dict[TokenKey, float], Field(max_length=MAX_BIASES, fail_fast=True)] = {}
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_BIASES, fail_fast=True)] = []
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -307,14 +352,13 @@ class Completion(Generation, WithPrompts):
     echo: bool = False
 
 
-class Chat(Generation):
+class Chat(Generation, Templated):
     messages: Messages
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     continue_final_message: bool = False
-    tools: Tools = []
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
@@ -358,9 +402,8 @@ class Chat(Generation):
         return self
 
 
-class Prefetch(Command, Addressed, WithPrompts):
+class Prefetch(Command, Addressed, WithPrompts, Templated):
     messages: Messages | None = None
-    tools: Tools = []
 
     @model_validator(mode="after")
     def _check_one(self) -> "Prefetch":
@@ -371,6 +414,14 @@ class Prefetch(Command, Addressed, WithPrompts):
 
 class Pin(Prefetch):
     ttl_s: float
+
+
+class Tokenize(Prefetch):
+    passes_over_fields = True
+
+
+class Detokenize(Addressed):
+    tokens: Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
 
 
 class CloseSession(Command, Addressed):

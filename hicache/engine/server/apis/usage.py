@@ -43,6 +43,10 @@ class Sessions:
         self._tokens = 0
 
 
+def token_counts(prompt: int, completion: int) -> dict[str, int]:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
 def usage(choices: Sequence[Choice], n: int, diverged_at: int | None, page_size: int) -> dict[str, Any]:
     """A prompt counts once, however many choices it has."""
     groups = [choices[i : i + n] for i in range(0, len(choices), n)]
@@ -52,11 +56,8 @@ def usage(choices: Sequence[Choice], n: int, diverged_at: int | None, page_size:
     if reason in ("diverged", "never_seen"):
         reason = "diverged" if own else "never_seen"
     prompt_tokens = sum(len(group[0].request.prompt) for group in groups)
-    completion_tokens = sum(len(choice.tokens) for choice in choices)
     return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
+        **token_counts(prompt_tokens, sum(len(choice.tokens) for choice in choices)),
         "prompt_tokens_details": {
             "cached_tokens": sum(hit.tokens for hit in hits),
             "cached_by_tier": {tier: sum(hit.by_tier.get(tier, 0) for hit in hits) for tier in TIERS},

@@ -1,101 +1,10 @@
-"""Tools in a prompt, and calls in a reply.
-
-Calls have one form, that of `grammar_calls`. A chat template that writes them so is given the tools and the
-calls as they are. For any other, they are written into the messages' text.
-"""
+"""Calls in a reply. They have one form, that of the grammar in decoding/grammar/calls.py."""
 
 import json
 import secrets
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
-from pydantic_core import from_json
-
-from hicache import InputError
 from hicache.engine.decoding.grammar.calls import ARGUMENTS, CLOSE, NAME, OPEN
-from hicache.engine.decoding.text import Codec
-from hicache.engine.server.apis.protocol import Message, Tool
-
-_INSTRUCTIONS = f"""You can call these tools:
-%s
-To call one, reply with:
-{OPEN}{NAME}"its name"{ARGUMENTS}{{"a parameter": "its value"}}{CLOSE}
-
-"""
-
-
-class Template:
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
-
-    def render(self, messages: list[Message], tools: list[Tool], *, continued: bool = False) -> str:
-        described = [tool.model_dump(exclude_none=True) for tool in tools]
-        if not tools and not any(message.tool_calls or message.role == "tool" for message in messages):
-            return self._codec.render([message.for_template() for message in messages], continued=continued)
-        if self._knows_tools:
-            turns = [_with_calls(i, message) for i, message in enumerate(messages)]
-            return self._codec.render(turns, continued=continued, tools=described or None)
-        turns = _as_text(messages)
-        if tools:
-            # Not every template takes a system message.
-            listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in described)
-            turns[0]["content"] = _INSTRUCTIONS % listing + turns[0]["content"]
-        return self._codec.render(turns, continued=continued)
-
-    @cached_property
-    def _knows_tools(self) -> bool:
-        tool = {"name": "f", "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "call_0000", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
-        turns: list[dict[str, Any]] = [
-            {"role": "user", "content": "Go."},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "Done.", "tool_call_id": call["id"]},
-        ]
-        try:
-            text = self._codec.render(turns, tools=[{"type": "function", "function": tool}])
-        except InputError:
-            return False
-        return "A probe." in text and _call_text("f", '{"a": 1}') in text
-
-
-def _call_text(name: str, arguments: str) -> str:
-    return f"{OPEN}{NAME}{json.dumps(name)}{ARGUMENTS}{arguments}{CLOSE}"
-
-
-def _with_calls(index: int, message: Message) -> dict[str, Any]:
-    """Templates want a call's arguments as an object.
-
-    They go through the body's parser. `json.loads` would pass half a character, on which tokenizers fail, and
-    nesting that is too deep for a template to write out again.
-    """
-    turn = message.for_template()
-    for i, call in enumerate(turn.get("tool_calls", ())):
-        try:
-            call["function"]["arguments"] = from_json(call["function"]["arguments"] or "{}")
-        except ValueError as error:
-            field = f"messages[{index}].tool_calls[{i}].function.arguments"
-            raise InputError(f"{field} is not JSON ({error}); leave out a call that was cut short") from None
-    return turn
-
-
-def _as_text(messages: list[Message]) -> list[dict[str, Any]]:
-    turns: list[dict[str, Any]] = []
-    for i, message in enumerate(messages):
-        if message.role != "tool":
-            calls = [
-                _call_text(call.function.name, call.function.arguments) for call in message.tool_calls or ()
-            ]
-            turn = message.for_template() | {"content": "\n".join(filter(None, [message.content, *calls]))}
-            turn.pop("tool_calls", None)
-            turns.append(turn)
-            continue
-        result = f"<tool_response>\n{message.content}\n</tool_response>"
-        if i and messages[i - 1].role == "tool":
-            turns[-1]["content"] += f"\n{result}"
-        else:
-            turns.append({"role": "user", "content": result})
-    return turns
 
 
 @dataclass(slots=True)
