@@ -71,7 +71,7 @@ def test_a_route_that_changes_the_cache_refuses_what_it_does_not_know(server, qu
         "/cache/prefill": {"prompt": PROMPT, "identity": cache.spec.identity, "page_size": cache.page_size},
     }
     changing = {route.path for route in server.server.config.app.routes if route.methods != {"GET"}}
-    assert changing - bodies.keys() == {"/v1/completions", "/v1/chat/completions"}
+    assert changing - bodies.keys() == {"/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"}
     for path, body in bodies.items():
         refused = server.http.post(path + query, json=body | fields)
         assert (refused.status_code, refused.json()["error"]["param"]) == (400, param)

@@ -54,6 +54,7 @@ class Recorder:
         try:
             with torch.cuda.stream(self._stream):
                 forward(None)  # Compiles, and gives cuBLAS its workspace.
+                torch.cuda.empty_cache()  # During a capture, torch cannot give memory back to make room.
                 return self._capture(forward, breaks)
         finally:
             model_stream.wait_stream(self._stream)
