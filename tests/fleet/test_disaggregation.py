@@ -175,7 +175,7 @@ def test_real_servers_answer_alike_when_the_prefill_server_freezes_and_dies(fold
         context.socket(zmq.SUB) as subscriber,
         ThreadPoolExecutor() as pool,
     ):
-        subscriber.subscribe(b"")
+        subscriber.subscribe(b"kv@")  # As llm-d does.
         subscriber.connect(events)
         assert ask(server, prompts[0]) == (alone(model, prompts[0]), NO_HIT | {"store": 592})
         assert computed(server) == 8 + 7

@@ -122,6 +122,17 @@ def test_a_live_subscriber_ends_with_the_resident_set(context, policy):
     assert_knows(Follower(events_of(batches.values())), *view)
 
 
+def test_a_subscriber_that_filters_as_llm_d_does_gets_the_topic(context):
+    with EventPublisher(ANY_PORT, topic="kv@pod@model") as publisher, context.socket(zmq.SUB) as socket:
+        socket.subscribe(b"kv@")
+        socket.connect(publisher.url)
+        for _ in range(1000):
+            publisher([])
+            if socket.poll(10):
+                break
+        assert socket.recv_multipart(zmq.NOBLOCK)[0] == b"kv@pod@model"
+
+
 def test_a_hybrid_publishes_its_full_attention(context):
     with EventPublisher(ANY_PORT, replay_url=ANY_PORT) as publisher:
         chats, peeks, _ = churn(publisher, spec_of(local=window(24), kv=full(), state=recurrent()))
