@@ -88,11 +88,12 @@ def test_another_salt_misses(world):
 
 
 def test_a_preempted_request_resumes_from_the_host(world):
+    """The replies are long enough for the other request to take the blocks of this one's prompt too."""
     engine = world[3]
     prompts = [random_tokens(6 * PAGE, seed) for seed in (10, 11)]
-    cold = [engine.ask(prompt, 120, cache_salt="cold") for prompt in prompts]
+    cold = [engine.ask(prompt, 230, cache_salt="cold") for prompt in prompts]
     before = engine.metrics()
-    for connection, expected in zip([engine.send(prompt, 120) for prompt in prompts], cold, strict=True):
+    for connection, expected in zip([engine.send(prompt, 230) for prompt in prompts], cold, strict=True):
         engine.receive(connection).assert_equals(expected)
     gained = engine.metrics() - before
     assert gained["num_preemptions_total"] > 0
