@@ -9,10 +9,10 @@ from hicache import InputError, Step
 from hicache.engine import Model, Request
 from hicache.engine.execution import kernels as kernels_package
 from hicache.engine.execution import runner
-from hicache.engine.execution.attention import paged_attention
+from hicache.engine.execution.attention import PLAIN, paged_attention
 from hicache.engine.execution.graphs import breakable, capture, decode
 from hicache.engine.execution.graphs.host_work import RefuseHostWork
-from hicache.engine.execution.kernels import attention, check, write
+from hicache.engine.execution.kernels import attention, check, delta_rule, write
 from hicache.engine.execution.path import Path
 from hicache.engine.model.network import Network
 from tests.engine.models import FAMILIES, random_tokens, tiny_model
@@ -75,8 +75,13 @@ def test_a_graph_captured_on_padding_gives_the_stock_logits_at_other_steps(
     cuda, kernels, monkeypatch, family
 ):
     monkeypatch.setattr(attention, "_MOST_SPLITS", 2)
+    # The interpreter is slow, so one family stands for all with each kernel.
     if family != "lfm2":
         monkeypatch.setattr(attention, "paged_attention", kernels.quick_attention)
+        monkeypatch.setattr(write, "write_pages", PLAIN.write)
+    if family != "qwen3_5_text":
+        monkeypatch.setattr(delta_rule, "delta_rule", None)
+        monkeypatch.setattr(Network, "check_delta_rule", lambda *_: None)
     model, stock = pair(family)
     with tuned(model) as engine:
         assert paths(engine) == TUNED
