@@ -86,6 +86,11 @@ def test_a_file_reads_however_it_was_saved(tmp_path, encoding):
     assert read_tenants(file) == tenants
 
 
+def test_a_name_is_the_same_however_it_was_typed(tmp_path):
+    (file := tmp_path / "tenants.json").write_text(json.dumps({"a": " Cafe\u0301 & Co ", "b": "Café & Co"}))
+    assert read_tenants(file) == {"a": "Café & Co", "b": "Café & Co"}
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from hicache import InputError
 
-_TENANT_NAME = re.compile(r"[\w.@ -]{1,128}")
+_MOST_NAME_CHARS = 128
 _KEY_RULE = "printable ASCII, not empty, with no space at either end"
 
 
@@ -59,12 +59,16 @@ def read_tenants(file: Path) -> dict[str, str]:
     if not (isinstance(pairs, tuple) and pairs):
         raise InputError(f"--tenants {file} names no tenant; {form}")
     tenants: dict[str, str] = {}
-    for number, (key, name) in enumerate(pairs, 1):
+    for number, (key, given) in enumerate(pairs, 1):
         entry = f"entry {number} of --tenants {file}"
         if not _is_key(key):
             raise InputError(f"the key in {entry} must be {_KEY_RULE}")
-        if not (isinstance(name, str) and _TENANT_NAME.fullmatch(name)):
-            raise InputError(f"the name in {entry} must be 1 to 128 letters, digits, spaces or . _ @ -")
+        # A name is a salt, so it must be the same however the file was saved.
+        name = unicodedata.normalize("NFC", given).strip() if isinstance(given, str) else ""
+        if not (0 < len(name) <= _MOST_NAME_CHARS and name.isprintable()) or "/" in name:
+            raise InputError(
+                f"the name in {entry} must be 1 to {_MOST_NAME_CHARS} printable characters, with no /"
+            )
         if tenants.setdefault(key, name) != name:
             raise InputError(f"the key in {entry} is another tenant's too; give each its own")
     return tenants
