@@ -65,7 +65,7 @@ def start(network, folder, setup, host_tokens, write_policy, engines):
         flags += ["--enable-hierarchical-cache", "--hicache-ratio", (own_tokens - PAGE / 2) / DEVICE_TOKENS]
     flags += POLICY if setup == "policy" else []
     # The least hit that SGLang reads from a store is scaled like the prompts, but is at least a page.
-    options = {"script": ROOT / "bench/sglang_timed.py", "prefetch_threshold": PAGE}
+    options = {"script": ROOT / "bench/sglang_timed_peer.py", "prefetch_threshold": PAGE}
     servers = [
         Sglang(network, folder, model, store, *flags, port=30000 + number, **options)
         for number in range(engines)

@@ -10,8 +10,7 @@ from tests.rig.model import assert_idle, full, prompt, recurrent, spec_of, tiers
 
 TEXT = prompt(161)
 SPECS = {"full": spec_of(), "hybrid": spec_of(kv=full(), local=window(20), state=recurrent())}
-# The hybrid's first load is of its last snapshot, and it has an earlier one.
-each_spec = pytest.mark.parametrize(("spec", "left"), [(SPECS["full"], 0), (SPECS["hybrid"], 144)], ids=SPECS)
+each_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 
 
 @pytest.fixture
@@ -30,14 +29,24 @@ def on_host(make):
 
 
 @each_spec
-def test_a_failed_load_is_a_miss(on_host, spec, left):
+def test_a_failed_load_is_a_miss(on_host, spec):
     model = on_host(spec)
     hit = model.serve(TEXT)
-    assert (hit.tokens, hit.miss_reason) == (left, "corrupt")
+    assert (hit.tokens, hit.miss_reason) == (0, "corrupt")
     assert model.serve(TEXT).tokens == 160
 
 
-@pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
+def test_a_snapshot_whose_load_failed_gives_way_to_an_earlier_one(on_host):
+    model = on_host(SPECS["hybrid"])
+    model.sim.fail_copies = 0
+    with model.cache.lease(TEXT, max_hit=144) as earlier:
+        earlier.wait()
+        model.sim.fail_copies = 1
+        hit = model.serve(TEXT)
+    assert (hit.tokens, hit.miss_reason) == (144, "corrupt")
+
+
+@each_spec
 def test_the_store_stands_in_for_a_failed_load(on_host, store, spec):
     assert on_host(spec, store=store).serve(TEXT).tokens == 160
 
@@ -65,7 +74,7 @@ def test_a_failed_backup_is_made_up_for_when_the_lease_ends(make):
 
 
 @each_spec
-def test_a_layerwise_step_on_a_failed_load_is_disowned_but_not_its_batch(on_host, spec, left):
+def test_a_layerwise_step_on_a_failed_load_is_disowned_but_not_its_batch(on_host, spec):
     model = on_host(spec, layerwise=True)
     victim, other = model.open(TEXT + prompt(31, seed=1)), model.open(prompt(32, seed=2))
     assert victim.lease.hit.by_tier == tiers(host=160)
@@ -73,12 +82,12 @@ def test_a_layerwise_step_on_a_failed_load_is_disowned_but_not_its_batch(on_host
         model.step([victim, other], [32, 32])
     assert caught.value.leases == [victim.lease]
     assert (victim.lease.ready, other.lease.length) == (False, 32)
-    assert model.cache.peek(victim.tokens) == left
+    assert model.cache.peek(victim.tokens) == 0
     assert model.cache.stats()["hit_tokens"] == tiers()
 
     victim.lease.resume()
     model.finish(victim)
-    assert (victim.lease.hit.tokens, victim.lease.hit.miss_reason) == (left, "corrupt")
+    assert (victim.lease.hit.tokens, victim.lease.hit.miss_reason) == (0, "corrupt")
     assert model.cache.stats()["requests"] == 3
     victim.lease.close()
     other.lease.close()

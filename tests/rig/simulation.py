@@ -77,6 +77,7 @@ class Simulation:
         self.seen = Counter()
         self.history = [[]]
         self.identity = "weights"
+        self.pool_is_damaged = False
         row = {"x": ((rng.choice([3, 8]),), torch.uint8)}
         kinds = [
             lambda: FullAttention(layers=rng.randint(1, 2), tensors=row),
@@ -123,7 +124,9 @@ class Simulation:
         )
         # A CPU model that was not told of layers may read its pages at once.
         self.model = FakeModel(self.cache, self.spec, queue=self.sim.stream("model").call, waits=layerwise)
-        self.copies_fail = self.model.loads_may_fail = rng.random() < 0.6
+        self.copies_fail = rng.random() < 0.6
+        # A page that was damaged in a pool outlives the restart, and fails the load that borrows it.
+        self.model.loads_may_fail = self.copies_fail or self.pool_is_damaged
         self.longest = min(256, self.cache.max_tokens)
         self.requests, self.suspended = [], []
 
@@ -366,6 +369,7 @@ class Simulation:
             # Bytes that change under a copy are beyond any check, in a pool as in the host tier.
             may_flip = self.copies_fail and not self.group and not self.cache._core.orders_in_flight
             self.store.damage(self.chance, may_flip)
+            self.pool_is_damaged |= may_flip
         elif len(keys := list(self.store.objects)[-40:]) > 1:
             rng, store = self.chance, self.store
             key, other = rng.sample(keys, 2)
