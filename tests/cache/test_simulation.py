@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from hicache import Lease, RankError, Worker
+from hicache import CacheFullError, Lease, RankError, Worker
 from hicache.orders import Backup, Completion, Load, Restore
 from hicache.tree import index
 from hicache.tree._native import Core
@@ -122,6 +122,7 @@ def a_lease_is_left_open_by_an_exception(patch):
 @pytest.mark.slow
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
-    with pytest.raises(AssertionError, match=r"wrong bytes|wrong state|leases are open|never ended"):
+    signs = r"wrong bytes|wrong state|leases are open|never ended|other leases hold"
+    with pytest.raises((AssertionError, CacheFullError), match=signs):
         for seed in range(60):
             simulate(seed)

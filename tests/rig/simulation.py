@@ -42,6 +42,7 @@ WEIGHTS = {
     "step": 120,
     "open": 60,
     "close": 35,
+    "merge_loads": 10,
     "prefetch": 12,
     "fork": 10,
     "suspend": 8,
@@ -207,6 +208,11 @@ class Simulation:
         done = [request for request in self.ready() if not request.left]
         if leases := done if self.random.random() < 0.7 else self.requests:
             self.end(self.random.choice(leases))
+
+    def merge_loads(self):
+        with self.cache.merging_loads():
+            for _ in range(4):
+                self.random.choice([self.open, self.open, self.resume, self.suspend, self.close])()
 
     def end(self, request):
         self.history.append(request.tokens)
