@@ -122,7 +122,9 @@ def a_lease_is_left_open_by_an_exception(patch):
 @pytest.mark.slow
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
-    signs = r"wrong bytes|wrong state|leases are open|never ended|other leases hold"
+    signs = r"wrong bytes|wrong state|leases are open|never ended"
+    if plant is a_lease_is_left_open_by_an_exception:
+        signs += "|other leases hold"  # The lost lease may block another before the last audit.
     with pytest.raises((AssertionError, CacheFullError), match=signs):
         for seed in range(60):
             simulate(seed)

@@ -222,7 +222,7 @@ def test_a_graph_that_holds_a_length_from_the_host_is_not_used(cuda, small, capl
         return right(query, keys, values, table, batch, **options | {"window": max(batch.lengths)})
 
     monkeypatch.setattr(attention, "paged_attention", frozen)
-    falls_back(small, caplog, "triton", "at a batch of 2, its logits differ")
+    falls_back(small, caplog, "triton", "differ from the eager forward's")
 
 
 def test_a_graph_is_also_held_against_plain_torch(cuda, small, caplog, monkeypatch):
@@ -294,7 +294,7 @@ def test_nan_from_a_graph_fails_its_request_alone(cuda):
 
 
 def test_experts_get_graphs_for_small_batches_only(cuda, monkeypatch):
-    monkeypatch.setattr(Path, "check", lambda *_: None)
+    monkeypatch.setattr(Path, "check", lambda *_, **__: None)
     model = Model(tiny_model("phimoe", **SMALL), "experts")
     with tuned(model, max_running=8) as engine:
         assert (engine._runner.pad_to([1] * 4), engine._runner.pad_to([1] * 5)) == (4, 0)

@@ -247,6 +247,7 @@ def _fail_to_compile(*_):
         ("not mapped", "cannot reach page-locked memory"),
         ("compile error", "nvrtc says no"),
         ("wrong kernel", "other bytes"),
+        ("no zeros", "cleared other bytes"),
         ("wrong rectangles", "other bytes"),
         ("wrong batches", "a batch of copies moved other bytes"),
         ("failing batches", "cuMemcpyBatchAsync failed with CUDA error 801"),
@@ -267,6 +268,8 @@ def test_a_failed_self_check_warns_and_falls_back(gpu, monkeypatch, caplog, faul
             gpu.cupy.RawKernel = lambda code, name: _fail_to_compile
         case "wrong kernel":
             gpu.cupy.RawKernel = lambda *_: lambda grid, block, a: gpu.launch(grid, block, (*a[:4], 1))
+        case "no zeros":  # Such a plan's index has one column.
+            gpu.cupy.RawKernel = lambda *_: lambda grid, block, a: a[3] == 1 or gpu.launch(grid, block, a)
         case "wrong rectangles":
             runtime.memcpy2DAsync = lambda *a, copy=runtime.memcpy2DAsync: copy(*a[:4], a[4] - 1, *a[5:])
         case "wrong batches":

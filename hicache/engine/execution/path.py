@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # At 16 bits, rounding can send a token to other experts, and grows from layer to layer.
 _LIMIT, _LIMIT_AT_16_BITS = 2e-3, 0.25
+_REPLAY_LIMIT_AT_16_BITS = 0.02
 
 
 @dataclass(frozen=True)
@@ -39,24 +40,34 @@ class Path:
         return self.batch(step, counts, counts)
 
     @torch.inference_mode()
-    def check(self, forward: Callable[[], Tensor], tokens: Tensor, batch: Batch, where: str) -> None:
+    def check(
+        self,
+        forward: Callable[[], Tensor],
+        tokens: Tensor,
+        batch: Batch,
+        where: str,
+        *,
+        is_replay: bool = False,
+    ) -> None:
         """Raise unless `forward` gives plain torch's logits for these tokens, from the same state.
 
-        The batch must lie on the null block and the null row.
+        The batch must lie on the null block and the null row. If `forward` is a replay of this very batch,
+        it must also be close to the eager forward, which has the same kernels and so rounds alike.
         """
+        plain = replace(batch, kernels=PLAIN, fused=False, capturing=False, memo={})
+        references = [("the eager forward's", batch, _REPLAY_LIMIT_AT_16_BITS)] if is_replay else []
         self._fill_null()
         actual = forward().clone()
-        self._fill_null()
-        plain = replace(batch, kernels=PLAIN, fused=False, capturing=False, memo={})
-        expected = self.network(tokens, plain).float()
-        error = (
-            (actual - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-        ).max()
-        limit = _LIMIT if actual.itemsize > 2 else _LIMIT_AT_16_BITS
-        if not error <= limit:
-            raise RuntimeError(
-                f"{where}, its logits differ from plain torch's by {error:.1%} (limit {limit:.1%})"
-            )
+        for name, reference, limit_at_16_bits in (*references, ("plain torch's", plain, _LIMIT_AT_16_BITS)):
+            self._fill_null()
+            expected = self.network(tokens, reference).float()
+            spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+            error = ((actual - expected).norm(dim=-1) / spread).max()
+            limit = _LIMIT if actual.itemsize > 2 else limit_at_16_bits
+            if not error <= limit:
+                raise RuntimeError(
+                    f"{where}, its logits differ from {name} by {error:.1%} (limit {limit:.1%})"
+                )
 
     def _fill_null(self) -> None:
         for layers in self.buffers.values():

@@ -16,9 +16,9 @@ from hicache.engine.execution.batch import Batch, Defer
 from hicache.engine.execution.graphs.capture import Recorder, Recording
 from hicache.engine.execution.path import Path
 
-# Beyond these, the device takes far longer over a step than the host does.
+# Beyond these, the device should take far longer over a step than the host does.
 _BUCKETS = (4, 16, 32, *range(64, 512, 64), *range(512, 2049, 128))
-_MOST_ROWS = 256  # Of logits. So many cost little more than one, which has to read the same weights.
+_MOST_ROWS = 256  # Of logits. So many should cost little more than one, which reads the same weights.
 _CHECK_TOKEN = 5
 
 logger = logging.getLogger(__name__)

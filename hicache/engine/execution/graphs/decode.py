@@ -92,6 +92,7 @@ class DecodeGraphs:
             self._tokens[:size],
             self._batch(step, size, length),
             f"at a batch of {size}",
+            is_replay=True,
         )
 
 

@@ -10,7 +10,7 @@ from hicache.tiers.memory.gpu.copy_engine import CopyEngine
 from hicache.tiers.memory.gpu.kernel import KernelCopier
 from hicache.tiers.memory.gpu.locking import PageLocked
 from hicache.tiers.memory.gpu.plain import TorchCopier
-from hicache.tiers.memory.gpu.self_check import Copy, plan_rows, self_check
+from hicache.tiers.memory.gpu.self_check import Copy, check_zeroing, plan_rows, self_check
 from hicache.tiers.memory.plans import Plan
 
 _PIECE_BYTES = (32 << 10, 128 << 10, 512 << 10, 2 << 20)
@@ -40,6 +40,7 @@ class TunedCopier:
         if self._engine.has_batches:
             paths["a batch of copies"] = self._engine.copy_batch
         self_check(paths, device, tier)
+        check_zeroing(self._kernel.copy, device)
         self.batch_piece_bytes = self._time_batches(device) if self._engine.has_batches else None
         """The least size of a piece at which scattered pages go by the copy engine, if they ever do."""
 

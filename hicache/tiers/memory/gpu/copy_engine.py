@@ -13,7 +13,7 @@ import torch
 
 from hicache.tiers.memory.plans import BYTES, SOURCE, TARGET, Plan, Rectangle, Runs, Table
 
-_RECTANGLE_BYTES = 4 << 20  # The copy engine takes twenty times as long over this as Python does to order it.
+_RECTANGLE_BYTES = 4 << 20  # Meant to take far longer to cross PCIe than to order. No GPU has timed it.
 _WIDE_BYTES = 16 << 10
 # CUmemcpyAttributes: sources are read in the stream's order, no hints, and overlap with kernels is wanted.
 _ATTRIBUTES = np.array([1, 0, 0, 0, 0, 1], np.int32)

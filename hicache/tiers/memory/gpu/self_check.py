@@ -28,9 +28,20 @@ def self_check(paths: Mapping[str, Copy], device: torch.device, tier: PageLocked
                 raise RuntimeError(f"{name} sees other bytes in the host tier than the CPU does")
 
 
-def plan_rows(target: Tensor, source: Tensor, index: ArrayLike) -> Plan:
-    """Each entry of `index` is a row of the target, and one of the source."""
-    places = Place(tensor_runs(target), 1), Place(tensor_runs(source), 1)
+def check_zeroing(copy: Copy, device: torch.device) -> None:
+    """Raise unless a plan with no source clears its rows, and no other bytes."""
+    expected, stream = _random_bytes(3, _ROW_BYTES), torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        gpu = expected.to(device, copy=True)
+        copy(plan_rows(gpu[:, 3:], None, [[2], [0]]), stream)
+        expected[[2, 0], 3:] = 0
+        if not torch.equal(gpu.cpu(), expected):
+            raise RuntimeError("the copy kernel cleared other bytes than plain torch")
+
+
+def plan_rows(target: Tensor, source: Tensor | None, index: ArrayLike) -> Plan:
+    """Each entry of `index` is a row of the target, and one of the source unless that is zeros."""
+    places = Place(tensor_runs(target), 1), None if source is None else Place(tensor_runs(source), 1)
     return Plan(Segments.between(*places, 0, target.shape[1]), np.array(index, np.int64))
 
 
