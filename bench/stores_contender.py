@@ -67,7 +67,7 @@ class Hicache:
     def __init__(self, kv, path, url, page=PAGE):
         from hicache import Worker
         from hicache.tiers.stores.url import open_store
-        from hicache.tree.index import _ORDER_BYTES
+        from hicache.tree.base_index import _ORDER_BYTES
 
         self.objects = (kv.shape[2] - LONGEST_PAGE) // page
         pages = kv[:, :, LONGEST_PAGE - page :].view(2, LAYERS, -1, page, HEADS, HEAD_DIM)

@@ -8,8 +8,9 @@ from typing import Any
 
 from hicache import HiCacheError, InputError
 from hicache.engine import Engine, load_model
+from hicache.engine.server.apis.body import parse
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import Chat, Completion, parse
+from hicache.engine.server.apis.protocol import Chat, Completion
 from hicache.engine.server.service import Service
 from hicache.engine.server.transport import Sender
 from hicache.lang.backend import Backend, refusal

@@ -9,9 +9,9 @@ from hicache.errors import InputError
 from hicache.orders import HASH_BYTES, Link
 from hicache.spec import require_count
 from hicache.tree._native import Kind, Shape, Tier
+from hicache.tree.base_index import BaseIndex, encode_identity
 from hicache.tree.events import Event
 from hicache.tree.geometry import Geometry
-from hicache.tree.index import BaseIndex, encode_identity
 from hicache.tree.lease import Lease
 from hicache.tree.lookahead import shifted
 from hicache.tree.tokens import Tokens, count_tokens

@@ -7,7 +7,7 @@ import pytest
 
 from hicache import CacheFullError, Lease, RankError, Worker
 from hicache.orders import Backup, Completion, Load, Restore
-from hicache.tree import index
+from hicache.tree import base_index
 from hicache.tree._native import Core
 from hicache.tree.dispatcher import Dispatcher
 from hicache.tree.ranks import Ranks
@@ -77,7 +77,7 @@ def orders_are_forgotten_before_the_link_has_them(patch):
 
 
 def the_salt_is_ignored(patch):
-    patch.setattr(index, "page_marks", lambda *_: {})
+    patch.setattr(base_index, "page_marks", lambda *_: {})
 
 
 def new_weights_keep_the_old_pages(patch):

@@ -12,6 +12,8 @@ from pydantic import ValidationError
 
 from hicache.engine.server import service, transport
 from hicache.engine.server.apis import encoding, protocol
+from hicache.engine.server.apis.body import MAX_NODES, count_nodes
+from hicache.engine.server.apis.messages import MAX_ARGUMENTS_CHARS
 from hicache.engine.server.limits import heap
 from tests.engine.models import random_tokens
 from tests.server.rig import until
@@ -34,13 +36,13 @@ def test_nodes_are_counted_as_a_parser_would_build_them():
 
     for _ in range(300):
         item = value(3)
-        assert protocol.count_nodes(json.dumps(item).encode()) == nodes(item)
+        assert count_nodes(json.dumps(item).encode()) == nodes(item)
 
 
 @pytest.mark.parametrize("node", [b"[]", b"{}", b'""'])
 def test_a_body_of_too_many_nodes_is_refused_unparsed(shared_server, monkeypatch, node):
     monkeypatch.setattr(transport, "parse", None)
-    body = b'{"prompt": "a", "metadata": [%b0]}' % ((node + b",") * protocol.MAX_NODES)
+    body = b'{"prompt": "a", "metadata": [%b0]}' % ((node + b",") * MAX_NODES)
     refused = shared_server.http.post("/v1/completions", content=body)
     assert refused.status_code == 413
     assert "limit of 524,288" in refused.json()["error"]["message"]
@@ -72,8 +74,8 @@ def test_the_arguments_of_calls_are_bounded_before_they_are_parsed(shared_server
         refused = shared_server.http.post(path, json=chat_with_calls(*arguments))
         return {"status": refused.status_code, **refused.json()["error"]}
 
-    longest = " " * protocol.MAX_ARGUMENTS_CHARS
-    half = json.dumps([[]] * (protocol.MAX_NODES // 2 - 1))
+    longest = " " * MAX_ARGUMENTS_CHARS
+    half = json.dumps([[]] * (MAX_NODES // 2 - 1))
     # At the limits, only the tiny model's context is in the way.
     assert error(longest)["code"] == error(half, half)["code"] == "context_length_exceeded"
     too_long, too_many = error(longest + " "), error(half, half, "{}")

@@ -6,7 +6,7 @@ import pytest
 
 from hicache import InputError
 from hicache.engine.decoding.text import Codec
-from hicache.engine.server.apis.protocol import Message, Tool
+from hicache.engine.server.apis.messages import Message, Tool
 from hicache.engine.server.chat.template import Template
 from hicache.engine.server.chat.tools import CallStream, extend
 from tests.engine.models import tiny_tokenizer

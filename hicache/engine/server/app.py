@@ -13,17 +13,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
+from hicache.engine.server.apis.body import AnyBody, Command
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import (
-    AnyBody,
-    CloseSession,
-    Command,
-    Detokenize,
-    Evict,
-    Pin,
-    Prefetch,
-    Tokenize,
-)
+from hicache.engine.server.apis.protocol import CloseSession, Detokenize, Evict, Pin, Prefetch, Tokenize
 from hicache.engine.server.guard import Guard
 from hicache.engine.server.keys import Keys
 from hicache.engine.server.prefill import Prefill

@@ -19,8 +19,10 @@ import httpx
 
 from hicache import HiCache, Hit, InputError
 from hicache.engine import Request
+from hicache.engine.server.apis.body import Command
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import Addressed, Command, Label, WithPrompts
+from hicache.engine.server.apis.messages import Label
+from hicache.engine.server.apis.protocol import Addressed, WithPrompts
 from hicache.engine.server.limits.quota import Claim
 from hicache.engine.server.loop import EngineLoop
 

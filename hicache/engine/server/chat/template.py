@@ -17,7 +17,7 @@ from pydantic_core import from_json
 from hicache import InputError
 from hicache.engine.decoding.grammar.calls import ARGUMENTS, CLOSE, NAME, OPEN
 from hicache.engine.decoding.text import Codec
-from hicache.engine.server.apis.protocol import Message, Tool
+from hicache.engine.server.apis.messages import Message, Tool
 
 Turn = dict[str, Any]
 
