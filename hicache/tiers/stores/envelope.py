@@ -4,13 +4,14 @@ They are the envelope's lowest layer, so they cover the bytes as stored. A layer
 codec.py does, is a `CheckingStore` over another one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hicache.tiers import _native
+from hicache.tiers.stores.inventory import Listing, Selection, Tally, Verdict
 from hicache.tiers.stores.keys import Keys, Rows
 from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, first_bytes
 
@@ -40,6 +41,8 @@ class CheckingStore(Store):
     """Whether `_write_absent` is there, which spares a write its own call to `contains`."""
     _heeds_outlooks = False
     """Whether `_renew` is there, which keeps each page for as long as the index expects it to pay."""
+    _keeps_tenants = False
+    """Whether it records `Keys.tenants` itself, so that a tenant's pages need no keys of their own."""
     _refusal: str | None = None
     """Why the server refuses writes, for as long as it does."""
 
@@ -72,6 +75,18 @@ class CheckingStore(Store):
 
     def _gauge(self, spans: Spans) -> None:
         """Look at pages before their write, if what `_stored_bytes` answers depends on their bytes."""
+
+    def _list(self) -> Iterator[Listing]:
+        """All that it holds. inventory.py has the rules for this and the next two."""
+        raise NotImplementedError
+
+    def _remove(self, selection: Selection) -> Iterator[Tally]:
+        """Raises in the end if any of the selection may be left."""
+        raise NotImplementedError
+
+    def _verify(self, deletes: bool) -> Iterator[Verdict]:
+        """Check every object against its checksum. `deletes` is for those that fail."""
+        raise NotImplementedError
 
 
 class Envelopes:

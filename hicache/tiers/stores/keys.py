@@ -25,10 +25,12 @@ class Keys(Sequence[str]):
     `text.tolist()` gives them as bytes. A native function takes a `Keys` as it takes a list of strings.
     """
 
-    __slots__ = ("text",)
+    __slots__ = ("tenants", "text")
 
-    def __init__(self, text: NDArray[np.bytes_]) -> None:
+    def __init__(self, text: NDArray[np.bytes_], tenants: NDArray[np.uint64] | None = None) -> None:
         self.text = text
+        self.tenants = tenants
+        """The tag of each key's page, or None if no page has one. It is no part of the text."""
 
     @classmethod
     def of(cls, keys: Sequence[str]) -> "Keys":
@@ -36,7 +38,13 @@ class Keys(Sequence[str]):
 
     @classmethod
     def join(cls, parts: Sequence["Keys"]) -> "Keys":
-        return cls(np.concatenate([part.text for part in parts]))
+        text = np.concatenate([part.text for part in parts])
+        if all(part.tenants is None for part in parts):
+            return cls(text)
+        return cls(text, np.concatenate([part.tags() for part in parts]))
+
+    def tags(self) -> NDArray[np.uint64]:
+        return np.zeros(len(self), np.uint64) if self.tenants is None else self.tenants
 
     @property
     def prefix(self) -> str:
@@ -55,7 +63,9 @@ class Keys(Sequence[str]):
     def __getitem__(self, at: slice | Rows) -> "Keys": ...
     def __getitem__(self, at: int | slice | Rows) -> "str | Keys":
         picked = self.text[at]
-        return picked.decode() if isinstance(picked, bytes) else Keys(picked)
+        if isinstance(picked, bytes):
+            return picked.decode()
+        return Keys(picked, None if self.tenants is None else self.tenants[at])
 
     def distinct(self) -> "Keys":
         """Each key where it first stands."""
