@@ -37,6 +37,42 @@ def test_a_trace_holds_only_lengths_times_and_hashes_that_no_other_process_can_m
     assert (tmp_path / "trace").stat().st_mode & 0o077 == 0
 
 
+def test_reuse_across_a_restart_shows_with_a_key_file(command, tmp_path):
+    for number, name in enumerate(("key", "key", "other key")):
+        with TraceRecorder(tmp_path / "trace", 16, tmp_path / name) as recorder:
+            record(recorder, arrived_s=number)
+        key = (tmp_path / name).read_text().strip()
+        assert (tmp_path / name).stat().st_mode & 0o077 == 0
+        assert key not in (tmp_path / "trace").read_text()
+        (tmp_path / name).write_text(f"\ufeff{key}\r\n")
+    assert command(f"replay {tmp_path}/trace --device-size 4096tok")["hit_tokens"] == tiers(device=32)
+    assert {path.name for path in tmp_path.iterdir()} == {"trace", "key", "other key", "out.json"}
+
+
+def test_a_server_that_loses_the_race_for_a_key_file_leaves_it_as_it_is(tmp_path):
+    (tmp_path / "key").write_text("k" * 32)
+    module._make_key_file(tmp_path / "key")
+    assert (tmp_path / "key").read_text() == "k" * 32
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("short", "32 to 1,024 bytes"),
+        ("long", "32 to 1,024 bytes"),
+        (".", "no file"),
+        ("missing/key", "cannot be used"),
+        ("trace", "the trace itself"),
+    ],
+)
+def test_a_key_file_that_will_not_do_is_refused(tmp_path, name, message):
+    (tmp_path / "short").write_text("hunter2" + "\n" * 40)
+    (tmp_path / "long").write_text("k" * 2000)
+    with pytest.raises(InputError, match=f"--record-trace-key .*{message}"):
+        TraceRecorder(tmp_path / "trace", 16, tmp_path / name)
+    assert not (tmp_path / "trace").exists()
+
+
 def test_a_file_that_cannot_be_opened_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"--record-trace .* cannot be written"):
         TraceRecorder(tmp_path, 16)

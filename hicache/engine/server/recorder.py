@@ -1,6 +1,7 @@
 """Records the server's requests as a trace for `hicache-bench replay`. docs/replay.md defines the format.
 
-Hashes are keyed by a secret that lives only in this process, so no text can be tested against a trace.
+Hashes are keyed by a secret, so no text can be tested against a trace. It lives only in this process, unless
+it is given a file, in which it outlasts a restart and can serve a fleet.
 Recording never delays or fails a request: what cannot be written is counted and logged.
 """
 
@@ -9,8 +10,10 @@ import logging
 import os
 import queue
 import secrets
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
 from pathlib import Path
@@ -24,6 +27,7 @@ _LEAST_BLOCK_TOKENS = 16
 _MOST_QUEUED = 1024
 _CLOSE_TIMEOUT_S = 5.0
 _ID_BYTES = 6  # JSON readers keep whole numbers only up to 53 bits.
+_KEY_FILE_BYTES = range(32, 1025)
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +35,10 @@ logger = logging.getLogger(__name__)
 class TraceRecorder:
     """Appends one line for each request to `path`."""
 
-    def __init__(self, path: Path, page_size: int) -> None:
+    def __init__(self, path: Path, page_size: int, key_file: Path | None = None) -> None:
+        if key_file and os.path.realpath(key_file) == os.path.realpath(path):
+            raise InputError(f"--record-trace-key is '{key_file}', the trace itself; name another file")
+        self._key = _kept_key(key_file) if key_file else secrets.token_bytes(32)
         try:
             self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o600)
         except OSError as error:
@@ -40,7 +47,6 @@ class TraceRecorder:
             ) from None
         self.lost = 0
         self._path, self._block_size = path, max(page_size, _LEAST_BLOCK_TOKENS)
-        self._key = secrets.token_bytes(32)
         self._queue: queue.SimpleQueue[Callable[[], dict[str, Any]] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._write, name="hicache-trace", daemon=True)
@@ -105,3 +111,33 @@ class TraceRecorder:
             self.lost += 1
             if self.lost == 1:
                 logger.warning("A request is missing from the trace %s: %s", self._path, reason)
+
+
+def _kept_key(path: Path) -> bytes:
+    """The key in a file, which is made if it is missing."""
+    try:
+        if not path.exists():
+            _make_key_file(path)
+        if not path.is_file():
+            raise InputError(f"--record-trace-key is '{path}', which is no file; name one, or a new one")
+        with path.open("rb") as file:
+            secret = file.read(_KEY_FILE_BYTES.stop)
+    except OSError as error:
+        raise InputError(f"--record-trace-key is '{path}', which cannot be used: {error.strerror}") from None
+    # Editors and secret managers add a byte order mark or a line end, and the key must stay the same.
+    key = secret.removeprefix(b"\xef\xbb\xbf").strip()
+    if len(key) not in _KEY_FILE_BYTES or len(secret) not in _KEY_FILE_BYTES:
+        raise InputError(
+            f"--record-trace-key is '{path}', which must hold a secret of {_KEY_FILE_BYTES[0]} to "
+            f"{_KEY_FILE_BYTES[-1]:,} bytes; name a new file, and one is made"
+        )
+    return blake2b(key).digest()
+
+
+def _make_key_file(path: Path) -> None:
+    """It appears whole or not at all, and of servers that start together all take the first one's."""
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        print(secrets.token_hex(32), file=draft, flush=True)
+        os.fsync(draft.fileno())
+        with suppress(FileExistsError):
+            os.link(draft.name, path)
