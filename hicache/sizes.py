@@ -4,31 +4,22 @@ A size is bytes (`1 << 30`, "20GiB"), tokens ("8192tok") or "auto". Counts leave
 """
 
 import os
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
-from pathlib import Path
 
 import torch
 
 from hicache.errors import InputError
+from hicache.host_memory import free_host_bytes, total_and_free_bytes
 from hicache.layout import Layout
 from hicache.spec import Paged, require_count
+from hicache.units import QUANTITY, format_bytes, parse_bytes, read_bytes
 
 __all__ = ["Sizes", "format_bytes", "free_host_bytes", "parse_bytes", "plan_sizes"]
 
 _GIB = 1 << 30
-_UNITS = {"": 1, "b": 1} | {
-    prefix + suffix: base**power
-    for power, prefix in enumerate("kmgtp", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024))
-}
-_NUMBER = re.compile(r"\s*([0-9]{1,30}(?:\.[0-9]{1,30})?)\s*([a-z]*)\s*")
 _MOST_BLOCKS = 2**31 - 2  # Page tables are int32.
 _DEFAULT_RUNNING = 256
 _RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-_ROOT = Path("/")
 
 
 @dataclass(frozen=True)
@@ -36,16 +27,6 @@ class Sizes:
     device_blocks: int
     host_blocks: int
     max_running: int
-
-
-def parse_bytes(name: str, value: object) -> int:
-    """Read a number of bytes, such as 4096, "512MB" or "1.5GiB". `name` is the setting, for the error."""
-    return _bytes(name, value, "")
-
-
-def format_bytes(size_bytes: int) -> str:
-    power = min(5, max(0, size_bytes.bit_length() - 1) // 10)
-    return f"{size_bytes / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
 
 
 def count_blocks(
@@ -76,7 +57,7 @@ def plan_sizes(
     local_ranks: int = 1,
 ) -> Sizes:
     """Settle "auto" by the memory that is free now, and refuse sizes that exceed it."""
-    total, free = _host_memory()
+    total, free = total_and_free_bytes()
     ranks = max(local_ranks, _local_ranks())
     # Other ranks may or may not have taken their share yet, so only the total can be divided for certain.
     host_room = min(free, total // ranks)
@@ -105,31 +86,17 @@ def plan_sizes(
     return sizes
 
 
-def free_host_bytes() -> int:
-    """Within the limits of this process's container."""
-    return _host_memory()[1]
-
-
 def is_auto(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
-
-
-def _bytes(name: str, value: object, other_forms: str) -> int:
-    if isinstance(value, int) and not isinstance(value, bool) and value >= 0:
-        return value
-    match = _NUMBER.fullmatch(value.lower()) if isinstance(value, str) else None
-    if match and match[2] in _UNITS and (_UNITS[match[2]] > 1 or "." not in match[1]):
-        return int(Fraction(match[1]) * _UNITS[match[2]])
-    raise InputError(f"{name} is {value!r}; give bytes, such as 4096, '512MB' or '20GiB'{other_forms}")
 
 
 def _size(name: str, value: object, layout: Layout) -> tuple[int, bool]:
     """A size in bytes, and whether it was given in tokens."""
     if is_auto(value):
         raise InputError(f"{name} is 'auto', which needs a device to measure; give bytes or tokens")
-    match = _NUMBER.fullmatch(value.lower()) if isinstance(value, str) else None
+    match = QUANTITY.fullmatch(value.lower()) if isinstance(value, str) else None
     if not match or match[2] != "tok" or "." in match[1]:
-        return _bytes(name, value, ", tokens, such as '8192tok', or 'auto'"), False
+        return read_bytes(name, value, ", tokens, such as '8192tok', or 'auto'"), False
     tokens = int(match[1])
     if tokens and not layout.spec.token_bytes:
         raise InputError(f"{name} is {value!r}, but this model keeps nothing per token; give bytes")
@@ -169,38 +136,3 @@ def _local_ranks() -> int:
     """How many ranks the launcher has put on this host."""
     counts = (os.environ.get(name, "") for name in _RANK_VARIABLES)
     return max(1, next((int(count) for count in counts if count.isdecimal()), 1))
-
-
-def _host_memory() -> tuple[int, int]:
-    """Total and free bytes, within every control group that this process is in."""
-    kibibytes = dict(re.findall(r"^(\w+): +(\d+) kB", (_ROOT / "proc/meminfo").read_text(), re.M))
-    total, free = int(kibibytes["MemTotal"]) << 10, int(kibibytes["MemAvailable"]) << 10
-    for limit, used in _cgroup_limits():
-        total, free = min(total, limit), min(free, max(0, limit - used))
-    return total, free
-
-
-def _cgroup_limits() -> Iterator[tuple[int, int]]:
-    """Each limit, and its use less the file cache, which the kernel gives back."""
-    for line in _read(_ROOT / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            mount, limit_file, used_file, stat = "", "memory.max", "memory.current", ""
-        elif "memory" in controllers.split(","):
-            mount, stat = "memory", "total_"
-            limit_file, used_file = "memory.limit_in_bytes", "memory.usage_in_bytes"
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = _ROOT / "sys/fs/cgroup" / mount / level
-            if (limit := _read(folder / limit_file)).isdecimal():
-                cached = re.findall(rf"^{stat}(?:in)?active_file (\d+)", _read(folder / "memory.stat"), re.M)
-                yield int(limit), max(0, int(_read(folder / used_file) or 0) - sum(map(int, cached)))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

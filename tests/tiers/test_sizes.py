@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hicache import FullAttention, InputError, ModelSpec, RecurrentState, sizes
+from hicache import FullAttention, InputError, ModelSpec, RecurrentState, host_memory, sizes
 from hicache.layout import Layout
 from hicache.sizes import Sizes, count_blocks, parse_bytes, plan_sizes
 
@@ -78,7 +78,7 @@ def test_sizes_that_make_no_sense(layout, options, message):
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """512 GiB, of which 400 are free, and a GPU of 80, of which 60 are."""
-    monkeypatch.setattr(sizes, "_ROOT", tmp_path)
+    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (60 * GIB, 80 * GIB))
     for name in sizes._RANK_VARIABLES:
         monkeypatch.delenv(name, raising=False)

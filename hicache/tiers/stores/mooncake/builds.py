@@ -3,8 +3,6 @@
 import re
 from importlib.metadata import distributions
 
-import torch
-
 _PACKAGE = "mooncake-transfer-engine"
 _OLDEST = "0.3.13"
 _SYSTEM_PACKAGES = "apt-get install ibverbs-providers libibverbs1 libnuma1 libcurl4"
@@ -27,6 +25,8 @@ def way_out() -> str:
 
 def _fitting_build() -> str:
     """The build that an engine on this machine would want too. One for a GPU needs the driver to load."""
+    import torch  # Only here, since `hicache-store` starts without it.
+
     if not torch.cuda.is_available():
         return f"{_PACKAGE}-non-cuda"
     if not torch.version.cuda:

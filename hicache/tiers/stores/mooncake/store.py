@@ -20,13 +20,13 @@ from itertools import zip_longest
 from urllib.parse import urlsplit
 
 from hicache.errors import ClosedError, InputError
-from hicache.sizes import parse_bytes
 from hicache.tiers.stores.envelope import CheckingStore
 from hicache.tiers.stores.mooncake.builds import way_out
 from hicache.tiers.stores.mooncake.process import ClientProcess
 from hicache.tiers.stores.mooncake.waves import Pace, Wave, in_waves
 from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, has_hung_up
 from hicache.tiers.stores.url import read_options, redact
+from hicache.units import parse_bytes
 
 _TOUCH_KEYS = 16  # Keys that are leased in one call are evicted in no order.
 _OWNER_PAUSE_S = 4.0  # How long an owner that failed a transfer is left alone.
