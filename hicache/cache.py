@@ -51,6 +51,7 @@ class HiCache(Index):
         listener: Callable[[list[Event]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
         reuse_across_tp: bool = False,
+        tenant_share: float | None = None,
         _executor: Executor | None = None,
     ) -> None:
         layout = Layout(spec, page_size)
@@ -70,6 +71,7 @@ class HiCache(Index):
             "eviction_policy": eviction_policy,
             "max_step_tokens": max_step_tokens,
             "layerwise": layerwise,
+            "tenant_share": tenant_share,
         }
         plan = partial(
             plan_sizes, device=device, device_size=device_size, host_size=host_size, max_running=max_running

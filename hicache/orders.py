@@ -19,6 +19,7 @@ A worker takes orders in the sequence given, and owes these rules:
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from typing import Literal, Protocol, TypeAlias
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "Clear",
     "Clone",
     "Completion",
+    "Forget",
+    "Forgotten",
     "Link",
     "Load",
     "Lookup",
@@ -99,6 +102,8 @@ class Lookup:
     """The last store of a chain to ask, counted from 0."""
     borrow: bool = False
     """If a pool has all that the boundary needs, hold that until a `Cancel` names this order."""
+    tenant: int = 0
+    """The tag of the pages' tenant (hicache/tags.py), or 0 if they have no salt."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +118,7 @@ class Read:
     host: list[int]
     start: int = 0
     """How many pages of the prefix precede these. A chain gives no store more of it than that can hold."""
+    tenant: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +136,7 @@ class Write:
     """How many pages of the prefix precede these. A store takes no more of one prefix than it can hold."""
     reused: bool = True
     """Whether a second request has used them. A store that is short of write budget takes only those."""
+    tenant: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +152,7 @@ class Touch:
 
     The touch that tells of a closed session has no pages.
     """
+    tenant: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +161,17 @@ class Clear:
 
     id: int
     identity: str
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    """Delete the pages that this tag covers from every store, of any identity, after the writes before it.
+
+    The index has cancelled that tenant's store orders, and issues no more of them until this has completed.
+    """
+
+    id: int
+    tenant: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,7 +215,7 @@ class Clone:
     target: list[int]
 
 
-StoreOrder: TypeAlias = Lookup | Read | Write | Touch | Clear | Drain
+StoreOrder: TypeAlias = Lookup | Read | Write | Touch | Clear | Forget | Drain
 Order: TypeAlias = Load | LoadLent | Backup | StoreOrder | Cancel | Snapshot | Restore | Clone
 
 
@@ -208,6 +227,34 @@ class Batch(list[Order]):
     """
 
     __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Forgotten:
+    """What one store did about a `Forget`."""
+
+    store: str
+    """Its URL, without credentials or options."""
+    deleted_pages: int = 0
+    deleted_bytes: int | None = 0
+    """None if the store does not tell."""
+    untagged_pages: int | None = None
+    """Those that have no tenant, and so were left: stored with no salt, or before there were tags."""
+    problem: str | None = None
+    """Why some of the tenant's tagged pages may be left."""
+
+
+def _merge_forgotten(one: Forgotten | None, other: Forgotten | None) -> Forgotten:
+    """Ranks that share a store each delete a part, and each sees all that is untagged."""
+    both = [part for part in (one, other) if part]
+    sizes_bytes = [part.deleted_bytes for part in both if part.deleted_bytes is not None]
+    return Forgotten(
+        both[0].store,
+        sum(part.deleted_pages for part in both),
+        sum(sizes_bytes) if len(sizes_bytes) == len(both) else None,
+        max((part.untagged_pages for part in both if part.untagged_pages is not None), default=None),
+        both[0].problem or both[-1].problem,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +279,8 @@ class Completion:
     """Whether a lookup has borrowed its pages."""
     room: int = 0
     """Of a touch, the worker's share of a disk store or pool, in blocks. 0 if it has none."""
+    forgotten: tuple[Forgotten, ...] = ()
+    """Of a `Forget`, one for each store."""
 
     def merge(self, other: "Completion") -> "Completion":
         """What two ranks achieved together: only what both did."""
@@ -241,7 +290,10 @@ class Completion:
         lent = self.lent and other.lent and self.pages == other.pages  # Another boundary needs other pages.
         far = max(self, other, key=lambda completion: (completion.depth, -completion.near))
         room = min(self.room, other.room)
-        return Completion(self.order, worse.pages, fault, seen, busy_s, far.depth, far.near, lent, room)
+        stores = tuple(starmap(_merge_forgotten, zip_longest(self.forgotten, other.forgotten)))
+        return Completion(
+            self.order, worse.pages, fault, seen, busy_s, far.depth, far.near, lent, room, stores
+        )
 
 
 class Link(Protocol):

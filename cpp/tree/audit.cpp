@@ -55,7 +55,17 @@ Audit::Audit(Tree& tree, const Mover& mover, const Renewals& renewals, const Hin
     require(in_entries_[tier] == pool.in_entries && abandoned_[tier] == pool.abandoned,
             "a tier's counts are off");
     require(in_queues_[tier] == pool.in_queues, "a queue's count is off");
+    if (const auto& shares = tree.tiers_[tier].shares) check_shares(*shares, tier);
   }
+}
+
+void Audit::check_shares(const Shares& shares, Tier tier) {
+  require(shares.blocks_ == by_tenant_[tier], "a tenant's blocks are miscounted");
+  std::vector<Tag> over;
+  for (const auto& [tenant, blocks] : shares.blocks_) {
+    if (blocks > shares.share_blocks_) over.push_back(tenant);
+  }
+  require(std::ranges::is_permutation(over, shares.over_), "the tenants over their share are off");
 }
 
 void Audit::claim(Tier tier, std::span<const Block> blocks) {
@@ -69,6 +79,7 @@ void Audit::claim(Tier tier, std::span<const Block> blocks) {
 void Audit::count_lease(const Lease& lease) {
   refs_[lease.goal]++;
   refs_[lease.tip]++;
+  require(tree_.is_void(lease.goal) == tree_.is_void(lease.tip), "a forgotten lease could cache its pages");
   for (int c = 0; c < tree_.count(); c++) {
     const Component& component = tree_.components[c];
     const Part& part = lease.parts[c];
@@ -188,6 +199,8 @@ void Audit::check_node(const Node& node) {
   for (const Node* child = node.first_child; child; child = child->next_sibling, children++) {
     require(child->parent == &node && child->start == node.end && child->pages() > 0,
             "a child is out of place");
+    require(child->epoch == node.epoch && (!node.parent || child->tenant == node.tenant),
+            "a child is not of its parent's epoch or tenant");
     require(tree_.child(&node, Tokens(child->tokens), 0, child->mark) == child, "a child cannot be found");
   }
   require(children == node.children, "a node's children are miscounted");
@@ -208,7 +221,7 @@ void Audit::check_entry(const Entry& entry) {
   const bool is_scored = entry.listed && !entry.outgoing() && !tree_.is_void(entry.node);
   require(!is_scored || entry.score == tree_.score_of(entry), "an entry is in the wrong queue");
   require(!entry.outgoing() || (entry.tier == kDevice && !entry.spare), "an entry is wrongly outgoing");
-  require(!entry.set_aside || (entry.listed && entry.transfers), "an idle entry is still set aside");
+  require(!entry.is_set_aside() || (entry.listed && entry.transfers), "an idle entry is still set aside");
   require(!entry.leaving || entry.transfers, "an entry is leaving with no transfer");
   require(!entry.evictable() || !tree_.is_void(entry.node), "a cleared page was kept");
   require(entry.empty() || std::ssize(entry.blocks) == tree_.blocks_of(entry.node, entry.component),
@@ -220,6 +233,8 @@ void Audit::check_entry(const Entry& entry) {
   require(entry.children == children || !tree_.components[entry.component].paged(),
           "an entry's children are miscounted");
   claim(entry.tier, entry.blocks);
+  if (const int64_t blocks = Shares::blocks_charged(entry))
+    by_tenant_[entry.tier][whole_tenant(entry.node->tenant)] += blocks;
   in_queues_[entry.tier][entry.score] += entry.listed * entry.blocks.size();
   in_entries_[entry.tier][entry.use()] += entry.blocks.size();
 }

@@ -21,6 +21,7 @@ class Audit {
   void check_demotion(const Mover& mover, OrderId id);
   void count_hints(const Hints& hints);
   void check_waits(const Leases& leases, const Admission& admission, const Mover& mover);
+  void check_shares(const Shares& shares, Tier tier);
   void check_node(const Node& node);
   void check_entry(const Entry& entry);
 
@@ -30,6 +31,7 @@ class Audit {
   std::array<std::array<int64_t, Entry::kUses>, 2> in_entries_{};
   std::array<std::array<int64_t, kScores>, 2> in_queues_{};
   std::array<int64_t, 2> abandoned_{};
+  std::array<std::unordered_map<Tag, int64_t>, 2> by_tenant_;
   std::unordered_map<const Entry*, int> holds_, transfers_;
   std::unordered_map<const Node*, int> refs_, hinted_;
 };

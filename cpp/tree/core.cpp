@@ -19,7 +19,7 @@ WritePolicy parse_write_policy(const std::string& name) {
 
 Core::Core(const Settings& settings, Arrays arrays)
     : tree_(settings.components, settings.page_size, settings.device_blocks, settings.host_blocks,
-            settings.eviction_policy),
+            settings.eviction_policy, settings.tenant_share),
       mover_(tree_, parse_write_policy(settings.write_policy), settings.has_store, settings.order_blocks,
              settings.identity),
       holdback_(tree_, mover_, settings.busy_leases),
@@ -47,6 +47,13 @@ int64_t Core::peek(const Tokens& prompt, const Marks& marks, bool only_held) {
   prompt.check(size_t(pages) * tree_.page_tokens);
   pages = only_held ? std::min(pages, tree_.held_pages(node)) : tree_.match(node, pages).pages;
   return int64_t{pages} * tree_.page_tokens;
+}
+
+void Core::find(const LeaseRef& lease, const Tokens& prompt, Marks marks, int limit_pages, double now_s) {
+  set_time(now_s);
+  lease->found = 0;
+  leases_.open(lease, prompt, std::move(marks), limit_pages, std::nullopt);
+  admission_.prefetch(*lease);
 }
 
 void Core::prefetch(const Tokens& prompt, Marks marks, int limit_pages, double now_s) {
@@ -82,7 +89,7 @@ void Core::open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int li
                 const std::optional<std::string>& session, int priority, std::optional<int64_t> output_tokens,
                 double now_s) {
   set_time(now_s);
-  const Request request{session ? hints_.use_session(*session) : 0, priority, output_tokens};
+  const Request request{session ? hints_.use_session(*session, marks.tenant) : 0, priority, output_tokens};
   leases_.open(lease, prompt, std::move(marks), limit_pages, request);
   admission_.admit(*lease, follow);
   demotion_.keep_up();
@@ -220,6 +227,26 @@ void Core::clear() {
   admission_.after_clear();
 }
 
+// An index that does not store yet still has to delete what earlier processes stored.
+Forgotten Core::forget(Tag wanted, bool link_has_store, double now_s) {
+  set_time(now_s);
+  const size_t sessions = hints_.sessions(), pins = hints_.pins();
+  hints_.forget_tenant(wanted);
+  const OrderId order = link_has_store ? mover_.forget(wanted) : 0;
+  const auto [root, blocks] = tree_.forget(wanted);
+  size_t requests = 0;
+  for (LeaseId id : leases_.ids()) {
+    Lease& lease = *leases_.find(id);
+    if (!covers(wanted, lease.marks.tenant)) continue;
+    requests += lease.is_open() && lease.stage != Stage::kPrefetching;
+    leases_.move_under(lease, root);
+    admission_.after_clear(lease);
+  }
+  tree_.release(root);
+  renewals_.run();  // This lets go of the void nodes that it waited to renew.
+  return {blocks, requests, sessions - hints_.sessions(), pins - hints_.pins(), order};
+}
+
 void Core::set_identity(const std::string& identity) {
   if (identity == *mover_.identity) return;
   forget_all();
@@ -249,7 +276,8 @@ TierCounts Core::tier_counts(Tier tier) {
           .cached = pool.in_entries[Entry::kIdle],
           .in_flight = pool.room_later() - pool.room(),
           .held = pool.capacity() - pool.room_later(),
-          .evicted = pool.evicted};
+          .evicted = pool.evicted,
+          .tenants_over_share = tree_.tenants_over_share(tier)};
 }
 
 void Core::audit() { Audit(tree_, mover_, renewals_, hints_, leases_, admission_); }

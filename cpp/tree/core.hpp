@@ -34,11 +34,20 @@ struct Settings {
   int busy_leases = 0;       // With this many running, writes are held back for later ones. With 0, never.
   size_t most_sessions = 0, most_pins = 0;
   double session_idle_s = 0;
+  double tenant_share = 0;  // Of each tier. With 0, there is no cap.
 };
 
 // In blocks.
 struct TierCounts {
   int64_t capacity, free, cached, in_flight, held, evicted;
+  size_t tenants_over_share;
+};
+
+// What a tenant had when it was forgotten.
+struct Forgotten {
+  std::array<int64_t, 2> blocks;  // By tier.
+  size_t leases, sessions, pins;
+  OrderId order;  // For the stores, or 0 if there are none.
 };
 
 struct Counts : Totals {
@@ -52,6 +61,8 @@ class Core {
 
   // Prompts.
   int64_t peek(const Tokens& prompt, const Marks& marks, bool only_held);
+  // The lease closes by itself, and then has `found`.
+  void find(const LeaseRef& lease, const Tokens& prompt, Marks marks, int limit_pages, double now_s);
   void prefetch(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
   void save(const Tokens& prompt, Marks marks, int limit_pages, double now_s);
   HintId pin(const Tokens& prompt, const Marks& marks, double ttl_s, double now_s);
@@ -110,6 +121,7 @@ class Core {
   bool owes_store() { return demotion_.owes_store(); }
   void evict(Tier tier) { mover_.evict_all(tier); }
   void clear();
+  Forgotten forget(Tag wanted, bool link_has_store, double now_s);
   void set_identity(const std::string& identity);
   std::string learned_state() { return tree_.policy().learned_state(); }
   bool restore_learned_state(const std::string& state) { return tree_.policy().restore(state); }

@@ -35,6 +35,8 @@ void Tree::update(Entry& entry, Change change) {
     blocks.in_queues[entry.score] += sign * entry.listed * std::ssize(entry.blocks);
   };
   const bool was_kept = entry.kept(), was_empty = entry.empty();
+  std::optional<Shares>& shares = tiers_[entry.tier].shares;
+  const int64_t charged = shares ? Shares::blocks_charged(entry) : 0;
   account(-1);
   change();
   if (entry.holds) entry.leaving = false;
@@ -50,10 +52,11 @@ void Tree::update(Entry& entry, Change change) {
     entry.score = score_of(entry);
     entry.listed = true;
     queue_of(entry).add(entry);
-  } else if (entry.set_aside && entry.evictable()) {
+  } else if (entry.is_set_aside() && entry.evictable()) {
     queue_of(entry).put_back(entry);
   }
   account(+1);
+  if (shares) shares->charge(entry.node->tenant, Shares::blocks_charged(entry) - charged);
   State& state = entry.node->states[entry.component];
   if (entry.tier == kDevice && entry.empty() && !was_empty) {
     state.demoting = 0;
@@ -146,8 +149,19 @@ Entry* Tree::victim(Tier tier) {
   return policy_victim(tier);
 }
 
+// No hint shields a tenant that is over its share from those that are not.
+Entry* Tree::victim_over_share(Memory& tier) {
+  for (Tag tenant : tier.shares->tenants_over()) {
+    for (Score score : {kPlain, kSession, kPin}) {
+      if (Entry* entry = static_cast<QueueByTenant&>(*tier.queues[score]).victim_of(tenant)) return entry;
+    }
+  }
+  return nullptr;
+}
+
 // Pins may keep half of a tier, and hints of both kinds three quarters. What is over that goes first.
 Entry* Tree::policy_victim(Tier tier) {
+  if (Entry* entry = tiers_[tier].shares ? victim_over_share(tiers_[tier]) : nullptr) return entry;
   const Pool& blocks = pool(tier);
   const int64_t pinned = blocks.in_queues[kPin], hinted = pinned + blocks.in_queues[kSession];
   const Score over = 2 * pinned > blocks.capacity()       ? kPin

@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 
+#include "tags.hpp"
 #include "tree/tokens.hpp"
 
 namespace hicache {
@@ -17,8 +18,11 @@ using LeaseId = int64_t;
 using HintId = int64_t;
 constexpr LeaseId kFresh = std::numeric_limits<LeaseId>::max();  // no hit has counted it yet
 
-// What else a page's bytes depend on, by page: salt and adapter at page 0, media where they begin.
-using Marks = std::map<int, std::string>;
+// What else a prompt's bytes depend on.
+struct Marks {
+  std::map<int, std::string> by_page;  // Salt, tenant and adapter at page 0, and media where they begin.
+  Tag tenant = 0;                      // It follows from the mark of page 0.
+};
 
 // Only the first two have blocks and entries.
 enum Tier : uint8_t { kDevice, kHost, kStore };
@@ -35,6 +39,7 @@ struct Component {
   int reach(int boundary) const { return kind == kFull ? 0 : std::max(0, boundary - (paged() ? window : 1)); }
 };
 
+struct Entry;
 struct Node;
 struct Outlook;
 struct Run;
@@ -56,6 +61,19 @@ struct Hint {
   size_t place = 0;  // in its node's list
 };
 
+// An entry's place in a queue. It belongs to that queue.
+struct Listing {
+  Listing *older = nullptr, *newer = nullptr;
+  int64_t stamp = 0;
+  int32_t place = -1;
+  bool set_aside = false;  // The queue passed over it, since it was under transfer.
+};
+
+// Its second place, in a queue of its tenant's alone (eviction/shares.hpp).
+struct TenantListing : Listing {
+  Entry* entry = nullptr;
+};
+
 // One component of one node in one tier: all of the node's pages, or the snapshot at its end, or nothing.
 //
 //   empty -> idle       committed, or read from the store
@@ -66,21 +84,18 @@ struct Hint {
 //   idle -> outgoing    the next to be evicted, and still idle; a use takes that back
 //   idle -> empty       evicted
 //   idle -> leaving     evicted, but written back first; empty once that has ended, unless held again
-struct Entry {
+struct Entry : Listing {
   enum Use { kIdle, kBusy, kLeaving, kHeld, kUses };
 
+  Tier tier = kDevice;
+  uint16_t component = 0;
   Node* node = nullptr;
   Blocks blocks;
-  Entry *older = nullptr, *newer = nullptr;  // these four belong to the queue that lists it
-  int64_t stamp = 0;
-  int32_t place = -1;
+  std::unique_ptr<TenantListing> in_tenant;
   int32_t holds = 0, transfers = 0;
   int32_t children = 0;  // If paged, how many of the next nodes have an entry like it that is kept.
-  uint16_t component = 0;
-  Tier tier = kDevice;
-  Score score = kPlain;  // of that queue
+  Score score = kPlain;  // of the queue that lists it
   bool listed = false;
-  bool set_aside = false;  // Its queue passed over it, since it was under transfer.
   bool leaving = false;
   bool spare = false;  // no kept boundary needs it, so it goes first and is not written back
 
@@ -89,6 +104,7 @@ struct Entry {
   bool outgoing() const { return listed && score == kOutgoing; }
   bool kept() const { return stays() && !outgoing(); }
   Use use() const { return holds ? kHeld : leaving ? kLeaving : transfers ? kBusy : kIdle; }
+  bool is_set_aside() const { return set_aside || (in_tenant && in_tenant->set_aside); }
   bool evictable() const { return !empty() && use() == kIdle; }
 };
 
@@ -118,7 +134,8 @@ enum class Keep : uint8_t {
 
 // What holds for each page of a node, and so for both halves after a split.
 struct Traits {
-  uint64_t scope = 0;                   // a digest of the marks so far
+  uint64_t scope = 0;  // a digest of the marks so far
+  Tag tenant = 0;
   uint32_t epoch = 0;                   // of the last clear() before it
   int64_t uses = 0;                     // leases that have passed through
   int32_t reply_from = 0;               // where the first of them expected its next turn to part from it

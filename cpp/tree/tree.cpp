@@ -8,6 +8,9 @@ namespace hicache {
 namespace {
 
 constexpr size_t kGhosts = 1 << 16;
+// A ghost begins with so many bits of its tenant, so that it can be forgotten too.
+constexpr Tag kGhostTenantMask = ~Tag{0} << 44;
+constexpr uint32_t kForgottenEpoch = std::numeric_limits<uint32_t>::max();
 constexpr size_t kUsualDepth = 64;
 // Longer nodes would not fit the holes that evicted ones leave in the heap.
 constexpr int kNodeTokens = 2048;
@@ -23,8 +26,8 @@ uint64_t mix(uint64_t state, std::string_view bytes) {
 }
 
 std::string_view mark_at(const Marks& marks, int page) {
-  auto found = marks.find(page);
-  return found == marks.end() ? std::string_view() : found->second;
+  auto found = marks.by_page.find(page);
+  return found == marks.by_page.end() ? std::string_view() : found->second;
 }
 
 // Most paths do not branch, and most of a descent is spent waiting for memory.
@@ -45,8 +48,8 @@ void fetch_ahead(const Node* node) {
 
 // A node never runs across a mark.
 int next_mark(const Marks& marks, int page, int limit) {
-  auto found = marks.upper_bound(page);
-  return found == marks.end() ? limit : std::min(limit, found->first);
+  auto found = marks.by_page.upper_bound(page);
+  return found == marks.by_page.end() ? limit : std::min(limit, found->first);
 }
 
 bool mergeable(const Node& head, const Node& tail, const std::vector<Component>& components) {
@@ -73,7 +76,7 @@ bool mergeable(const Node& head, const Node& tail, const std::vector<Component>&
 }  // namespace
 
 Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
-           const std::string& policy)
+           const std::string& policy, double tenant_share)
     : components(std::move(components)),
       page_tokens(page_tokens),
       hybrid_(has(Component::kWindow) || has(Component::kRecurrent)),
@@ -82,8 +85,11 @@ Tree::Tree(std::vector<Component> components, int page_tokens, int device_blocks
       ghosts_(kGhosts),
       root_(retain(make_node({}, 0, 0))) {
   for (Memory& tier : tiers_) {
-    for (int score = 0; score < kScores; score++) {
-      tier.queues[score] = score < kPlain ? std::make_unique<Lru>() : policy_->make_queue();
+    if (tenant_share) tier.shares.emplace(tenant_share * tier.pool.capacity());
+    for (int score = 0; score < kPlain; score++) tier.queues[score] = std::make_unique<Lru>(Members::kAll);
+    for (int score = kPlain; score < kScores; score++) {
+      tier.queues[score] =
+          tier.shares ? std::make_unique<QueueByTenant>(*policy_) : policy_->make_queue(Members::kAll);
     }
   }
 }
@@ -121,7 +127,8 @@ uint64_t Tree::digest(uint64_t seed, const Tokens& tokens, size_t at) const {
 }
 
 uint64_t Tree::ghost(const Node* node) const {
-  return digest(mix(mix(node->scope, node->epoch + 1), node->start), Tokens(node->tokens), 0);
+  const uint64_t print = digest(mix(mix(node->scope, node->epoch + 1), node->start), Tokens(node->tokens), 0);
+  return (node->tenant & kGhostTenantMask) | (print & ~kGhostTenantMask);
 }
 
 void Tree::delete_node(Node* node) {
@@ -197,7 +204,7 @@ Node* Tree::insert(Node* from, const Tokens& tokens, const Marks& marks) {
   while (node->end < limit) {
     std::string_view mark = mark_at(marks, node->end);
     Node* next = make_node(
-        {.scope = mix(node->scope, mark), .epoch = node->epoch}, node->end,
+        {.scope = mix(node->scope, mark), .tenant = marks.tenant, .epoch = node->epoch}, node->end,
         next_mark(marks, node->end, std::min(limit, node->end + std::max(1, kNodeTokens / page_tokens))));
     next->mark = mark;
     tokens.append_to(next->tokens, size_t(next->start - base) * page_tokens,
@@ -258,7 +265,7 @@ void Tree::compact(Node* last, int first) {
 void Tree::release(Node* node) {
   node->refs--;
   while (node && !node->refs && !node->children && std::ranges::none_of(node->states, &State::resident)) {
-    if (node->parent && node->computed) {
+    if (node->parent && node->computed && !is_void(node)) {
       uint64_t digest = ghost(node);
       ghosts_[digest % ghosts_.size()] = digest;
     }
@@ -285,7 +292,50 @@ void Tree::clear() {
   for (Node* node : old) retain(node);
   release(root_);
   root_ = retain(make_node({.epoch = root_->epoch + 1}, 0, 0));
-  for (Node* node : old) {
+  drop_idle(old);
+}
+
+Tree::Forgotten Tree::forget(Tag wanted) {
+  Forgotten forgotten{retain(make_node({.epoch = kForgottenEpoch}, 0, 0))};
+  for (Node* next = root_->first_child; next;) {
+    Node* top = std::exchange(next, next->next_sibling);
+    if (covers(wanted, top->tenant)) move_top(top, forgotten.root);
+  }
+  const std::vector<Node*> nodes = subtree(forgotten.root);
+  for (Node* node : nodes) {
+    retain(node)->epoch = kForgottenEpoch;
+    for (State& state : node->states) {
+      for (const Entry& entry : state.in) {
+        forgotten.blocks[entry.tier] += entry.blocks.size();
+        if (entry.component != watched || entry.empty()) continue;
+        events.push_back({Event::kRemoved, entry.tier, node->start, hashes(node, node->start)});
+      }
+    }
+  }
+  drop_idle(nodes);
+  for (uint64_t& ghost : ghosts_) {
+    if (!((ghost ^ wanted) & kGhostTenantMask)) ghost = 0;
+  }
+  policy_->forget(wanted);
+  return forgotten;
+}
+
+// Moves a child of the root to another root.
+void Tree::move_top(Node* top, Node* root) {
+  for (int c = 0; c < count(); c++) {
+    for (Tier tier : kMemories) {
+      const bool counts = components[c].paged() && top->states[c].in[tier].kept();
+      root_->states[c].in[tier].children -= counts;
+      root->states[c].in[tier].children += counts;
+    }
+  }
+  unlink(top);
+  link(top, root);
+}
+
+// The nodes are void, and each is retained for this call. Parents come first.
+void Tree::drop_idle(const std::vector<Node*>& nodes) {
+  for (Node* node : nodes) {
     for (State& state : node->states) {
       for (Entry& entry : state.in) {
         if (entry.evictable()) drop(entry);

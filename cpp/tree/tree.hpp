@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "tree/eviction/lru.hpp"
+#include "tree/eviction/shares.hpp"
 #include "tree/pool.hpp"
 
 namespace hicache {
@@ -33,8 +34,9 @@ struct Event {
 
 class Tree {
  public:
+  // With a `tenant_share` of 0, tenants have no shares.
   Tree(std::vector<Component> components, int page_tokens, int device_blocks, int host_blocks,
-       const std::string& policy);
+       const std::string& policy, double tenant_share);
 
   const std::vector<Component> components;
   const int page_tokens;
@@ -64,6 +66,12 @@ class Tree {
   void release(Node* node);
   // Every node becomes void: no new lease finds it, and its blocks go as soon as nothing uses them.
   void clear();
+  // The same for the nodes that a tag covers. They move under a void root, which the caller must release.
+  struct Forgotten {
+    Node* root;
+    std::array<int64_t, 2> blocks{};  // That they had, by tier.
+  };
+  Forgotten forget(Tag wanted);
 
   Match match(Node* last, int limit) const;
   // How many pages along the path to `last` have their full attention held on the device by some lease.
@@ -120,6 +128,9 @@ class Tree {
     return exclusive_ == lower && state.in[kDevice].kept() && !state.in[kDevice].node->pinned_by;
   }
   Score score_of(const Entry& entry) const;
+  size_t tenants_over_share(Tier tier) const {
+    return tiers_[tier].shares ? tiers_[tier].shares->count_over() : 0;
+  }
   Policy& policy() { return *policy_; }
 
  private:
@@ -128,10 +139,13 @@ class Tree {
   struct Memory {
     Pool pool;
     std::array<std::unique_ptr<Queue>, kScores> queues{};
+    std::optional<Shares> shares{};
   };
 
   Node* make_node(const Traits& traits, int start, int end);
   void delete_node(Node* node);
+  void drop_idle(const std::vector<Node*>& nodes);
+  void move_top(Node* top, Node* root);
   void link(Node* node, Node* parent);
   void unlink(Node* node);
   void file_by_key(Node* node);
@@ -146,6 +160,7 @@ class Tree {
   void merge_entry(Entry& head, Entry& tail);
   Queue& queue_of(const Entry& entry) { return *tiers_[entry.tier].queues[entry.score]; }
   void unlist(Entry& entry);
+  Entry* victim_over_share(Memory& tier);
   void announce(const Entry& entry);
   template <class Change>
   void update(Entry& entry, Change change);

@@ -4,7 +4,7 @@ Lengths are in tokens, unless a name says pages or blocks. No call stops half-wa
 `InputError` has changed nothing.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, IntEnum
 from typing import ClassVar, Literal, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hicache.orders import Batch, Completion
+from hicache.tree.marks import Marks
 from hicache.tree.tables import Arrays
 from hicache.tree.tokens import Tokens
 
@@ -72,6 +73,7 @@ class Settings:
         most_sessions: int,
         most_pins: int,
         session_idle_s: float,
+        tenant_share: float,
     ) -> None: ...
 
 class Hit:
@@ -86,6 +88,8 @@ class Record:
     blocked: bool
     failed: bool
     hit: Hit | None
+    found_pages: int | None
+    """The answer to `find`, once it has come."""
     def note_reply(self, output_tokens: int, /) -> None: ...
 
 class TierCounts:
@@ -97,6 +101,18 @@ class TierCounts:
     in_flight: int
     held: int
     evicted: int
+    tenants_over_share: int
+
+class Forgotten:
+    """What a tenant had."""
+
+    blocks: list[int]
+    """In the order of `Tier`."""
+    leases: int
+    sessions: int
+    pins: int
+    order: int
+    """For the stores, or 0 if there are none."""
 
 class Counts:
     requests: int
@@ -127,12 +143,13 @@ class Core:
         """With a number of places for `arrays`, it has no tables, and its top tier is the host."""
 
     # Prompts.
-    def peek(self, prompt: Tokens, marks: Mapping[int, bytes], only_held: bool, /) -> int: ...
-    def prefetch(
-        self, prompt: Tokens, marks: Mapping[int, bytes], limit_pages: int, now_s: float, /
+    def peek(self, prompt: Tokens, marks: Marks, only_held: bool, /) -> int: ...
+    def find(
+        self, lease: Record, prompt: Tokens, marks: Marks, limit_pages: int, now_s: float, /
     ) -> None: ...
-    def save(self, prompt: Tokens, marks: Mapping[int, bytes], limit_pages: int, now_s: float, /) -> None: ...
-    def pin(self, prompt: Tokens, marks: Mapping[int, bytes], ttl_s: float, now_s: float, /) -> int: ...
+    def prefetch(self, prompt: Tokens, marks: Marks, limit_pages: int, now_s: float, /) -> None: ...
+    def save(self, prompt: Tokens, marks: Marks, limit_pages: int, now_s: float, /) -> None: ...
+    def pin(self, prompt: Tokens, marks: Marks, ttl_s: float, now_s: float, /) -> int: ...
     def unpin(self, pin: int, /) -> None: ...
     def close_session(self, name: bytes, /) -> bool: ...
 
@@ -141,7 +158,7 @@ class Core:
         self,
         lease: Record,
         prompt: Tokens,
-        marks: Mapping[int, bytes],
+        marks: Marks,
         limit_pages: int,
         follow: bool,
         session: bytes | None,
@@ -217,6 +234,7 @@ class Core:
     def owes_store(self) -> bool: ...
     def evict(self, tier: Tier, /) -> None: ...
     def clear(self) -> None: ...
+    def forget(self, tag: int, link_has_store: bool, now_s: float, /) -> Forgotten: ...
     def set_identity(self, identity: bytes, /) -> None: ...
     def learned_state(self) -> bytes:
         """What the eviction policy has learned. Empty if it is one that learns nothing."""

@@ -7,16 +7,18 @@ from typing import Any, Self
 
 from hicache.errors import InputError, RankError
 from hicache.orders import Link
+from hicache.shares import checked_share
 from hicache.spec import require_count
 from hicache.tree import hints
-from hicache.tree._native import Core, Kind, Settings, Tier
+from hicache.tree._native import Core, Kind, Record, Settings, Tier
 from hicache.tree.dispatcher import BUSY_LEASES, POLL_S, Dispatcher, runs_copies
 from hicache.tree.events import Event, to_events
+from hicache.tree.forgetting import Forgetting
 from hicache.tree.geometry import LONGEST_TOKENS, Geometry
 from hicache.tree.hit import misses_by_reason, tokens_by_tier
 from hicache.tree.lease import Lease
 from hicache.tree.lookahead import shifted_prompt
-from hicache.tree.marks import page_marks
+from hicache.tree.marks import NO_MARKS, Marks, page_marks, tag_of
 from hicache.tree.ranks import Ranks
 from hicache.tree.tables import Tables
 from hicache.tree.tokens import Tokens, count_tokens
@@ -49,6 +51,7 @@ class BaseIndex:
         lookahead: int = 0,
         layerwise: bool = False,
         stall_s: float = 0.0,
+        tenant_share: float | None = None,
     ) -> None:
         """`blocks` are those of the top tier and of the memory below it."""
         require_count("max_running", max_running)
@@ -64,6 +67,7 @@ class BaseIndex:
         self._geometry = geometry
         self._lookahead = lookahead
         self._listener = listener
+        self._tenant_share = checked_share("tenant_share", tenant_share)
         self._pins = hints.NamedPins()
         self._writes_back = write_policy == "write_back" and has_store
         self._has_chain: bool = getattr(link, "_has_chain", False)
@@ -92,6 +96,7 @@ class BaseIndex:
             most_sessions=hints.MOST_SESSIONS,
             most_pins=hints.MOST_PINS,
             session_idle_s=hints.IDLE_S,
+            tenant_share=self._tenant_share,
         )
         self._core = Core(settings, tuple(geometry.shapes), tables.arrays if tables else max_running)
         self._dispatcher = Dispatcher(self._core, link, clock, stall_s)
@@ -101,6 +106,7 @@ class BaseIndex:
         tokens: Tokens,
         *,
         salt: str | None = None,
+        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
         max_hit: int | None = None,
@@ -110,7 +116,7 @@ class BaseIndex:
         output_tokens: int | None = None,
     ) -> Lease:
         """Match a prompt, hold what hits, and start loading it."""
-        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, length, marks = self._check_prompt(tokens, salt, tenant, adapter, media)
         if length > self.max_tokens:
             raise self._too_long(length)
         if max_hit is None:
@@ -149,6 +155,7 @@ class BaseIndex:
         tokens: Tokens,
         *,
         salt: str | None = None,
+        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
         held: bool = False,
@@ -157,14 +164,36 @@ class BaseIndex:
 
         With `held`, of the longest whose full-attention pages open leases hold. That takes no more room.
         """
-        tokens, _, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, _, marks = self._check_prompt(tokens, salt, tenant, adapter, media)
         return self._core.peek(tokens, marks, bool(held))
+
+    def find(
+        self,
+        tokens: Tokens,
+        *,
+        salt: str | None = None,
+        tenant: str | None = None,
+        adapter: str | None = None,
+        media: Mapping[int, str] | None = None,
+    ) -> Callable[[], int | None]:
+        """Like `peek`, but the store is asked too. No page moves, and none counts as used.
+
+        Returns a function that gives, between polls, the length of the prefix, or None until that is known.
+        """
+        tokens, length, marks = self._check_prompt(tokens, salt, tenant, adapter, media)
+        record, page_size = Record(), self.page_size
+        self._core.find(
+            record, tokens, marks, min(length, self.max_tokens) // page_size, self._dispatcher.clock()
+        )
+        self._dispatcher.send()
+        return lambda: None if (pages := record.found_pages) is None else pages * page_size
 
     def save(
         self,
         tokens: Tokens,
         *,
         salt: str | None = None,
+        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
     ) -> Callable[[], bool]:
@@ -172,7 +201,7 @@ class BaseIndex:
 
         Returns a function that tells, between polls, whether those writes have ended. They may have failed.
         """
-        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, length, marks = self._check_prompt(tokens, salt, tenant, adapter, media)
         limit = min(length, self.max_tokens) // self.page_size
         self._core.save(tokens, marks, limit, self._dispatcher.clock())
         self._dispatcher.send()
@@ -184,6 +213,7 @@ class BaseIndex:
         ttl_s: float,
         *,
         salt: str | None = None,
+        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
         name: str | None = None,
@@ -192,7 +222,7 @@ class BaseIndex:
 
         With a `name`, it takes the place of an earlier pin of that name, and lasts at least as long.
         """
-        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, length, marks = self._check_prompt(tokens, salt, tenant, adapter, media)
         if length > self.max_tokens:
             raise self._too_long(length)
         hints.check_ttl(ttl_s)
@@ -273,6 +303,35 @@ class BaseIndex:
         self._core.clear()
         self._dispatcher.send()
 
+    def forget(
+        self, *, salt: str | None = None, tenant: str | None = None, timeout_s: float = 60.0
+    ) -> Forgetting:
+        """Delete one tenant from memory at once, and from every store. The others keep all their pages.
+
+        It waits that long for the stores, and then leaves them to go on while you poll. 0 does not wait.
+        """
+        dispatcher = self._dispatcher
+        dispatcher.require_open()
+        if not (tag := tag_of(salt, tenant)):
+            raise InputError("forget() names no tenant; call forget(salt='acme'), or clear() to forget all")
+        if not isinstance(timeout_s, int | float) or not timeout_s >= 0:
+            raise InputError(f"timeout_s is {timeout_s!r}; give seconds, or 0 not to wait")
+        had = self._core.forget(tag, dispatcher.link.has_store, dispatcher.clock())
+        memory_bytes = {
+            name: had.blocks[tier.value] * self._geometry.block_bytes
+            for name, tier in self._geometry.memories.items()
+        }
+        forgetting = Forgetting(not had.order, memory_bytes, had.leases, had.sessions, had.pins)
+        if had.order:
+            dispatcher.forgettings[had.order] = forgetting
+        dispatcher.send()
+        if timeout_s:
+            self.poll()  # Ranks learn the time here.
+            deadline_s = dispatcher.clock() + timeout_s
+            while not forgetting.done and dispatcher.clock() < deadline_s:
+                self.poll(POLL_S)
+        return forgetting
+
     def set_identity(self, identity: str) -> None:
         """Go on with other weights. No page of the old ones hits again, not even one in flight."""
         self._dispatcher.require_open()
@@ -315,6 +374,8 @@ class BaseIndex:
             pages = blocks.capacity // self._geometry.page_blocks if self._geometry.page_blocks else 0
             stats[name] = {f"{use}_bytes": getattr(blocks, use) * block_bytes for use in _USES}
             stats[name]["capacity_tokens"] = pages * self.page_size
+            if self._tenant_share:
+                stats[name]["tenants_over_share"] = blocks.tenants_over_share
         return stats
 
     def audit(self) -> None:
@@ -329,7 +390,10 @@ class BaseIndex:
         try:
             self._core.close_all(self._dispatcher.clock())
             with suppress(RankError):
+                deadline_s = self._dispatcher.clock() + timeout_s
                 self.evict(["device"] if self._writes_back or self._core.owes_store else [], timeout_s)
+                while self._dispatcher.forgettings and self._dispatcher.clock() < deadline_s:
+                    self.poll(POLL_S)
         finally:
             self._dispatcher.closed = True
 
@@ -346,17 +410,26 @@ class BaseIndex:
         return InputError(f"the prompt has {length} tokens, and at most {self.max_tokens} fit; {way_out}")
 
     def _check_prompt(
-        self, tokens: Tokens, salt: str | None, adapter: str | None, media: Mapping[int, str] | None
-    ) -> tuple[Tokens, int, dict[int, bytes]]:
+        self,
+        tokens: Tokens,
+        salt: str | None,
+        tenant: str | None,
+        adapter: str | None,
+        media: Mapping[int, str] | None,
+    ) -> tuple[Tokens, int, Marks]:
         """A prompt as the tree takes it: its tokens, their number, and its marks."""
         self._dispatcher.require_open()
         if self._lookahead:
-            tokens, marks = shifted_prompt(tokens, salt, adapter, media, self.page_size, self._lookahead)
-            return tokens, len(tokens), marks
+            tag = tag_of(salt, tenant)
+            tokens, marks = shifted_prompt(
+                tokens, salt, tenant, adapter, media, self.page_size, self._lookahead
+            )
+            return tokens, len(tokens), (marks, tag)
         length = count_tokens(tokens)
-        if salt is None and adapter is None and media is None:
-            return tokens, length, {}
-        return tokens, length, page_marks(salt, adapter, media, length, self.page_size)
+        if salt is None and tenant is None and adapter is None and media is None:
+            return tokens, length, NO_MARKS
+        tag = tag_of(salt, tenant)
+        return tokens, length, (page_marks(salt, adapter, media, length, self.page_size, (), tenant), tag)
 
 
 def encode_identity(identity: str) -> bytes:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from hicache.errors import ClosedError
 from hicache.orders import Link
 from hicache.tree._native import Core, Room
+from hicache.tree.forgetting import Forgetting, note_answers
 from hicache.tree.mailbox import Mailbox
 
 POLL_S = 0.02
@@ -32,6 +33,8 @@ class Dispatcher:
         self.closed = False
         self.gathering = False
         """Whether orders stay in the core for now, to go as one batch. Whatever needs them sent ends that."""
+        self.forgettings: dict[int, Forgetting] = {}
+        """Those that await the stores, by order."""
         self._stall_s = stall_s
         self._poll_was_cut_short = False
         self._link_runs_copies = runs_copies(link)
@@ -57,7 +60,10 @@ class Dispatcher:
         if repeats and (redeliver := getattr(self.link, "_redeliver", None)):
             redeliver()
         self._poll_was_cut_short = True
-        self.core.poll(self.link.completions(timeout_s), repeats, self.clock(), hand_out_room)
+        completions = self.link.completions(timeout_s)
+        if self.forgettings:
+            note_answers(self.forgettings, completions := list(completions))
+        self.core.poll(completions, repeats, self.clock(), hand_out_room)
         self._poll_was_cut_short = False
         self.send()
 

@@ -11,6 +11,7 @@ from hicache.spec import require_count
 from hicache.tree._native import Kind, Shape, Tier
 from hicache.tree.base_index import BaseIndex, encode_identity
 from hicache.tree.events import Event
+from hicache.tree.forgetting import Forgetting
 from hicache.tree.geometry import Geometry
 from hicache.tree.lease import Lease
 from hicache.tree.lookahead import shifted
@@ -41,6 +42,7 @@ class HostIndex(BaseIndex):
         max_running: int = 256,
         listener: Callable[[list[Event]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        tenant_share: float | None = None,
     ) -> None:
         require_count("host_blocks", host_blocks)
         require_count("block_bytes", block_bytes)
@@ -66,6 +68,7 @@ class HostIndex(BaseIndex):
             max_running=max_running,
             listener=listener,
             clock=clock,
+            tenant_share=tenant_share,
         )
         self._is_named = identity is not None
         self._backlog_blocks = max(1, host_blocks // _BACKLOG_SHARE)
@@ -113,11 +116,19 @@ class HostIndex(BaseIndex):
         if not self._is_named:
             self.start_storing(identity)
 
-    def forget(self) -> None:
-        """Empty the host tier, as after a copy that failed. The store keeps its pages."""
+    def forget(  # type: ignore[override]
+        self, *, salt: str | None = None, tenant: str | None = None, timeout_s: float = 60.0
+    ) -> Forgetting | None:
+        """Delete one tenant, as an `Index` does.
+
+        With none named, empty the host tier, as after a copy that failed. The store then keeps its pages.
+        """
+        if salt is not None or tenant is not None:
+            return super().forget(salt=salt, tenant=tenant, timeout_s=timeout_s)
         identity = self._identity
         super().set_identity(str(uuid.uuid4()))
         super().set_identity(identity)
+        return None
 
     def poll(self, timeout_s: float = 0.0) -> None:
         """Apply the transfers that have ended. With a timeout, first wait that long for one."""

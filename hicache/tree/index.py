@@ -40,6 +40,7 @@ class Index(BaseIndex):
         stall_s: float = 2.0,
         listener: Callable[[list[Event]], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        tenant_share: float | None = None,
     ) -> None:
         require_count("device_blocks", device_blocks)
         require_count("host_blocks", host_blocks, 0)
@@ -75,6 +76,7 @@ class Index(BaseIndex):
             clock=ranks.now if ranks else clock,
             layerwise=layerwise,
             stall_s=stall_s,
+            tenant_share=tenant_share,
         )
         if ranks:
             ranks.follow(self._core)
@@ -86,11 +88,12 @@ class Index(BaseIndex):
         tokens: Tokens,
         *,
         salt: str | None = None,
+        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
     ) -> None:
         """Start reading a prompt that is about to come from the store into the host tier."""
-        tokens, length, marks = self._check_prompt(tokens, salt, adapter, media)
+        tokens, length, marks = self._check_prompt(tokens, salt, tenant, adapter, media)
         if self._prefetches:
             limit = max(0, min(length, self.max_tokens) - 1) // self.page_size
             self._core.prefetch(tokens, marks, limit, self._dispatcher.clock())

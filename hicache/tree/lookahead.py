@@ -23,6 +23,7 @@ def shifted(tokens: Tokens, start: int, end: int, lookahead: int) -> Tokens:
 def shifted_prompt(
     tokens: Tokens,
     salt: str | None,
+    tenant: str | None,
     adapter: str | None,
     media: Mapping[int, str] | None,
     page_size: int,
@@ -33,5 +34,5 @@ def shifted_prompt(
     if length < lookahead:
         raise InputError(f"the prompt has {length} tokens; with this lookahead, give {lookahead} or more")
     head = to_array(tokens[:lookahead]).tolist()
-    marks = page_marks(salt, adapter, media, length, page_size, head)
+    marks = page_marks(salt, adapter, media, length, page_size, head, tenant)
     return shifted(tokens, 0, length - lookahead, lookahead), marks

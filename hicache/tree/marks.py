@@ -2,8 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from typing import TypeAlias
 
 from hicache.errors import InputError
+from hicache.tags import tenant_tag
+
+Marks: TypeAlias = tuple[Mapping[int, bytes], int]
+"""A prompt's marks by page, and its tenant's tag."""
+NO_MARKS: Marks = {}, 0
+
+
+def tag_of(salt: str | None, tenant: str | None) -> int:
+    """A salt that is given no tenant is its own, and a tenant that is given no salt is its own salt."""
+    for name, text in (("salt", salt), ("tenant", tenant)):
+        if not isinstance(text, str | None):
+            raise InputError(f"{name} is {type(text).__name__}; give text, as in {name}='acme'")
+    salt = tenant if salt is None else salt
+    return 0 if salt is None else tenant_tag(salt, tenant)
 
 
 def page_marks(
@@ -13,13 +28,16 @@ def page_marks(
     length: int,
     page_size: int,
     head: Sequence[int] = (),
+    tenant: str | None = None,
 ) -> dict[int, bytes]:
     """By page, a digest of what its bytes depend on besides tokens. Most pages have none.
 
     `head` is the tokens that a lookahead has shifted out of the prompt.
     """
     fields = {0: _field("head", ",".join(map(str, head)))} if head else {}
-    for name, text in (("salt", salt), ("adapter", adapter)):
+    if salt is None or salt == tenant:
+        salt, tenant = tenant, None
+    for name, text in (("salt", salt), ("tenant", tenant), ("adapter", adapter)):
         if text is not None:
             fields[0] = fields.get(0, b"") + _field(name, text)
     for position in media or ():

@@ -4,11 +4,12 @@ A tree is a function of its calls, the time, two measured rates and its completi
 calls on every rank. The rest enters here, through the one collective in `completions`, alike for all.
 """
 
+import json
 import struct
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Protocol, get_args
 
 from hicache.errors import RankError
@@ -24,6 +25,8 @@ from hicache.orders import (
     Completion,
     Drain,
     Fault,
+    Forget,
+    Forgotten,
     Link,
     Load,
     LoadLent,
@@ -39,7 +42,8 @@ from hicache.spec import FullAttention, Paged
 from hicache.tree._native import Core, Tier
 from hicache.tree.mailbox import Mailbox
 
-_HEADER = struct.Struct("<IIdqd")  # Digest, completions left, seconds since the start, and a prefill sample.
+# Digest, completions left, seconds since the start, a prefill sample, and the length of what stores forgot.
+_HEADER = struct.Struct("<IIdqdI")
 _COMPLETION = struct.Struct("<qiiBfBi?i")
 _MOST_COMPLETIONS = 96
 _FAULTS = (None, *get_args(Fault))
@@ -161,9 +165,11 @@ class Ranks:
         counts, device = self._core.counts(), self._core.tier_counts(Tier.device)
         state = counts.nodes, counts.leases, counts.writing_blocks, device.free, device.held, device.evicted
         digest = zlib.crc32(repr(state).encode(), self._submitted.digest)
-        message = _HEADER.pack(digest, len(self._unsent), self._clock() - self._began_s, *self._sample)
-        for _ in range(min(len(self._unsent), _MOST_COMPLETIONS)):
-            done = self._unsent.popleft()
+        left = len(self._unsent)
+        sent = [self._unsent.popleft() for _ in range(min(left, _MOST_COMPLETIONS))]
+        reports = _encode_reports(sent)
+        message = _HEADER.pack(digest, left, self._clock() - self._began_s, *self._sample, len(reports))
+        for done in sent:
             message += _COMPLETION.pack(
                 done.order,
                 done.pages,
@@ -178,7 +184,9 @@ class Ranks:
         messages = self._channel.gather(
             message.ljust(_HEADER.size + _MOST_COMPLETIONS * _COMPLETION.size, b"\0")
         )
-        digests, lengths, times, tokens, seconds = zip(*map(_HEADER.unpack_from, messages), strict=True)
+        digests, lengths, times, tokens, seconds, report_bytes = zip(
+            *map(_HEADER.unpack_from, messages), strict=True
+        )
         if strays := [rank for rank, other in enumerate(digests) if other != digests[0]]:
             raise RankError(
                 f"the cache of rank {strays[0]} differs from that of rank 0; "
@@ -187,18 +195,32 @@ class Ranks:
         self._now_s, self._sample = max(self._now_s, *times), (0, 0.0)
         if max(tokens):
             self._core.time_prefill(max(tokens), max(seconds))
-        for count, message in zip(lengths, messages, strict=True):
+        # These are rare and of any length, so they have a collective of their own.
+        all_reports = self._channel.gather(reports.ljust(max(report_bytes))) if any(report_bytes) else None
+        for rank, (count, message) in enumerate(zip(lengths, messages, strict=True)):
+            forgotten = _decode_reports(all_reports[rank]) if all_reports and report_bytes[rank] else {}
             rows = _COMPLETION.iter_unpack(message[_HEADER.size : _HEADER.size + count * _COMPLETION.size])
             self._mailbox.report(
-                Completion(order, pages, _FAULTS[fault], seen, *rest)
-                for order, pages, seen, fault, *rest in rows
+                Completion(
+                    order,
+                    pages,
+                    _FAULTS[fault],
+                    seen,
+                    busy_s,
+                    depth,
+                    near,
+                    lent,
+                    room,
+                    forgotten.get(order, ()),
+                )
+                for order, pages, seen, fault, busy_s, depth, near, lent, room in rows
             )
         return bool(max(lengths) > _MOST_COMPLETIONS)
 
     def _own_part(self, order: Order) -> Order | None:
         """The order as this rank's worker takes it. If none of it is for this rank, it has succeeded here."""
         own = self._shard.own.components
-        if isinstance(order, Cancel | Clear | Drain):
+        if isinstance(order, Cancel | Clear | Forget | Drain):
             return order
         if isinstance(order, Lookup):
             if not self._sees:  # With no full attention, this rank sets no limit on how far that reaches.
@@ -226,3 +248,12 @@ class Ranks:
             paged = isinstance(own[name].component, Paged)
             return Clone(name, cut(order.source), cut(order.target)) if paged else order
         return replace(order, device=cut(order.device), host=cut(order.host))
+
+
+def _encode_reports(completions: list[Completion]) -> bytes:
+    reports = [(done.order, [*map(astuple, done.forgotten)]) for done in completions if done.forgotten]
+    return json.dumps(reports).encode() if reports else b""
+
+
+def _decode_reports(text: bytes) -> dict[int, tuple[Forgotten, ...]]:
+    return {order: tuple(Forgotten(*store) for store in stores) for order, stores in json.loads(text)}

@@ -17,7 +17,7 @@ bool leads_to(const Node* node, const Node* last) {
 
 }  // namespace
 
-HintId Hints::use_session(const std::string& name) {
+HintId Hints::use_session(const std::string& name, Tag tenant) {
   if (auto found = by_name_.find(name); found != by_name_.end()) {
     sessions_.splice(sessions_.end(), sessions_, found->second);
   } else {
@@ -28,6 +28,7 @@ HintId Hints::use_session(const std::string& name) {
     digests_.emplace(last_id_, digest_of(name));
   }
   sessions_.back().used_s = tree_.now_s;
+  sessions_.back().tenant = tenant;
   return sessions_.back().id;
 }
 
@@ -98,6 +99,26 @@ void Hints::expire() {
   }
   while (!sessions_.empty() && sessions_.front().used_s + limits_.idle_s <= tree_.now_s) {
     forget(sessions_.begin(), false);
+  }
+}
+
+void Hints::forget_tenant(Tag wanted) {
+  const auto is_covered = [&](const Hint& hint) { return hint.node && covers(wanted, hint.node->tenant); };
+  const auto has_pages = [](const Hint& hint) { return hint.node && hint.node->parent; };
+  std::erase_if(pins_, [&](const auto& pin) {
+    if (!is_covered(hints_.at(pin.second).front())) return false;
+    drop(pin.second, false);
+    return true;
+  });
+  for (auto next = sessions_.begin(); next != sessions_.end();) {
+    const auto session = next++;
+    std::list<Hint>& branches = hints_.at(session->id);
+    branches.remove_if([&](Hint& hint) {
+      if (!is_covered(hint)) return false;
+      lift(hint, 0);
+      return true;
+    });
+    if (covers(wanted, session->tenant) && std::ranges::none_of(branches, has_pages)) forget(session, false);
   }
 }
 

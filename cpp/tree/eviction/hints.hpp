@@ -24,7 +24,7 @@ class Hints {
   size_t pins() const { return pins_.size(); }
 
   // Opens a session, or notes that it is still in use.
-  HintId use_session(const std::string& name);
+  HintId use_session(const std::string& name, Tag tenant);
   // Extends a session, if it is still open, to where a request of it has ended.
   void extend_session(HintId id, Node* last);
   // What only this session used goes first from now on. Returns whether it was open.
@@ -38,6 +38,8 @@ class Hints {
   uint32_t digest_of(HintId id) const;
   // Drops the pins and sessions whose time is up.
   void expire();
+  // Drops the pins and the branches that this tag covers, and the sessions that were used for nothing else.
+  void forget_tenant(Tag wanted);
 
  private:
   friend class Audit;
@@ -46,6 +48,7 @@ class Hints {
     std::string name;
     HintId id;
     double used_s;
+    Tag tenant = 0;  // Of its last request.
   };
   using Sessions = std::list<Session>;
 

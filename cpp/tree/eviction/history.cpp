@@ -41,17 +41,18 @@ void History::note_store_room(int64_t blocks) {
   most_pages_ = pages_to_remember(std::max(trials[kInMemory].capacity, capacity), costs_);
 }
 
-Stretch* History::add(Stretch* parent, std::vector<uint32_t> prints) {
+Stretch* History::add(Stretch* parent, Tag tenant, std::vector<uint32_t> prints) {
   Stretch& stretch = stretches_.emplace_back();
   stretch.place = std::prev(stretches_.end());
-  stretch.prints = std::move(prints), stretch.parent = parent, stretch.id = ++last_id_;
+  stretch.prints = std::move(prints), stretch.parent = parent, stretch.tenant = tenant,
+  stretch.id = ++last_id_;
   return by_key_[key(parent, stretch.prints[0])] = &stretch;
 }
 
 Stretch* History::split(Stretch* tail, size_t pages) {
   std::vector<uint32_t> front;
   move_front(tail->prints, front, pages);
-  Stretch* head = add(tail->parent, std::move(front));
+  Stretch* head = add(tail->parent, tail->tenant, std::move(front));
   head->run = tail->run, head->uses = tail->uses, head->ways_on = 1, head->next = tail;
   tail->parent = head;
   by_key_[key(head, tail->prints[0])] = tail;
@@ -69,7 +70,7 @@ void History::fetch_ahead(const Stretch& stretch) {
     __builtin_prefetch(&next->prints[i]);
 }
 
-size_t History::match(std::span<const uint32_t> prints) {
+size_t History::match(std::span<const uint32_t> prints, Tag tenant) {
   path_.clear();
   size_t matched = 0;
   while (matched < prints.size()) {
@@ -77,7 +78,7 @@ size_t History::match(std::span<const uint32_t> prints) {
     Stretch* stretch = parent ? parent->next : nullptr;
     if (!stretch || stretch->prints[0] != prints[matched]) {
       auto found = by_key_.find(key(parent, prints[matched]));
-      if (found == by_key_.end() || found->second->parent != parent) break;
+      if (found == by_key_.end() || found->second->parent != parent || found->second->tenant != tenant) break;
       stretch = found->second;
     }
     fetch_ahead(*stretch);
@@ -116,9 +117,9 @@ void History::orphan(Stretch* stretch, double now_s) {
   }
 }
 
-const History::Runs& History::follow(std::span<const uint32_t> prints, double arrived_s, double now_s,
-                                     int64_t output_tokens) {
-  const size_t matched = match(prints);
+const History::Runs& History::follow(std::span<const uint32_t> prints, Tag tenant, double arrived_s,
+                                     double now_s, int64_t output_tokens) {
+  const size_t matched = match(prints, tenant);
   Stretch* deepest = path_.empty() ? nullptr : path_.back();
   const bool repeats = matched == prints.size();
   const bool continues = deepest && (repeats || deepest->ways_on < kWaysOfSharedPrefix);
@@ -136,7 +137,7 @@ const History::Runs& History::follow(std::span<const uint32_t> prints, double ar
   if (continues && !repeats) orphan(deepest->next, arrived_s);
   if (!repeats) {
     if (deepest) deepest->ways_on++;
-    path_.push_back(add(deepest, {prints.begin() + matched, prints.end()}));
+    path_.push_back(add(deepest, tenant, {prints.begin() + matched, prints.end()}));
     pages_ += prints.size() - matched;
   }
 
@@ -191,18 +192,27 @@ void History::tick(double now_s) {
   for (Trial& trial : trials) trial.verdict.fade(std::exp2(before - model_.halvings()));
 }
 
+// It must have no children left.
+void History::drop(Stretch& stretch, double now_s) {
+  for (Trial& trial : trials) trial.forget(stretch, now_s);
+  count_wait(*stretch.run, now_s);
+  stretch.run->pages -= stretch.prints.size(), pages_ -= stretch.prints.size();
+  if (stretch.parent && stretch.parent->next == &stretch) stretch.parent->next = nullptr;
+  auto found = by_key_.find(key(stretch.parent, stretch.prints[0]));
+  if (found != by_key_.end() && found->second == &stretch) by_key_.erase(found);
+  stretches_.erase(stretch.place);
+}
+
+void History::forget(Tag wanted, double now_s) {
+  for (auto next = stretches_.begin(); next != stretches_.end();) {
+    Stretch& stretch = *next++;
+    if (covers(wanted, stretch.tenant)) drop(stretch, now_s);
+  }
+}
+
 // Pages that are never reused must count too, so the waiting runs are visited in rotation.
 void History::tidy(size_t visits, double now_s) {
-  while (pages_ > most_pages_ || stretches_.size() > kMostStretches) {
-    Stretch& oldest = stretches_.front();
-    for (Trial& trial : trials) trial.forget(oldest, now_s);
-    count_wait(*oldest.run, now_s);
-    oldest.run->pages -= oldest.prints.size(), pages_ -= oldest.prints.size();
-    if (oldest.parent && oldest.parent->next == &oldest) oldest.parent->next = nullptr;
-    auto found = by_key_.find(key(oldest.parent, oldest.prints[0]));
-    if (found != by_key_.end() && found->second == &oldest) by_key_.erase(found);
-    stretches_.pop_front();
-  }
+  while (pages_ > most_pages_ || stretches_.size() > kMostStretches) drop(stretches_.front(), now_s);
   visits = std::min(visits, waiting_.size());
   const std::ranges::subrange due(waiting_.begin(), waiting_.begin() + visits);
   for (const auto& run : due) __builtin_prefetch(&run->kind), __builtin_prefetch(&run->pages);

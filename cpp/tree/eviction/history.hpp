@@ -25,21 +25,25 @@ class History {
 
   // Returns the request's runs, each with the page at which it ends.
   using Runs = std::vector<std::pair<int, std::shared_ptr<Run>>>;
-  const Runs& follow(std::span<const uint32_t> prints, double arrived_s, double now_s, int64_t output_tokens);
+  const Runs& follow(std::span<const uint32_t> prints, Tag tenant, double arrived_s, double now_s,
+                     int64_t output_tokens);
+  // Drops the paths that this tag covers.
+  void forget(Tag wanted, double now_s);
 
  private:
   static uint64_t key(const Stretch* parent, uint32_t print) {
     return (parent ? parent->id << 32 : 0) | print;
   }
-  Stretch* add(Stretch* parent, std::vector<uint32_t> prints);
+  Stretch* add(Stretch* parent, Tag tenant, std::vector<uint32_t> prints);
   Stretch* split(Stretch* tail, size_t pages);
   static void fetch_ahead(const Stretch& stretch);
-  size_t match(std::span<const uint32_t> prints);
+  size_t match(std::span<const uint32_t> prints, Tag tenant);
   void orphan(Stretch* stretch, double now_s);
   void count_wait(Run& run, double now_s);
   double page_weight(size_t pages);
   void renew_path(double now_s);
   void tick(double now_s);
+  void drop(Stretch& stretch, double now_s);
   void tidy(size_t visits, double now_s);
 
   ReuseModel& model_;

@@ -31,28 +31,28 @@ bool starts_branches(const Node& node) {
 
 class Tails final : public Queue {
  public:
-  explicit Tails(Learned& policy) : policy_(policy) {}
+  Tails(Learned& policy, Members members) : Queue(members), policy_(policy), all_(members) {}
 
   void add(Entry& entry) override {
-    entry.stamp = ++clock_;
+    listing_of(entry).stamp = ++clock_;
     all_.add(entry);
     expose(entry);
   }
 
   void add_head(Entry& head, Entry& tail) override {
-    head.stamp = tail.stamp;
+    listing_of(head).stamp = listing_of(tail).stamp;
     all_.add_head(head, tail);
     expose(head);
   }
 
   void remove(Entry& entry) override {
     all_.remove(entry);
-    if (entry.place >= 0) strike(entry);
+    if (listing_of(entry).place >= 0) strike(entry);
   }
 
   void expose(Entry& entry) override {
-    if (entry.place >= 0 || !policy_.is_tail(entry)) return;
-    entry.place = tails_.size();
+    if (listing_of(entry).place >= 0 || !policy_.is_tail(entry)) return;
+    listing_of(entry).place = tails_.size();
     tails_.push_back(&entry);
     if (shortlist_.size() < 2 * kRunnersUp) shortlist_.push_back(&entry);
   }
@@ -70,9 +70,11 @@ class Tails final : public Queue {
     drawn_.swap(shortlist_);
     policy_.fetch_ahead(drawn_);
     for (Entry* entry : drawn_) {
-      if (entry->place >= 0 && !policy_.is_tail(*entry)) strike(*entry);  // something has grown from it since
-      if (entry->place < 0 || !entry->evictable()) continue;
-      scored_.push_back({policy_.worth(*entry), entry->stamp, entry->place, entry});
+      const Listing& listing = listing_of(*entry);
+      if (listing.place >= 0 && !policy_.is_tail(*entry))
+        strike(*entry);  // something has grown from it since
+      if (listing.place < 0 || !entry->evictable()) continue;
+      scored_.push_back({policy_.worth(*entry), listing.stamp, listing.place, entry});
     }
     if (scored_.empty()) return all_.victim();
     std::ranges::sort(scored_);
@@ -84,10 +86,11 @@ class Tails final : public Queue {
 
  private:
   void strike(Entry& entry) {
-    tails_.back()->place = entry.place;
-    tails_[entry.place] = tails_.back();
+    int32_t& place = listing_of(entry).place;
+    listing_of(*tails_.back()).place = place;
+    tails_[place] = tails_.back();
     tails_.pop_back();
-    entry.place = -1;
+    place = -1;
     std::erase(shortlist_, &entry);
   }
 
@@ -107,7 +110,14 @@ Learned::Learned(Tree& tree, int64_t capacity)
       page_blocks_(full_blocks(tree)),
       history_(model_, capacity, {page_blocks_, boundary_blocks(tree)}) {}
 
-std::unique_ptr<Queue> Learned::make_queue() { return std::make_unique<Tails>(*this); }
+std::unique_ptr<Queue> Learned::make_queue(Members members) {
+  return std::make_unique<Tails>(*this, members);
+}
+
+void Learned::forget(Tag wanted) {
+  history_.forget(wanted, tree_.now_s);
+  std::ranges::fill(prints_, 0);
+}
 
 void Learned::observe(const Visit& visit) {
   const size_t size = tree_.page_tokens, second = std::min<size_t>(1, size - 1);
@@ -120,7 +130,8 @@ void Learned::observe(const Visit& visit) {
           ends + uint32_t(page[second]) * 0xc2b2ae35u + uint32_t(page[size / 2]) * 0x27d4eb2fu + node->scope;
     }
   }
-  const History::Runs& runs = history_.follow(prints_, visit.arrived_s, tree_.now_s, visit.output_tokens);
+  const History::Runs& runs =
+      history_.follow(prints_, visit.last->tenant, visit.arrived_s, tree_.now_s, visit.output_tokens);
   Node* node = visit.last;
   for (size_t i = runs.size(); i--;) {
     const int start = i ? runs[i - 1].first : 0;
@@ -178,7 +189,7 @@ bool Learned::is_tail(const Entry& entry) const {
 // The entries lie all over memory. Fetching for all of them together, a link at a time, overlaps the waits.
 void Learned::fetch_ahead(std::span<Entry* const> entries) {
   for (const Entry* entry : entries) {
-    __builtin_prefetch(&entry->node);
+    __builtin_prefetch(&entry->place);
     __builtin_prefetch(&entry->leaving);
   }
   walks_.clear();

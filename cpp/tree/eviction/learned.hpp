@@ -18,8 +18,9 @@ class Learned final : public Policy {
  public:
   Learned(Tree& tree, int64_t capacity);
 
-  std::unique_ptr<Queue> make_queue() override;
+  std::unique_ptr<Queue> make_queue(Members members) override;
   void observe(const Visit& visit) override;
+  void forget(Tag wanted) override;
   std::optional<Promise> promise_of(const Node& node) override;
   void note_store_room(int64_t blocks) override { history_.note_store_room(blocks); }
   std::string learned_state() const override;

@@ -8,48 +8,49 @@ namespace hicache {
 
 class Lru final : public Queue {
  public:
-  Lru() {
-    for (Entry* ends : {&ends_, &aside_}) ends->older = ends->newer = ends;
+  explicit Lru(Members members) : Queue(members) {
+    for (Listing* ends : {&ends_, &aside_}) ends->older = ends->newer = ends;
   }
   Lru(const Lru&) = delete;
 
   bool empty() const { return ends_.newer == &ends_ && aside_.newer == &aside_; }
 
-  void add(Entry& entry) override { add_head(entry, *ends_.older); }
+  void add(Entry& entry) override { link(listing_of(entry), *ends_.older); }
+  void add_head(Entry& head, Entry& tail) override { link(listing_of(head), listing_of(tail)); }
+  void remove(Entry& entry) override { unlink(listing_of(entry)); }
 
-  void add_head(Entry& head, Entry& tail) override {
-    head.older = &tail;
-    head.newer = tail.newer;
-    head.set_aside = tail.set_aside;
-    tail.newer = tail.newer->older = &head;
+  void put_back(Entry& entry) override {
+    remove(entry);
+    link(listing_of(entry), ends_);
   }
-
-  void remove(Entry& entry) override {
-    entry.older->newer = entry.newer;
-    entry.newer->older = entry.older;
-    entry.set_aside = false;
-  }
-
-  void put_back(Entry& entry) override { move_behind(entry, ends_); }
 
   // Entries under transfer are set aside, so that a stalled store does not make every eviction pass them.
   Entry* victim() override {
-    while (ends_.newer != &ends_ && !ends_.newer->evictable()) {
-      Entry& busy = *ends_.newer;
-      move_behind(busy, aside_);
+    while (ends_.newer != &ends_ && !entry_of(*ends_.newer).evictable()) {
+      Listing& busy = *ends_.newer;
+      unlink(busy);
+      link(busy, aside_);
       busy.set_aside = true;
     }
-    return ends_.newer == &ends_ ? nullptr : ends_.newer;
+    return ends_.newer == &ends_ ? nullptr : &entry_of(*ends_.newer);
   }
 
  private:
-  void move_behind(Entry& entry, Entry& ends) {
-    remove(entry);
-    add_head(entry, ends);
+  static void link(Listing& listing, Listing& older) {
+    listing.older = &older;
+    listing.newer = older.newer;
+    listing.set_aside = older.set_aside;
+    older.newer = older.newer->older = &listing;
   }
 
-  Entry ends_;
-  Entry aside_;
+  static void unlink(Listing& listing) {
+    listing.older->newer = listing.newer;
+    listing.newer->older = listing.older;
+    listing.set_aside = false;
+  }
+
+  Listing ends_;
+  Listing aside_;
 };
 
 }  // namespace hicache

@@ -10,7 +10,7 @@ namespace {
 // A policy whose queues share nothing.
 template <class Kind>
 struct Plain final : Policy {
-  std::unique_ptr<Queue> make_queue() override { return std::make_unique<Kind>(); }
+  std::unique_ptr<Queue> make_queue(Members members) override { return std::make_unique<Kind>(members); }
 };
 
 }  // namespace

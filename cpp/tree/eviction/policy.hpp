@@ -11,11 +11,15 @@ namespace hicache {
 
 class Tree;
 
+// Whether a queue has the entries of all tenants, or of one. An entry can be in one queue of each kind.
+enum class Members { kAll, kOneTenant };
+
 // Orders entries of one tier for eviction. The tree lists each entry that has blocks and no holds, and lists
 // a path again, from its tail to its head, whenever a lease ends. Any choice of victim is safe; tails make
 // the best ones, since a page is useless without those before it.
 class Queue {
  public:
+  explicit Queue(Members members) : members_(members) {}
   virtual ~Queue() = default;
   virtual void add(Entry& entry) = 0;
   virtual void remove(Entry& entry) = 0;
@@ -27,6 +31,18 @@ class Queue {
   virtual void put_back(Entry& entry) = 0;
   // A listed entry that is evictable(), or null only if there is none. It stays listed.
   virtual Entry* victim() = 0;
+
+ protected:
+  // All that a queue notes in an entry goes here.
+  Listing& listing_of(Entry& entry) const {
+    return members_ == Members::kAll ? static_cast<Listing&>(entry) : *entry.in_tenant;
+  }
+  Entry& entry_of(Listing& listing) const {
+    if (members_ == Members::kAll) return static_cast<Entry&>(listing);
+    return *static_cast<TenantListing&>(listing).entry;
+  }
+
+  const Members members_;
 };
 
 // A request that has ended, with `last` its last full page.
@@ -39,8 +55,10 @@ struct Visit {
 class Policy {
  public:
   virtual ~Policy() = default;
-  virtual std::unique_ptr<Queue> make_queue() = 0;
+  virtual std::unique_ptr<Queue> make_queue(Members members) = 0;
   virtual void observe(const Visit&) {}
+  // Drops all that it remembers of the prompts that this tag covers.
+  virtual void forget(Tag) {}
   // What a node's pages promise from now on, for a store to evict by. Nothing if recency is all that counts.
   virtual std::optional<Promise> promise_of(const Node&) { return {}; }
   // A store that evicts by those promises has about this many blocks for what this tree writes.

@@ -8,23 +8,25 @@ namespace hicache {
 
 class ByPriority final : public Queue {
  public:
+  using Queue::Queue;
+
   void add(Entry& entry) override {
-    entry.stamp = entry.node->priority;
-    levels_[entry.stamp].add(entry);
+    listing_of(entry).stamp = entry.node->priority;
+    level_of(entry).add(entry);
   }
 
   void add_head(Entry& head, Entry& tail) override {
-    head.stamp = tail.stamp;
-    levels_[tail.stamp].add_head(head, tail);
+    listing_of(head).stamp = listing_of(tail).stamp;
+    level_of(tail).add_head(head, tail);
   }
 
   void remove(Entry& entry) override {
-    auto level = levels_.find(entry.stamp);
+    auto level = levels_.find(listing_of(entry).stamp);
     level->second.remove(entry);
     if (level->second.empty()) levels_.erase(level);
   }
 
-  void put_back(Entry& entry) override { levels_[entry.stamp].put_back(entry); }
+  void put_back(Entry& entry) override { level_of(entry).put_back(entry); }
 
   Entry* victim() override {
     for (auto& [priority, level] : levels_) {
@@ -34,6 +36,8 @@ class ByPriority final : public Queue {
   }
 
  private:
+  Lru& level_of(Entry& entry) { return levels_.try_emplace(listing_of(entry).stamp, members_).first->second; }
+
   std::map<int64_t, Lru> levels_;
 };
 

@@ -4,6 +4,7 @@
 #include <list>
 #include <vector>
 
+#include "tags.hpp"
 #include "tree/eviction/reuse_model.hpp"
 
 namespace hicache {
@@ -37,6 +38,7 @@ struct Stretch {
   Stretch* next = nullptr;  // where the last request went on
   uint64_t id = 0;          // only its low half counts, which may come round again
   Stretch* parent = nullptr;
+  Tag tenant = 0;
   int64_t uses = 0, ways_on = 0;
 
   // These belong to the trials.

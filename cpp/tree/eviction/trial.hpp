@@ -46,7 +46,7 @@ class Trial {
   void admit(Stretch& stretch);
   // Follows the admission of a path, from its tail to its head.
   void make_room(Stretch& last, double now_s);
-  // The history is about to forget its oldest stretch.
+  // The history is about to forget a stretch that has no children.
   void forget(Stretch& stretch, double now_s);
 
  private:

@@ -61,8 +61,7 @@ void Admission::advance(Lease& lease) {
   for (OrderId load : lease.loads) await(lease, load);
   wake_followers(lease, lease.tip->end);  // They can share its reads.
 
-  // While the store is being cleared, it may still have pages that must not hit.
-  const bool store_may_have_more = resident < progress.store_limit && !mover_.count(Order::kClear);
+  const bool store_may_have_more = resident < progress.store_limit && mover_.may_look_up(lease.marks.tenant);
   if (std::exchange(progress.should_look_up, false) && store_may_have_more && !progress.lookup) {
     const Asking asking{.wait_s = policy.budget_s(progress.store_limit - resident),
                         .max_depth = progress.max_depth,
@@ -115,7 +114,8 @@ void Admission::count(const Lease& lease, int sign) {
 
 void Admission::prefetch(Lease& lease) {
   const int resident = leases_.resident(lease);
-  if (resident == lease.limit || mover_.count(Order::kClear) ||
+  if (lease.found) lease.found = resident;
+  if (resident == lease.limit || !mover_.may_look_up(lease.marks.tenant) ||
       mover_.count(Order::kLookup) >= kLookupsThatStopPrefetches) {
     return leases_.close(lease);
   }
@@ -152,14 +152,16 @@ void Admission::after_step(Lease& lease) {
 }
 
 void Admission::after_clear() {
-  for (LeaseId id : leases_.ids()) {
-    Lease& lease = *leases_.find(id);
-    if (lease.stage == Stage::kPrefetching) {
-      close(lease);
-    } else if (lease.is_pending()) {
-      unfollow(lease);
-      give_up_on_store(lease, Miss::kNone);
-    }
+  for (LeaseId id : leases_.ids()) after_clear(*leases_.find(id));
+}
+
+void Admission::after_clear(Lease& lease) {
+  if (lease.stage == Stage::kPrefetching) {
+    if (lease.found) lease.found = 0;
+    close(lease);
+  } else if (lease.is_pending()) {
+    unfollow(lease);
+    give_up_on_store(lease, Miss::kNone);
   }
 }
 
@@ -242,7 +244,11 @@ void Admission::after_lookup(Lease& lease, const Completion& done, const Outcome
   progress.lookup = 0;
   const int pages = outcome.good_end - outcome.first;
   if (lease.stage == Stage::kPrefetching) {
-    if (pages) leases_.prefetch(lease, outcome.good_end);
+    if (lease.found) {
+      lease.found = outcome.good_end;
+    } else if (pages) {
+      leases_.prefetch(lease, outcome.good_end);
+    }
     return close(lease);
   }
   set_deadline(lease, kNever);

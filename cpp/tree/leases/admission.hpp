@@ -38,7 +38,8 @@ class Admission {
   void admit(Lease& lease, bool follow);
   // Stops it following, and tries for room now.
   void hurry(Lease& lease);
-  // Takes over a lease that only names a prompt, and closes it once its reads are ordered.
+  // Takes over a lease that only names a prompt, and closes it once it has its answer, or its reads are
+  // ordered.
   void prefetch(Lease& lease);
   Room fork(Lease& parent, const LeaseRef& child);
   void suspend(Lease& lease);
@@ -47,6 +48,8 @@ class Admission {
   void after_step(Lease& lease);
   // The tree has been cleared, so leases that do not run yet start from nothing.
   void after_clear();
+  // The same for one lease, which it may close.
+  void after_clear(Lease& lease);
 
   // Applies the completions, each of which must be of an order in flight, and moves the leases that waited
   // for them or whose time is up. Only if `hand_out_room`, those that follow or wait for room are moved too:

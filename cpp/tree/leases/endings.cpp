@@ -42,6 +42,13 @@ void Leases::close(Lease& lease) {
   leases_.erase(LeaseId{lease.id});
 }
 
+// Its other nodes have moved there already.
+void Leases::move_under(Lease& lease, Node* root) {
+  for (Node** node : {&lease.goal, &lease.tip}) {
+    if (*node == tree_.root()) move(*node, root);
+  }
+}
+
 void Leases::give_up_table(Lease& lease) {
   share_full_attention(lease, true);
   keep_last(lease);

@@ -125,6 +125,7 @@ struct Lease {
   Progress progress;
   std::optional<Hit> hit;
   bool hit_is_final = false;
+  std::optional<int> found;  // If it only asks how far its prompt is cached, the pages that are known to be.
 
   // Its place in the tree. Both nodes are retained until it is closed.
   Marks marks;

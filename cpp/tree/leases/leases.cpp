@@ -67,6 +67,7 @@ void Leases::open(const LeaseRef& record, const Tokens& prompt, Marks marks, int
   lease.move_to(Stage::kWaiting);
   lease.limit = std::min(limit, goal->end);
   lease.turn = std::max<int64_t>(0, std::ssize(prompt) - kTemplateTokens) / tree_.page_tokens;
+  if (lease.found) return;  // A question changes no order of eviction.
   if (!request) return renew_path(goal, 0);
 
   lease.request = *request;

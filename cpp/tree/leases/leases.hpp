@@ -29,7 +29,7 @@ class Leases {
   int resident(const Lease& lease) const { return tree_.match(lease.goal, lease.limit).pages; }
 
   // Enters the prompt in the tree, marks the boundaries to keep along it, and leaves the lease waiting. With
-  // no request, the lease only names a prompt to prefetch or save, and is no use of it.
+  // no request, the lease only names a prompt to find, prefetch or save, and is no use of it.
   void open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int limit,
             std::optional<Request> request);
   // Holds all that a boundary needs, and starts bringing it to the device. The lease may have reserved
@@ -51,6 +51,8 @@ class Leases {
   // Gives up all that it holds. `stage` is kSuspended or kFailed.
   void suspend(Lease& lease, Stage stage);
   void close(Lease& lease);
+  // The lease's tenant has been forgotten. Whatever it computes from now on goes under that void root.
+  void move_under(Lease& lease, Node* root);
 
  private:
   friend class Audit;

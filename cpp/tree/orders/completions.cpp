@@ -43,6 +43,9 @@ Outcome Mover::complete(const Completion& done) {
     case Order::kDrain:
       storing_.erase(done.order);
       break;
+    case Order::kForget:
+      forgetting_.erase(done.order);
+      break;
     default:
       break;
   }

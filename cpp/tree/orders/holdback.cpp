@@ -8,7 +8,9 @@ constexpr size_t kMostOrders = 256;
 constexpr int kShareOfMemory = 16;  // Held orders occupy at most one part in this many of a tier.
 
 // These must come after all that was issued before them.
-bool follows_all(const Order& order) { return order.kind == Order::kCancel || order.kind == Order::kClear; }
+bool follows_all(const Order& order) {
+  return order.kind == Order::kCancel || order.kind == Order::kClear || order.kind == Order::kForget;
+}
 
 }  // namespace
 

@@ -73,6 +73,7 @@ OrderId Mover::start(Order order, Transfer transfer) {
   order.id = id;
   order.component = transfer.range.component;
   order.identity = identity;
+  if (order.kind != Order::kForget) order.tenant = transfer.range.last->tenant;
   tree_.retain(transfer.range.last);
   for (Tier tier : kMemories) {
     if (transfer.occupies[tier]) tree_.occupy(transfer.range, tier, +1);
@@ -177,6 +178,7 @@ void Mover::write_piece(const Range& piece, Tier from, bool overwrite, bool reus
 }
 
 void Mover::write(const Range& range, Tier from, Saving saving) {
+  if (is_forgetting(range.last->tenant)) return;
   // A store that has fallen behind may occupy only so much memory.
   const int64_t limit = std::max(tree_.pool(kHost).capacity() / 2, tree_.pool(kDevice).capacity());
   const Range fitting = shorten(range, limit - writing_blocks);
@@ -244,6 +246,7 @@ void Mover::touch(const Range& range) {
 }
 
 void Mover::touch(const Range& range, std::vector<Outlook> outlooks, bool repairs) {
+  if (is_forgetting(range.last->tenant)) return;
   for (Outlook& outlook : outlooks) outlook.now_s = tree_.now_s;
   Order order{.kind = Order::kTouch, .hashes = tree_.hashes(range.last, range.first)};
   order.outlook.assign(reinterpret_cast<const char*>(outlooks.data()), outlooks.size() * sizeof(Outlook));
@@ -360,6 +363,21 @@ void Mover::clear_store() {
   start({.kind = Order::kClear}, {.kind = Order::kClear, .range = {tree_.root(), 0, 0}});
 }
 
+OrderId Mover::forget(Tag wanted) {
+  for (const auto& [id, transfer] : transfers_) {
+    const bool is_copy = transfer.kind == Order::kLoad || transfer.kind == Order::kBackup;
+    if (!is_copy && covers(wanted, transfer.range.last->tenant)) cancel(id);
+  }
+  const OrderId id = start({.kind = Order::kForget, .tenant = wanted},
+                           {.kind = Order::kForget, .range = {tree_.root(), 0, 0}});
+  forgetting_.emplace(id, wanted);
+  return id;
+}
+
+bool Mover::is_forgetting(Tag tenant) const {
+  return std::ranges::any_of(forgetting_, [&](const auto& order) { return covers(order.second, tenant); });
+}
+
 OrderId Mover::drain() {
   const OrderId id = start({.kind = Order::kDrain}, {.kind = Order::kDrain, .range = {tree_.root(), 0, 0}});
   storing_.insert(id);
@@ -378,7 +396,8 @@ void Mover::cancel(OrderId id) {
 void Mover::cancel_store_orders() {
   for (const auto& [id, transfer] : transfers_) {
     const Order::Kind kind = transfer.kind;
-    if (kind != Order::kLoad && kind != Order::kBackup && kind != Order::kClear) cancel(id);
+    if (kind != Order::kLoad && kind != Order::kBackup && kind != Order::kClear && kind != Order::kForget)
+      cancel(id);
   }
 }
 

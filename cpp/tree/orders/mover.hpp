@@ -74,6 +74,12 @@ class Mover {
   int64_t lacking(const Range& range) const;
   OrderId lookup(Node* last, int first, Asking asking = {});
   void clear_store();
+  // Cancels the store orders that a tag covers, and deletes its pages from every store.
+  OrderId forget(Tag wanted);
+  // Until that has ended, none of those pages is asked for, renewed or written.
+  bool is_forgetting(Tag tenant) const;
+  // While a store is being cleared, it may still have pages that must not hit.
+  bool may_look_up(Tag tenant) const { return has_store && !count(Order::kClear) && !is_forgetting(tenant); }
   // Ends once a chain of stores has passed on all that was written before.
   OrderId drain();
 
@@ -88,8 +94,10 @@ class Mover {
 
   OrderId last_id() const { return last_id_; }
   bool in_flight(OrderId id) const { return transfers_.contains(id); }
-  // A drain occupies nothing, so nobody need wait for it.
-  size_t orders_in_flight() const { return transfers_.size() - counts_[Order::kDrain]; }
+  // Draining and forgetting occupy nothing, so nobody need wait for them.
+  size_t orders_in_flight() const {
+    return transfers_.size() - counts_[Order::kDrain] - counts_[Order::kForget];
+  }
   int64_t count(Order::Kind kind) const { return counts_[kind]; }
   // Whether every write, touch and drain up to this order has ended.
   bool stored_through(OrderId id) const { return storing_.empty() || *storing_.begin() > id; }
@@ -156,6 +164,7 @@ class Mover {
   std::set<OrderId> storing_;                     // The writes, touches and drains among them.
   std::set<OrderId> device_writes_;               // The writes that read the device, and are not cancelled.
   std::map<OrderId, Loan> loans_;
+  std::map<OrderId, Tag> forgetting_;
   std::deque<Discarded> discarded_;
   int64_t prefetching_blocks_ = 0;
 };

@@ -26,6 +26,7 @@ struct Order {
     kTouch,
     kClear,
     kDrain,
+    kForget,
     kCancel,
     kSnapshot,
     kRestore,
@@ -42,6 +43,7 @@ struct Order {
   bool overwrite = false;
   bool reused = true;
   std::shared_ptr<const std::string> identity{};  // As it was when the order was issued.
+  Tag tenant = 0;
   Asking asking{};
   OrderId loan = 0;  // For a load from a pool, the lookup that borrowed its pages. `start` counts from there.
 };

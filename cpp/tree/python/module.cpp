@@ -6,6 +6,7 @@
 
 #include "tree/audit.hpp"
 #include "tree/core.hpp"
+#include "tree/python/marks.hpp"
 #include "tree/python/orders.hpp"
 #include "tree/python/room.hpp"
 #include "tree/python/tokens.hpp"
@@ -142,12 +143,12 @@ void bind_settings(py::module_& m) {
   py::class_<Settings>(m, "Settings")
       .def(py::init<std::string, std::vector<Component>, int, int, int, int64_t, std::string, std::string,
                     std::string, bool, bool, int, int, bool, bool, bool, bool, bool, int, size_t, size_t,
-                    double>(),
+                    double, double>(),
            py::kw_only(), "identity"_a, "components"_a, "page_size"_a, "device_blocks"_a, "host_blocks"_a,
            "max_length"_a, "eviction_policy"_a, "write_policy"_a, "prefetch_policy"_a, "has_store"_a,
            "store_is_pool"_a, "order_blocks"_a, "interval_pages"_a, "layerwise"_a, "borrows"_a,
            "makes_events"_a, "lists_table_changes"_a, "clock_stops"_a, "busy_leases"_a, "most_sessions"_a,
-           "most_pins"_a, "session_idle_s"_a);
+           "most_pins"_a, "session_idle_s"_a, "tenant_share"_a);
 }
 
 void bind_results(py::module_& m) {
@@ -175,6 +176,8 @@ void bind_results(py::module_& m) {
                                return lease.stage == Stage::kWaiting && lease.progress.room == Room::kNone;
                              })
       .def("note_reply", [](Lease& lease, int64_t tokens) { lease.request.output_tokens = tokens; })
+      .def_property_readonly("found_pages",
+                             [](const Lease& lease) { return lease.is_open() ? std::nullopt : lease.found; })
       .def_property_readonly("failed", &Lease::has_failed)
       .def_property_readonly("hit", [](const Lease& lease) { return lease.hit; });
   py::class_<TierCounts>(m, "TierCounts")
@@ -183,7 +186,14 @@ void bind_results(py::module_& m) {
       .def_readonly("cached", &TierCounts::cached)
       .def_readonly("in_flight", &TierCounts::in_flight)
       .def_readonly("held", &TierCounts::held)
-      .def_readonly("evicted", &TierCounts::evicted);
+      .def_readonly("evicted", &TierCounts::evicted)
+      .def_readonly("tenants_over_share", &TierCounts::tenants_over_share);
+  py::class_<Forgotten>(m, "Forgotten")
+      .def_readonly("blocks", &Forgotten::blocks)
+      .def_readonly("leases", &Forgotten::leases)
+      .def_readonly("sessions", &Forgotten::sessions)
+      .def_readonly("pins", &Forgotten::pins)
+      .def_readonly("order", &Forgotten::order);
   py::class_<Counts>(m, "Counts")
       .def_readonly("requests", &Counts::requests)
       .def_readonly("prompt_tokens", &Counts::prompt_tokens)
@@ -212,6 +222,7 @@ void bind_core(py::module_& m) {
       .def(py::init<const Settings&, const py::tuple&, const py::object&>())
 
       .def("peek", guarded(&Core::peek))
+      .def("find", guarded(&Core::find))
       .def("prefetch", guarded(&Core::prefetch))
       .def("save", guarded(&Core::save))
       .def("pin", guarded(&Core::pin))
@@ -272,6 +283,7 @@ void bind_core(py::module_& m) {
       .def_property_readonly("owes_store", guarded(&Core::owes_store))
       .def("evict", guarded(&Core::evict))
       .def("clear", guarded(&Core::clear))
+      .def("forget", guarded(&Core::forget))
       .def("set_identity", guarded(&Core::set_identity))
       .def("learned_state", [](Bound& self) { return py::bytes(guarded(&Core::learned_state)(self)); })
       .def("restore_learned_state", guarded(&Core::restore_learned_state))

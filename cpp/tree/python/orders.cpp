@@ -110,10 +110,10 @@ py::object make(const py::object& type, const Values&... values) {
 
 py::object to_python(const Order& order, const py::module_& types, const py::tuple& names) {
   // By kind.
-  static const std::array kClasses{interned("Load"),     interned("Backup"),  interned("Lookup"),
-                                   interned("Read"),     interned("Write"),   interned("Touch"),
-                                   interned("Clear"),    interned("Drain"),   interned("Cancel"),
-                                   interned("Snapshot"), interned("Restore"), interned("Clone")};
+  static const std::array kClasses{
+      interned("Load"),     interned("Backup"),  interned("Lookup"), interned("Read"),   interned("Write"),
+      interned("Touch"),    interned("Clear"),   interned("Drain"),  interned("Forget"), interned("Cancel"),
+      interned("Snapshot"), interned("Restore"), interned("Clone")};
   const py::object type = types.attr(kClasses[order.kind]);
   const py::object name = names[order.component];
   const py::bytes hashes(order.hashes);
@@ -128,12 +128,15 @@ py::object to_python(const Order& order, const py::module_& types, const py::tup
     case Order::kBackup:
       return make(type, order.id, name, order.device, order.host);
     case Order::kRead:
-      return make(type, order.id, identity(), name, hashes, order.device, order.host, order.start);
+      return make(type, order.id, identity(), name, hashes, order.device, order.host, order.start,
+                  order.tenant);
     case Order::kWrite:
       return make(type, order.id, identity(), name, hashes, order.device, order.host, order.overwrite,
-                  order.start, order.reused);
+                  order.start, order.reused, order.tenant);
     case Order::kTouch:
-      return make(type, order.id, identity(), name, hashes, py::bytes(order.outlook));
+      return make(type, order.id, identity(), name, hashes, py::bytes(order.outlook), order.tenant);
+    case Order::kForget:
+      return make(type, order.id, order.tenant);
     case Order::kClear:
       return make(type, order.id, identity());
     case Order::kDrain:
@@ -150,7 +153,7 @@ py::object to_python(const Order& order, const py::module_& types, const py::tup
   py::dict resident;
   for (size_t c = 0; c < names.size(); c++) resident[names[c]] = py::bytes(order.resident[c]);
   return make(type, order.id, identity(), hashes, resident, order.asking.wait_s, order.asking.max_depth,
-              order.asking.borrow);
+              order.asking.borrow, order.tenant);
 }
 
 Completions from_python(const py::iterable& completions, const Mover& mover, bool may_repeat) {
