@@ -29,3 +29,18 @@ class LoadError(HiCacheError):
 
 class RankError(HiCacheError):
     """Another rank has failed, or made other calls. Close the cache on every rank, and start again."""
+
+
+def require_type(name: str, value: object, kind: Any, call: str) -> None:
+    """Refuse a value that is not of a type, and show a right call.
+
+    Code that runs for every step calls this only from an `except`, where it costs right calls nothing.
+    """
+    if not isinstance(value, kind):
+        raise wrong_type(name, value, call) from None
+
+
+def wrong_type(name: str, value: object, call: str) -> InputError:
+    """Only a number is shown as it is, since text and lists may hold a prompt or a password."""
+    found = repr(value) if isinstance(value, int | float | None) else f"of type {type(value).__name__}"
+    return InputError(f"{name} is {found}; a right call is {call}")

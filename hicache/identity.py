@@ -8,9 +8,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO
+
+from hicache.errors import require_type, wrong_type
 
 __all__ = ["Stamps", "digest", "stamps"]
 
@@ -33,6 +35,7 @@ def stamps(model: Path) -> Stamps:
 
     `model` is a folder or a single file. The result is empty if there are no weights.
     """
+    require_type("model", model, Path, 'stamps(Path("folder"))')
     files = {model, *(file for pattern in _WEIGHTS for file in model.glob(pattern))}
     if any(file.is_file() for file in files):
         files |= {file for pattern in _SETTINGS for file in model.glob(pattern)}
@@ -45,6 +48,8 @@ def digest(files: Stamps) -> str:
 
     Files are hashed side by side. Processes that ask together, as an engine's ranks do, share the work.
     """
+    if not isinstance(files, Mapping) or not all(isinstance(file, Path) for file in files):
+        raise wrong_type("files", files, 'digest(stamps(Path("folder")))')
     # The largest go first, so that the threads end together.
     waiting = deque((file, False) for file in sorted(files, key=lambda file: -files[file][2]))
     digests: dict[Path, str] = {}

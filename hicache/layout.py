@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 from hicache.spec import Component, ModelSpec, Paged, require_count
 
 __all__ = ["Layout"]
@@ -56,6 +56,7 @@ class Layout:
     """The block size of a model, and each component's place in blocks."""
 
     def __init__(self, spec: ModelSpec, page_size: int, block_bytes: int | None = None) -> None:
+        require_type("spec", spec, ModelSpec, 'HiCache(ModelSpec(identity, {"kv": FullAttention(...)}))')
         require_count("page_size", page_size)
         self.spec = spec
         self.page_size = page_size

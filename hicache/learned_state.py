@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from hicache.errors import HiCacheError, InputError
+from hicache.errors import HiCacheError, InputError, require_type
 from hicache.tiers.stores.disk.header import Header, read_header
 from hicache.tiers.stores.disk.pool import parse_place
 from hicache.tiers.stores.disk.store import DiskStore, parse_path
@@ -65,6 +65,7 @@ class PolicyKeeper:
         _trade: Callable[[object], list[Any]] | None = None,
     ) -> None:
         """Make it before the first lease. `_trade` gives every rank's value, so that all start alike."""
+        require_type("index", index, Index | HostIndex, "PolicyKeeper(index, store)")
         stores = list_stores(store)
         self._core = index._core
         self._inherited_requests = 0

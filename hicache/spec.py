@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 
 TensorSpec: TypeAlias = tuple[Sequence[int], torch.dtype]
 
@@ -43,6 +43,9 @@ class Component:
         else:
             require_count("layers", self.layers)
         require_count("first_head", self.first_head, 0)
+        kind = type(self).__name__
+        require_type("identity", self.identity, str, f'{kind}(..., identity="draft")')
+        require_type("tensors", self.tensors, Mapping, f'{kind}(..., tensors={{"k": (shape, dtype)}})')
         if not self.tensors:
             raise InputError("tensors is empty; give each tensor as name: (shape, dtype)")
         for name, tensor in self.tensors.items():
@@ -148,6 +151,8 @@ class ModelSpec:
     def __post_init__(self) -> None:
         if not isinstance(self.identity, str) or not self.identity:
             raise InputError(f"identity is {self.identity!r}; give a digest of the weights and config")
+        call = 'ModelSpec(identity, {"kv": FullAttention(...)})'
+        require_type("components", self.components, Mapping, call)
         if not self.components:
             raise InputError("components is empty; give at least one, such as {'kv': FullAttention(...)}")
         for name, component in self.components.items():
@@ -158,6 +163,9 @@ class ModelSpec:
 
     def descriptor(self, name: str, page_size: int) -> bytes:
         """A component's part of every stored key. The name keeps apart two that have one layout."""
+        if not isinstance(name, str) or name not in self.components:
+            raise InputError(f"name is {name!r}; the components are {list(self.components)}")
+        require_count("page_size", page_size)
         return json.dumps(name).encode() + self.components[name].descriptor(page_size)
 
     def _head_descriptor(self, name: str, page_size: int) -> bytes:

@@ -15,7 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hicache.errors import require_type, wrong_type
+
 _LEAST_NUMBERS = 4096
+_CALL = 'upload([1, 2], torch.device("cuda"))'
 
 _log = logging.getLogger("hicache")
 
@@ -24,10 +27,19 @@ def upload(
     numbers: Sequence[int] | NDArray[np.int64], device: torch.device, out: Tensor | None = None
 ) -> Tensor:
     """A flat int64 tensor of the numbers, in the order of the current stream. They may be changed at once."""
-    array = np.asarray(numbers, np.int64).ravel()
-    if out is None:
-        out = torch.empty(len(array), dtype=torch.int64, device=device)
-    _choose_path(out.device)(array, out)
+    try:
+        array = np.asarray(numbers, np.int64).ravel()
+    except (TypeError, ValueError):
+        raise wrong_type("numbers", numbers, _CALL) from None
+    try:
+        if out is None:
+            out = torch.empty(len(array), dtype=torch.int64, device=device)
+        send = _choose_path(out.device)
+    except (AttributeError, RuntimeError, TypeError):
+        require_type("out", out, Tensor | None, "upload([1, 2], device, out=tensor)")
+        require_type("device", device, torch.device, _CALL)
+        raise
+    send(array, out)
     return out
 
 

@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
-from hicache.errors import CacheFullError, InputError, LoadError
+from hicache.errors import CacheFullError, InputError, LoadError, require_type, wrong_type
 from hicache.tree._native import Record, Room, Tier
 from hicache.tree.dispatcher import Dispatcher
 from hicache.tree.lease import Lease
@@ -15,6 +16,7 @@ from hicache.tree.tokens import Tokens
 
 _PREFILL_TOKENS = 32  # To a lease. Smaller steps show the cost of a forward, not of a token.
 _NOW = Room.NOW
+_PREPARE = "prepare([lease], [100]), with a count for each lease"
 
 
 class Step:
@@ -54,9 +56,10 @@ class Step:
     def tables(self, component: str) -> Mapping[int, PageTable]:
         """A paged component's table for each layer. Layers that share blocks share a table."""
         tables = self._stepper.tables.by_layer
-        if component not in tables:
-            raise InputError(f"component is {component!r}; those with pages are {list(tables)}")
-        return tables[component]
+        try:
+            return tables[component]
+        except (KeyError, TypeError):
+            raise InputError(f"component is {component!r}; those with pages are {list(tables)}") from None
 
     def wait_layer(self, layer: int) -> None:
         """Hold the model until this layer's pages have arrived. Needed only with `layerwise=True`."""
@@ -89,6 +92,9 @@ class Step:
             error.leases = _failed(self._leases)
             dispatcher.send()
             raise
+        except (InputError, TypeError):
+            _require_lists(tokens)
+            raise
         if self._tokens >= _PREFILL_TOKENS * self._batch:
             stepper.time_prefill(self._tokens, stepper.timer() - self._began_s)
         dispatcher.send()
@@ -114,7 +120,12 @@ class Stepper:
     def prepare(
         self, leases: Sequence[Lease], counts: Sequence[int], pad_to: int, tentative: Sequence[Lease]
     ) -> Step:
-        if not (leases or pad_to) or len(leases) != len(counts):
+        try:
+            is_uneven = len(leases) != len(counts)
+        except TypeError:
+            require_type("leases", leases, list | tuple, _PREPARE)
+            raise wrong_type("counts", counts, _PREPARE) from None
+        if is_uneven or not (leases or pad_to):
             raise InputError(
                 f"got {len(leases)} leases and {len(counts)} counts; give a count for each lease"
             )
@@ -125,7 +136,9 @@ class Stepper:
             try:
                 room = core.prepare(*arguments)
             except TypeError:
-                raise InputError(f"counts is {counts!r} and pad_to {pad_to!r}; give whole numbers") from None
+                raise InputError(
+                    f"counts is {counts!r} and pad_to {pad_to!r}; give whole numbers, as in {_PREPARE}"
+                ) from None
             if room != _NOW and not (
                 room == Room.LATER and dispatcher.wait_for_room(partial(core.prepare, *arguments))
             ):
@@ -158,8 +171,22 @@ class Stepper:
 def _records(leases: Sequence[Lease]) -> list[Record]:
     try:
         return [lease._record for lease in leases]
+    except TypeError:
+        raise wrong_type("tentative", leases, "prepare([lease], [4], tentative=[lease])") from None
     except AttributeError as error:
         raise InputError(f"{error.obj!r} is not a lease of this cache; take one with lease()") from None
+
+
+def _require_lists(tokens: Any) -> None:
+    """The usual slip is to give one lease's tokens, with no list around them."""
+    call = "commit([tokens]), with a list of token ids for each lease"
+    try:
+        first = list(itertools.islice(tokens, 1))
+    except TypeError:
+        raise wrong_type("tokens", tokens, call) from None
+    if first and (isinstance(first[0], int | str) or getattr(first[0], "ndim", None) == 0):
+        found = f"{type(tokens).__name__} of {type(first[0]).__name__}"
+        raise InputError(f"tokens is a flat {found}; a right call is {call}") from None
 
 
 def _failed(leases: Sequence[Lease]) -> list[Lease]:

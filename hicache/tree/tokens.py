@@ -47,4 +47,6 @@ def _checked(position: int, token: Any) -> int:
 
 
 def _not_tokens(what: str) -> InputError:
-    return InputError(f"got {what} for tokens; give a flat list, array or tensor of token ids")
+    return InputError(
+        f"got {what} for tokens; give a flat list, array or tensor of token ids, such as [15496, 995]"
+    )
