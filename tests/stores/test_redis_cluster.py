@@ -13,6 +13,7 @@ from hicache.tiers.stores import open_store
 from hicache.tiers.stores.page_store import PageStore, Result
 from hicache.tiers.stores.redis.cluster import key_slot
 from hicache.tiers.stores.redis.router import Router
+from hicache.tiers.stores.redis.together import Conversation
 from tests.stores.redis_rig import DOWN, RELEASED_CLUSTER_ACL, add_user, tls_options
 from tests.stores.rig import SCOPE, Chain, log_lines, require, spans_of
 
@@ -24,8 +25,10 @@ def _redis_is_installed():
 
 @pytest.fixture(scope="module")
 def shared():
-    """Its nodes are slow to give each other up, so a test may freeze one and thaw it."""
+    """Its nodes never give each other up, so a test may freeze one for as long as it takes."""
     with RedisCluster("--cluster-node-timeout", 15000, "--cluster-announce-hostname", "localhost") as cluster:
+        for node in (*cluster.primaries, cluster.replica):
+            node.ask("CONFIG", "SET", "cluster-node-timeout", 3_600_000)
         yield cluster
 
 
@@ -98,13 +101,17 @@ def test_no_shard_waits_for_a_slow_one(shared):
         assert sizes.result() == [1 << 20] * 36 and np.array_equal(into, chain.data)
 
 
-def test_after_ctrl_c_no_shards_thread_touches_the_pages(shared):
+@pytest.mark.parametrize("wakes", [True, False], ids=["in a wait", "just before a wait"])
+def test_after_ctrl_c_no_shards_thread_touches_the_pages(shared, wakes, monkeypatch):
+    endings, abandon = [], Conversation.abandon
+    monkeypatch.setattr(Conversation, "abandon", lambda self: abandon(self) or endings.append(self.error))
     chain = Chain("interrupted", 9, 300_000)
     into, late = np.zeros_like(chain.data), is_elsewhere(chain, key_slot(chain.keys[0].encode()) * 3 // 16384)
 
     def interrupt(others):
         wait_until(lambda: np.array_equal(into[others], chain.data[others]), "the reads", 10)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        # Taken by another thread, the signal is noted and ends no wait.
+        signal.pthread_kill(threading.main_thread().ident if wakes else threading.get_ident(), signal.SIGINT)
 
     with PageStore(f"{shared.url}?timeout_s=20") as pages:
         assert chain.write(pages) == chain.whole
@@ -115,6 +122,7 @@ def test_after_ctrl_c_no_shards_thread_touches_the_pages(shared):
         for thread in set(threading.enumerate()) - before:
             thread.join(10)
         assert not into[np.logical_not(others)].any()
+        assert endings and not any(isinstance(error, TimeoutError) for error in endings)
         assert chain.read(pages) == chain.whole
 
 

@@ -14,6 +14,8 @@ from hicache.tiers.stores.redis.link import Link
 Steps: TypeAlias = Generator[list[Any] | None, None, None]
 """It sends and yields. Then it receives, and yields the replies."""
 
+_WAKE_S = 0.25
+
 
 class Conversation:
     """One server's part of a call. It ends with either `replies` or `error`."""
@@ -24,6 +26,7 @@ class Conversation:
         self._links = links
         self._steps = steps
         self._is_abandoned = False
+        self._thread: threading.Thread | None = None
         self._running = threading.RLock()  # It knows its owner, even if Ctrl-C cuts `acquire` short.
         for link in links:
             link.refusals = 0
@@ -45,7 +48,14 @@ class Conversation:
                 self.step()
 
     def finish_in_background(self) -> None:
-        threading.Thread(target=self._finish_quietly, name="hicache-redis", daemon=True).start()
+        self._thread = threading.Thread(target=self._finish_quietly, name="hicache-redis", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Finish, and wake now and then: a Ctrl-C that comes just before a wait is seen only after it."""
+        while self._thread and self._thread.is_alive():
+            self._thread.join(_WAKE_S)
+        self.finish()
 
     def abandon(self) -> None:
         """Once this returns, no thread touches the caller's memory."""
@@ -75,7 +85,7 @@ def in_threads(conversations: Sequence[Conversation]) -> None:
             for conversation in conversations[1:]:
                 conversation.finish_in_background()
         for conversation in conversations:
-            conversation.finish()
+            conversation.wait()
     except BaseException:
         for conversation in conversations:
             conversation.abandon()
