@@ -13,6 +13,7 @@ from hicache.orders import (
     Clear,
     Clone,
     Drain,
+    Forget,
     Load,
     LoadLent,
     Lookup,
@@ -25,6 +26,7 @@ from hicache.orders import (
 )
 from hicache.sizes import Sizes
 from hicache.spec import Paged
+from hicache.tags import TAG_BITS
 from hicache.tiers import _native
 from hicache.tiers.jobs.pool_access import Loan
 
@@ -68,6 +70,9 @@ def check_orders(
                     _check_lent(order, layout, sizes, loans or {})
                 case Drain():
                     _require(has_store, "this worker has no store")
+                case Forget():
+                    _require(has_store, "this worker has no store")
+                    _check_tag(order.tenant, least=1)
                 case Snapshot() | Restore() | Clone():
                     _check_on_device(order, layout, sizes)
                     continue
@@ -100,6 +105,7 @@ def _check_lent(
 def _check_for_store(order: Write | Lookup | Touch | Read | Clear, layout: Layout, sizes: Sizes) -> None:
     if isinstance(order, Clear):
         return
+    _check_tag(order.tenant, least=0)
     pages, rest = divmod(len(order.hashes), HASH_BYTES)
     if rest:
         raise InputError(f"a hash has {HASH_BYTES} bytes")
@@ -120,6 +126,11 @@ def _check_for_store(order: Write | Lookup | Touch | Read | Clear, layout: Layou
         _numbers("device blocks", order.device, count, sizes.device_blocks)
     if order.host:
         _numbers("host blocks", order.host, count, sizes.host_blocks)
+
+
+def _check_tag(tag: object, least: int) -> None:
+    if not (isinstance(tag, int) and least <= tag < 1 << TAG_BITS):
+        raise InputError(f"its tenant is a tag, from {least} to 2**{TAG_BITS} - 1")
 
 
 def _check_on_device(order: Snapshot | Restore | Clone, layout: Layout, sizes: Sizes) -> None:

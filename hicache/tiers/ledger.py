@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, get_args
 
-from hicache.orders import Completion, Fault
+from hicache.orders import Completion, Fault, Forgotten
 
 Kind: TypeAlias = Literal["load", "backup", "lookup", "read", "write"]
-"""What `stats` counts an order as. Touches, clears and drains count as writes."""
+"""What `stats` counts an order as. Touches, clears, forgets and drains count as writes."""
 
 _CANCEL = "cancel"
 
@@ -44,6 +44,7 @@ class Progress:
     near: int = 0
     lent: bool = False
     room: int = 0
+    forgotten: tuple[Forgotten, ...] = ()
     raised: bool = False
     cancelled: bool = False
     taken: bool = False
@@ -142,7 +143,7 @@ class Ledger:
         self._last_taken = taken, False
         self._forget(ended)
         completions = [
-            Completion(p.id, p.pages, p.fault, p.seen, p.busy_s, p.depth, p.near, p.lent, p.room)
+            Completion(p.id, p.pages, p.fault, p.seen, p.busy_s, p.depth, p.near, p.lent, p.room, p.forgotten)
             for p in taken
         ]
         self._last_taken = taken, True

@@ -4,13 +4,14 @@ A head's object does not depend on which other heads its rank holds. So ranks of
 and read the same objects. docs/format.md gives the bytes of both forms.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Literal
 
 import numpy as np
 
 from hicache.layout import ComponentLayout
-from hicache.orders import HASH_BYTES
+from hicache.orders import HASH_BYTES, Lookup, Read
 from hicache.tiers import _native
 from hicache.tiers.memory.arenas import Blocks, Memory
 from hicache.tiers.memory.plans import (
@@ -48,13 +49,21 @@ class Form:
         self._scope = lru_cache(16)(partial(Scope, descriptor=descriptor))
         self._places = {where: self._by_object(memory.place(name, where)) for where in ("device", "host")}
 
-    def keys(self, identity: str, hashes: bytes) -> Keys:
-        """Of each object of each page."""
+    def keys(self, identity: str, hashes: bytes, tenants: Sequence[tuple[int, int]] = ()) -> Keys:
+        """Of each object of each page. `tenants` has the tag and the length of each stretch of the pages."""
         table = np.ndarray((len(hashes) // HASH_BYTES, HASH_BYTES), np.uint8, hashes)
         if self._head_numbers is not None:
             numbers = np.tile(self._head_numbers, (len(table), 1))
             table = np.concatenate([np.repeat(table, self.objects, axis=0), numbers], axis=1)
-        return self._scope(identity)._keys(table)
+        keys = self._scope(identity)._keys(table)
+        if any(tag for tag, _ in tenants):
+            tags, pages = zip(*tenants, strict=True)
+            keys.tenants = np.repeat(np.array(tags, np.uint64), self.objects * np.array(pages))
+        return keys
+
+    def keys_of(self, order: Lookup | Read, pages: slice | range) -> Keys:
+        hashes = order.hashes[pages.start * HASH_BYTES : pages.stop * HASH_BYTES]
+        return self.keys(order.identity, hashes, [(order.tenant, len(hashes) // HASH_BYTES)])
 
     def outlook(self, of_pages: bytes) -> bytes:
         """A touch's outlook, counted in objects. Each of its records begins with its count."""

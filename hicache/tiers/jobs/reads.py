@@ -10,7 +10,7 @@ pass through host memory.
 
 import numpy as np
 
-from hicache.orders import HASH_BYTES, Fault, Read
+from hicache.orders import Fault, Read
 from hicache.tiers.jobs.pool_access import PoolAccess, blocks_in_pool
 from hicache.tiers.jobs.running import Area, Failing, Site
 from hicache.tiers.jobs.write_queue import Task, page_count
@@ -132,8 +132,7 @@ class Reads:
         return page_store.read(self._site.chain, self._keys(task.order, batch), spans, task.depths, start)
 
     def _keys(self, order: Read, pages: slice) -> Keys:
-        hashes = order.hashes[pages.start * HASH_BYTES : pages.stop * HASH_BYTES]
-        return self._site.forms[order.component].keys(order.identity, hashes)
+        return self._site.forms[order.component].keys_of(order, pages)
 
     def _by_page(self, name: str, blocks: list[int]) -> Table:
         return np.array(blocks, np.int64).reshape(-1, self._site.forms[name].part.blocks)

@@ -6,7 +6,7 @@ reads.py and writes.py have the others, and running.py has what they share.
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from hicache.orders import HASH_BYTES, MOST_ROOM, Clear, Drain, Lookup, Read, StoreOrder, Touch, Write
+from hicache.orders import MOST_ROOM, Clear, Drain, Forget, Lookup, Read, StoreOrder, Touch, Write
 from hicache.spec import FullAttention
 from hicache.tiers.jobs.lookup import find_boundary, pages_needed
 from hicache.tiers.jobs.pool_access import Loan, PoolAccess
@@ -27,7 +27,7 @@ _CANCEL_CHECK_S = 0.05
 
 def store_lanes(chain: Chain) -> dict[str, int]:
     """How many jobs of each lane may be under way."""
-    lanes = {"lookup": 2, "write": 1, "clear": 1}
+    lanes = {"lookup": 2, "write": 1, "clear": 1, "forget": 1}
     lanes |= {read_lane(depth): member.checked._read_jobs for depth, member in enumerate(chain.members)}
     if not chain.is_single:
         # Lookups that wait for the far stores leave two threads for those that the nearest answers.
@@ -78,6 +78,13 @@ class StoreJobs:
     def _run_round(self) -> Job:
         """One round to a job, since those who wait for completions are woken when a job ends."""
         site, chosen = self._site, self._queue.next_round()
+        for progress in chosen.dropped:
+            progress.fault = "cancelled"
+            site.ledger.finish(progress)
+        if chosen.forget:
+            site.executor.start(
+                "forget", self._run_alone(chosen.forget.progress, self._forget(chosen.forget))
+            )
         if chosen.clear:
             site.executor.start("clear", self._run_clear(chosen.clear))
         if chosen.touches:
@@ -99,6 +106,13 @@ class StoreJobs:
         yield None
         task.progress.fault = None if self._site.chain.clear(key_prefix(task.order.identity)) else "down"
 
+    def _forget(self, task: Task[Forget]) -> Job:
+        progress = task.progress
+        yield None
+        progress.forgotten = self._site.chain.forget(task.order.tenant, progress.goes_on)
+        if any(store.problem for store in progress.forgotten):
+            progress.fault = progress.fault or "down"
+
     def _drain(self, progress: Progress, marks: list[int]) -> Job:
         while progress.goes_on() and not self._site.chain.wait(marks, _CANCEL_CHECK_S):
             yield None
@@ -107,7 +121,9 @@ class StoreJobs:
         """The store renews from the end to the start, so the first order goes last in the call."""
         form = self._site.forms[tasks[0].order.component]
         yield None
-        keys = form.keys(tasks[0].order.identity, b"".join(task.order.hashes for task in reversed(tasks)))
+        orders = [task.order for task in reversed(tasks)]
+        tenants = [(order.tenant, page_count(order)) for order in orders]
+        keys = form.keys(orders[0].identity, b"".join(order.hashes for order in orders), tenants)
         outlook = form.outlook(b"".join(task.order.outlook for task in tasks))
         result = page_store.renew(self._site.chain, keys, outlook)
         room_bytes = max(member.checked._own_room_bytes() for member in self._site.chain.members)
@@ -132,7 +148,7 @@ class StoreJobs:
                 return [False] * len(pages)
             yield None
             form = site.forms[name]
-            keys = form.keys(order.identity, order.hashes[pages.start * HASH_BYTES : pages.stop * HASH_BYTES])
+            keys = form.keys_of(order, pages)
             present, is_down = search.contains(keys, is_run := isinstance(form.part.component, FullAttention))
             if search.first_far_row is not None:
                 progress.near = pages.start + search.first_far_row // form.objects if is_run else 0
@@ -157,8 +173,7 @@ class StoreJobs:
         loans = {}
         for name, form in self._site.forms.items():
             pages = min(boundary, pages_needed(form.part.component, self._site.memory.layout.page_size))
-            hashes = order.hashes[(boundary - pages) * HASH_BYTES : boundary * HASH_BYTES]
-            loan = pool.borrow(name, form.keys(order.identity, hashes))
+            loan = pool.borrow(name, form.keys_of(order, range(boundary - pages, boundary)))
             if not loan or loan.pages < pages:
                 return False
             loans[name] = loan

@@ -3,6 +3,8 @@
 Each identity has a queue, and they take turns. Within one, orders keep their sequence, and neighbours of a
 kind share a round. Only when touches have piled up do writes pass them, in every other round: a renewal that
 is late costs little, and a write that is late is lost when its process ends. Nothing passes a clear.
+
+A forget waits for no queue. It drops its tenant's orders from all of them, and goes between two rounds.
 """
 
 from collections import deque
@@ -11,7 +13,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Generic, TypeVar
 
-from hicache.orders import HASH_BYTES, Clear, Lookup, Read, StoreOrder, Touch, Write
+import numpy as np
+
+from hicache.orders import HASH_BYTES, Clear, Forget, Lookup, Read, StoreOrder, Touch, Write
+from hicache.tags import covers
 from hicache.tiers.ledger import Progress
 from hicache.tiers.memory.executor import Event
 
@@ -64,6 +69,10 @@ class Round:
     writes: list[Task[Write]] = field(default_factory=list)
     touches: list[Task[Touch]] = field(default_factory=list)
     clear: Task[Clear] | None = None
+    forget: Task[Forget] | None = None
+    """It has not begun, and has a lane of its own."""
+    dropped: list[Progress] = field(default_factory=list)
+    """With a forget, the orders that it has made void."""
 
 
 class WriteQueue:
@@ -73,12 +82,12 @@ class WriteQueue:
         """`may_join` tells whether a write could begin at once. A round has `batch_pages` of a component."""
         self._may_join = may_join
         self._batch_pages = batch_pages
-        self._arrivals: deque[Task[Write | Touch | Clear]] = deque()
+        self._arrivals: deque[Task[Write | Touch | Clear | Forget]] = deque()
         self._numbers = count()
         self._queues: dict[str, deque[_Stretch]] = {}
         self._clearing: set[str] = set()
 
-    def put(self, task: Task[Write | Touch | Clear]) -> None:
+    def put(self, task: Task[Write | Touch | Clear | Forget]) -> None:
         self._arrivals.append(task)
 
     def resume(self, identity: str) -> None:
@@ -91,7 +100,10 @@ class WriteQueue:
     def next_round(self) -> Round:
         """Its orders have begun. It is empty if there is no work, or if all of it was cancelled."""
         while self._arrivals:
-            self._sort(self._arrivals.popleft())
+            task = self._arrivals.popleft()
+            if isinstance(task.order, Forget):
+                return Round(forget=task, dropped=self._drop(task.order.tenant))  # type: ignore[arg-type]
+            self._sort(task)  # type: ignore[arg-type]
         identity = next((name for name in self._queues if name not in self._clearing), None)
         if identity is None:
             return Round()
@@ -105,6 +117,15 @@ class WriteQueue:
         if stretches:
             self._queues[identity] = stretches
         return chosen
+
+    def _drop(self, tag: int) -> list[Progress]:
+        """They stay in their queues, where an order that has begun is passed over."""
+        stretches = [stretch for stretches in self._queues.values() for stretch in stretches]
+        tasks: list[Task[Write | Touch]] = [
+            task for each in stretches for task in (*each.writes, *each.touches)
+        ]
+        rows = np.flatnonzero(covers(tag, np.array([task.order.tenant for task in tasks], np.uint64)))
+        return [tasks[row].progress for row in rows if tasks[row].progress.begin()]
 
     def _sort(self, task: Task[Write | Touch | Clear]) -> None:
         task.number = task.number or 1 + next(self._numbers)

@@ -98,7 +98,7 @@ class Writes:
         )
         return _Admitted(
             tasks=[tasks[row] for row, _ in taken],
-            keys=form.keys(orders[0].identity, hashes),
+            keys=form.keys(orders[0].identity, hashes, [(orders[row].tenant, pages) for row, pages in taken]),
             blocks=list(chain.from_iterable(sources)),
             lengths=[pages * form.objects for _, pages in taken],
             limits=[[counts[row] * form.objects for row, _ in taken] for counts in by_store],

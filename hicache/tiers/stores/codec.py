@@ -9,72 +9,54 @@ Safe from several threads. The store below sees encodings only in buffers of the
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hicache.tiers import _native
-from hicache.tiers.stores.envelope import CheckingStore, with_checksums
+from hicache.tiers.stores.envelope import with_checksums
 from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.layer import Layer, Rooms, as_flags, ask_both, has_either, has_run_of_either
 from hicache.tiers.stores.protocol import THREADS, Spans, Store, object_bytes
+from hicache.tiers.stores.tagged import with_tenants
 
 T = TypeVar("T")
 _Read: TypeAlias = Callable[[Sequence[str], Spans], list[int | None]]
 
 _SUFFIX = b"-z"  # It leaves a key's prefix alone, so that any process's `clear` takes both forms.
-_MOST_TURNS = 4
 _GAUGED_PAGES = 8
 _PAGES_IN_MEAN = 64
 
 
-class Lossless(CheckingStore):
+class Lossless(Layer):
     takes_unequal_sizes = False
 
     def __init__(self, store: Store) -> None:
-        """The store must take unequal sizes. It is closed with the layer."""
-        self._store = store
-        self._below = below = with_checksums(store)
-        self._batch_keys, self._batch_bytes = below._batch_keys, below._batch_bytes
-        self._read_jobs, self._skips_stored = below._read_jobs, below._skips_stored
-        self._heeds_outlooks = below._heeds_outlooks
-        self._spare_buffers: list[NDArray[np.uint8]] = []
+        """The store must take unequal sizes."""
+        super().__init__(store, with_tenants(with_checksums(store)))
+        self._rooms = Rooms()
         self._mean_bytes: dict[int, float] = {}
         """For each size of page, how long its objects have lately been."""
         self._lock = threading.Lock()
         self._counts = {"read_stored_bytes": 0, "written_stored_bytes": 0}
 
-    @property
-    def _refusal(self) -> str | None:  # type: ignore[override]
-        return self._below._refusal
-
     def contains(self, keys: Sequence[str]) -> list[bool]:
-        return _flags(np.logical_or(*_ask_both(self._below.contains, Keys.of(keys))))
+        return has_either(self._below.contains, _coded(raw := Keys.of(keys)), raw)
+
+    def _contains_as_written(self, keys: Sequence[str]) -> list[bool]:
+        return has_either(self._below._contains_as_written, _coded(raw := Keys.of(keys)), raw)
 
     def _contains_run(self, keys: Sequence[str]) -> list[bool]:
-        """A store may give up at the first gap of one form, so the two take turns while they find more."""
-        raw = Keys.of(keys)
-        forms, present = (_coded(raw), raw), np.zeros(len(raw), bool)
-        for turn in range(_MOST_TURNS):
-            rows = np.flatnonzero(~present)
-            present[rows] = found = self._below._contains_run(forms[turn % 2][rows])
-            if all(found) or (turn and not any(found)):
-                return _flags(present)
-        rows = np.flatnonzero(~present)
-        present[rows] = self.contains(raw[rows])
-        return _flags(present)
+        return has_run_of_either(self._below, _coded(raw := Keys.of(keys)), raw)
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         raw = Keys.of(keys)
-        is_coded, is_raw = _ask_both(self._below.touch, raw)
+        is_coded, is_raw = ask_both(self._below.touch, _coded(raw), raw)
         if is_coded.any() and is_raw.any():  # Two calls have put one form after the other.
             self._below.touch(_as_stored(raw, is_raw))
-        return _flags(is_coded | is_raw)
-
-    def _own_room_bytes(self) -> int:
-        return self._below._own_room_bytes()
+        return as_flags(is_coded | is_raw)
 
     def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
         """The store learns from each outlook, so it gets one call, with the key that each page lies under."""
@@ -108,33 +90,21 @@ class Lossless(CheckingStore):
         self._below.delete(_coded(Keys.of(keys)))
         self._below.delete(keys)
 
-    def clear(self, prefix: str) -> None:
-        self._below.clear(prefix)
-
     def _gauge(self, spans: Spans) -> None:
         if (size_bytes := object_bytes(spans)) not in self._mean_bytes:
             sample = spans[:: -(-len(spans) // _GAUGED_PAGES)]
-            with self._rooms(len(sample), size_bytes) as rooms:
+            with self._rooms.borrow(len(sample), size_bytes) as rooms:
                 self._mean_bytes[size_bytes] = _native.encode(sample, rooms, THREADS).mean()
 
     def _stored_bytes(self, size_bytes: int) -> int:
         return self._below._stored_bytes(math.ceil(self._mean_bytes.get(size_bytes, size_bytes)))
 
-    def takes_any_spans(self) -> bool:
-        return True
-
-    def register(self, address: int, size_bytes: int) -> None:
-        self._store.register(address, size_bytes)
-
-    def unregister(self, address: int) -> None:
-        self._store.unregister(address)
-
     def stats(self) -> dict[str, int]:
         return self._store.stats() | self._counts
 
     def close(self) -> None:
-        self._spare_buffers.clear()
-        self._store.close()
+        self._rooms.clear()
+        super().close()
 
     def _read(
         self, read: _Read, raw: Keys, spans: Spans
@@ -142,7 +112,7 @@ class Lossless(CheckingStore):
         """For each page its size or None, the size of its object, and whether its coded key is missing."""
         coded, size_bytes = _coded(raw), object_bytes(spans)
         sizes = np.zeros(len(raw), object)
-        with self._rooms(len(raw), size_bytes) as rooms:
+        with self._rooms.borrow(len(raw), size_bytes) as rooms:
             stored_bytes = np.array(read(coded, rooms), float)  # None becomes NaN.
             fits = np.flatnonzero(stored_bytes <= size_bytes)
             rooms[fits, 0, 1] = stored_bytes[fits]
@@ -167,7 +137,7 @@ class Lossless(CheckingStore):
     ) -> list[T]:
         """Both forms go in one call, since a store orders a chain only within a call."""
         size_bytes, kept, encoded = object_bytes(spans), np.flatnonzero(is_raw), np.flatnonzero(~is_raw)
-        with self._rooms(len(raw), size_bytes) as rooms:
+        with self._rooms.borrow(len(raw), size_bytes) as rooms:
             if len(kept):
                 _native.gather(raw[kept], spans[kept], rooms[kept, 0, 0])
             rooms[encoded, 0, 1] = _native.encode(spans[encoded], rooms[encoded], THREADS)
@@ -184,39 +154,10 @@ class Lossless(CheckingStore):
         with self._lock:
             self._counts[name] += total_bytes
 
-    @contextmanager
-    def _rooms(self, count: int, size_bytes: int) -> Iterator[Spans]:
-        """A span for each object. Buffers are kept, since fresh memory costs more than the codec does."""
-        try:
-            buffer = self._spare_buffers.pop()
-        except IndexError:
-            buffer = np.empty(0, np.uint8)
-        if len(buffer) < count * size_bytes:
-            buffer = np.empty(count * size_bytes, np.uint8)
-        rooms = np.full((count, 1, 2), size_bytes)
-        rooms[:, 0, 0] = buffer.ctypes.data + size_bytes * np.arange(count)
-        try:
-            yield rooms
-        finally:
-            self._spare_buffers.append(buffer)
-
 
 def _coded(raw: Keys) -> Keys:
-    return Keys(np.char.add(raw.text, _SUFFIX))
+    return Keys(np.char.add(raw.text, _SUFFIX), raw.tenants)
 
 
 def _as_stored(raw: Keys, is_raw: NDArray[np.bool_]) -> Keys:
-    return Keys(np.where(is_raw, raw.text, _coded(raw).text))
-
-
-def _ask_both(ask: Callable[[Keys], list[bool]], raw: Keys) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which pages are found under their coded keys, and which only under their raw ones."""
-    is_coded, is_raw = np.array(ask(_coded(raw)), bool), np.zeros(len(raw), bool)
-    if len(rows := np.flatnonzero(~is_coded)):
-        is_raw[rows] = ask(raw[rows])
-    return is_coded, is_raw
-
-
-def _flags(array: NDArray[np.bool_]) -> list[bool]:
-    flags: list[bool] = array.tolist()
-    return flags
+    return Keys(np.where(is_raw, raw.text, _coded(raw).text), raw.tenants)

@@ -5,14 +5,15 @@ codec.py does, is a `CheckingStore` over another one.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hicache.tiers import _native
-from hicache.tiers.stores.inventory import Listing, Selection, Tally, Verdict
-from hicache.tiers.stores.keys import Keys, Rows
+from hicache.tiers.stores.inventory import CannotListError, Listing, Scan, Selection, Stock, Tally, Verdict
+from hicache.tiers.stores.keys import ROOT, Keys, Rows
 from hicache.tiers.stores.protocol import BATCH_KEYS, Spans, Store, first_bytes
 
 _Rows = TypeVar("_Rows", bound=Rows)
@@ -22,6 +23,7 @@ _SUM_WITH_TRAILER = 0x48674BC7  # The CRC-32C of any bytes that end with their o
 _SLICE_BYTES = 8 << 20  # Small enough to be summed while it is still in the CPU's cache.
 _MANY_SPANS = 16
 _SHORT_SPAN_BYTES = 64 << 10
+_NO_LISTING = "the store does not list its keys; give its class a method list_keys(prefix)"
 
 
 class CheckingStore(Store):
@@ -43,6 +45,8 @@ class CheckingStore(Store):
     """Whether `_renew` is there, which keeps each page for as long as the index expects it to pay."""
     _keeps_tenants = False
     """Whether it records `Keys.tenants` itself, so that a tenant's pages need no keys of their own."""
+    _scans = False
+    """Whether `_scan` and `_erase` are there. Of those, tagged.py makes `_list` and its two fellows."""
     _refusal: str | None = None
     """Why the server refuses writes, for as long as it does."""
 
@@ -51,6 +55,10 @@ class CheckingStore(Store):
 
         A store that pays for each key may ask for a few and infer the rest, since a read finds the truth.
         """
+        return self.contains(keys)
+
+    def _contains_as_written(self, keys: Sequence[str]) -> list[bool]:
+        """Like `contains`, without the pages that can be read but are due to be written anew."""
         return self.contains(keys)
 
     def _peek(self, keys: Sequence[str], spans: Spans) -> list[int | None]:
@@ -76,17 +84,33 @@ class CheckingStore(Store):
     def _gauge(self, spans: Spans) -> None:
         """Look at pages before their write, if what `_stored_bytes` answers depends on their bytes."""
 
+    def _stored_tag(self, tag: int) -> int:
+        """A tenant's tag as listings and selections have it."""
+        return tag
+
     def _list(self) -> Iterator[Listing]:
         """All that it holds. inventory.py has the rules for this and the next two."""
-        raise NotImplementedError
+        raise CannotListError(_NO_LISTING)
 
     def _remove(self, selection: Selection) -> Iterator[Tally]:
         """Raises in the end if any of the selection may be left."""
-        raise NotImplementedError
+        raise CannotListError(_NO_LISTING)
 
     def _verify(self, deletes: bool) -> Iterator[Verdict]:
         """Check every object against its checksum. `deletes` is for those that fail."""
+        raise CannotListError(_NO_LISTING)
+
+    def _scan(self, scan: Scan) -> Iterator[Stock]:
+        """The keys that begin with `ROOT`. Gives all that it can, and raises in the end if it missed any."""
         raise NotImplementedError
+
+    def _erase(self, keys: Sequence[str]) -> int:
+        """Like `delete`, for a step of a scan. Returns how many there were, and raises if any may be left."""
+        raise NotImplementedError
+
+    def _remove_unlisted(self, selection: Selection) -> Iterator[Tally] | None:
+        """Like `_remove`, if the server can find this selection by itself."""
+        return None
 
 
 class Envelopes:
@@ -171,6 +195,7 @@ class Trailers(CheckingStore):
     def __init__(self, store: Store) -> None:
         self._store = store
         self.takes_unequal_sizes = getattr(store, "takes_unequal_sizes", False)
+        self._scans = callable(getattr(store, "list_keys", None))
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         return _flags(self._store.contains(list(keys)), len(keys))
@@ -196,6 +221,15 @@ class Trailers(CheckingStore):
 
     def clear(self, prefix: str) -> None:
         self._store.clear(prefix)
+
+    def _scan(self, scan: Scan) -> Iterator[Stock]:
+        listed = iter(self._store.list_keys(ROOT))  # type: ignore[attr-defined]
+        while keys := list(islice(listed, BATCH_KEYS)):
+            yield Stock(keys)
+
+    def _erase(self, keys: Sequence[str]) -> int:
+        self.delete(keys)
+        return len(keys)
 
     @property
     def _refusal(self) -> str | None:  # type: ignore[override]

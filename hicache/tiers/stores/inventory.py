@@ -5,6 +5,7 @@ between them. A page that is there throughout is met, and one that comes or goes
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,6 +54,13 @@ class Tally(NamedTuple):
     untagged_pages: int | None = 0
     """How many of the objects that it looked at have no tenant. None if the store does not tell."""
 
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.pages + other.pages,
+            _sum_if_known(self.size_bytes, other.size_bytes),
+            _sum_if_known(self.untagged_pages, other.untagged_pages),
+        )
+
 
 class Verdict(NamedTuple):
     """What one step has checked. An object that went away meanwhile does not count."""
@@ -63,5 +71,28 @@ class Verdict(NamedTuple):
     size_bytes: int = 0
 
 
+class Scan(NamedTuple):
+    """What is wanted of a store that goes through its keys."""
+
+    head: str = ""
+    """Only keys that have this right after their prefix matter. The store may give the others too."""
+    wants_details: bool = False
+    """Whether sizes and times are worth asking for."""
+
+
+class Stock(NamedTuple):
+    """One step of a scan. Where the store tells no sizes or times at all, those are empty."""
+
+    keys: Sequence[str]
+    sizes_bytes: Sequence[float | None] = ()
+    written_s: Sequence[float | None] = ()
+    is_of_all: bool = True
+    """False if the scan leaves out the keys that do not matter."""
+
+
 class CannotListError(OSError):
     """The store is up, and has no way to say what it holds."""
+
+
+def _sum_if_known(one: int | None, other: int | None) -> int | None:
+    return None if one is None or other is None else one + other

@@ -10,9 +10,15 @@ from typing import TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from hicache.tags import PART_BITS, PART_MASK
 from hicache.tiers import _native
 
 FORMAT = 1
+ROOT = f"hicache:{FORMAT}:"
+PAGE_KEY = re.compile(
+    rf"(?P<prefix>{ROOT}[A-Za-z0-9_-]+:)(?:t(?P<tag>[0-9a-f]{{16}})-)?[0-9a-f]{{64}}(?:-z)?"
+)
+"""A page's key as a store holds it."""
 
 Hashes: TypeAlias = Sequence[bytes] | NDArray[np.uint8]
 """Prefix hashes, one by one or as the rows of a table."""
@@ -106,7 +112,27 @@ class Scope:
 def key_prefix(identity: str) -> str:
     """Readable, and free of whatever a store might take for a pattern, a path or a hash tag."""
     readable = re.sub(r"[^A-Za-z0-9_-]", "_", identity[:24])
-    return f"hicache:{FORMAT}:{readable}-{hashlib.sha256(_encode(identity)).hexdigest()[:16]}:"
+    return f"{ROOT}{readable}-{hashlib.sha256(_encode(identity)).hexdigest()[:16]}:"
+
+
+def with_tags_in_text(keys: Sequence[str]) -> Keys:
+    """Each tag comes right after the prefix, so that a sorted listing has a tenant's pages together."""
+    keys = Keys.of(keys)
+    if keys.tenants is None or not keys:
+        return keys
+    count, at = len(keys), len(keys.prefix)
+    plain = np.ascontiguousarray(keys.text).view(np.uint8).reshape(count, -1)
+    digits = np.frombuffer(keys.tenants.astype(">u8").tobytes().hex().encode(), np.uint8).reshape(count, -1)
+    before, after = (np.full((count, 1), ord(letter), np.uint8) for letter in "t-")
+    table = np.hstack([plain[:, :at], before, digits, after, plain[:, at:]])
+    return Keys(np.where(keys.tenants, table.view(f"S{table.shape[1]}").ravel(), keys.text))
+
+
+def text_of_tag(tag: int) -> str:
+    """What follows the prefix in every key that this tag covers."""
+    if not tag:
+        return ""
+    return f"t{tag:016x}-" if tag & PART_MASK else f"t{tag:016x}"[: -PART_BITS // 4]
 
 
 def _encode(text: str) -> bytes:

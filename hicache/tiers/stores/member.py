@@ -11,11 +11,14 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from hicache.errors import ClosedError
+from hicache.orders import Forgotten
 from hicache.tiers.stores.admission import WriteHealth, budget_is_low, longest_chain
 from hicache.tiers.stores.breaker import Breaker, StoreDownError
 from hicache.tiers.stores.envelope import with_checksums
+from hicache.tiers.stores.inventory import Selection, Tally
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.protocol import Spans, Store, object_bytes
+from hicache.tiers.stores.tagged import with_tenants
 from hicache.tiers.stores.url import open_store, redact
 
 T = TypeVar("T")
@@ -38,7 +41,7 @@ class Member:
         self.name = redact(store) if isinstance(store, str) else type(store).__name__
         self._owned = isinstance(store, str)
         self.store = open_store(store) if isinstance(store, str) else store
-        self.checked = with_checksums(self.store)
+        self.checked = with_tenants(with_checksums(self.store))
         self._breaker = Breaker(self.name, clock)
         self._health = WriteHealth(self.name, clock)
         self._over_budget_seen = 0
@@ -149,6 +152,20 @@ class Member:
             return False
         return True
 
+    def forget(self, tag: int, goes_on: Callable[[], bool]) -> Forgotten:
+        """Not through the breaker: a store may have come back unnoticed, and one that cannot list is up."""
+        total, problem = Tally(), None
+        try:
+            for step in self.checked._remove(Selection(tenant=self.checked._stored_tag(tag))):
+                total = total.plus(step)
+                if not goes_on():
+                    problem = "the deletion was cancelled"
+                    break
+        except Exception as error:
+            problem = str(error) or repr(error)
+        untagged_pages = None if problem else total.untagged_pages
+        return Forgotten(self.name, total.pages, total.size_bytes, untagged_pages, problem)
+
     def stats(self) -> dict[str, int]:
         stats = self._stats_of_store()
         if self._held_back:
@@ -221,7 +238,7 @@ class Member:
             return self.call(self.checked.write, keys, spans)
         if self.checked._skips_stored:
             return self.call(self.checked._write_absent, keys, spans)
-        absent = np.flatnonzero(~np.array(self.call(self.checked.contains, keys), bool))
+        absent = np.flatnonzero(~np.array(self.call(self.checked._contains_as_written, keys), bool))
         answers = np.full(len(keys), None)
         if len(absent):
             answers[absent] = self.call(self.checked.write, keys[absent], spans[absent])

@@ -33,6 +33,10 @@ class Store(Protocol):
     A codec needs more, which a class promises with the attribute `takes_unequal_sizes = True`. The objects
     of a `write` may then differ in length. A `read` puts an object that is shorter than its spans at their
     start, and may leave anything in the rest of them.
+
+    To delete a tenant, and for `hicache-store`, a class needs one more method: `list_keys(prefix)` yields the
+    keys that begin with this text. It may take long, and other calls go on meanwhile, `delete` among them.
+    It must yield each key that is stored throughout.
     """
 
     @abstractmethod

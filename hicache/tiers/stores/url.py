@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 from typing import TypeAlias
 from urllib.parse import unquote
@@ -10,6 +11,7 @@ from urllib.parse import unquote
 from hicache.errors import InputError
 from hicache.tiers.stores.codec import Lossless
 from hicache.tiers.stores.protocol import Store
+from hicache.tiers.stores.secret import KEY_FILE, KEY_VARIABLE, read_secret
 
 Stores: TypeAlias = str | Store | Sequence[str | Store]
 """A URL, a store, or a chain of them with the nearest first."""
@@ -59,6 +61,15 @@ def begins_with_pool(stores: Sequence[str | Store]) -> bool:
 
 def open_store(url: str) -> Store:
     """Raise `InputError` for what is wrong for good. A store that is merely down opens, and recovers."""
+    return _open(url, as_it_is=False)
+
+
+def open_existing(url: str) -> Store:
+    """Open a store to look after it. That makes, resizes and migrates nothing, and lends it no memory."""
+    return _open(url, as_it_is=True)
+
+
+def _open(url: str, as_it_is: bool) -> Store:
     known = {name: EntryPoint(name, f"{__package__}.{at}", _GROUP) for name, at in _BUILT_IN.items()}
     added = {p.name: p for p in entry_points(group=_GROUP) if p.name in _YIELDING or p.name not in _BUILT_IN}
     known |= added
@@ -69,8 +80,10 @@ def open_store(url: str) -> Store:
             f"{', '.join(f'{name}://' for name in sorted(known))}, as in disk://~/kv-cache?size=100GiB"
         )
     kind, url = known[scheme].load(), f"{scheme}://{rest}"
+    encryption, url = _take_options(url, lambda name: name.startswith("encryption_key"))
     takes_codec = getattr(kind, "takes_unequal_sizes", False)
-    codec, without_codec = _take_codec(url)
+    codecs, without_codec = _take_options(url, lambda name: name == "codec")
+    codec = "&codec=".join(value for _, value in codecs) if codecs else None
     if codec == "lossless" and not takes_codec:
         raise InputError(
             f"store {redact(url)} cannot have codec=lossless: {known[scheme].value} does not hold objects of "
@@ -80,8 +93,19 @@ def open_store(url: str) -> Store:
     if takes_codec and codec not in (None, "none", "lossless"):
         shown = "unknown" if _may_hold_password(url) else repr(codec)
         raise InputError(f"store option codec is {shown}; give it once, as codec=lossless or codec=none")
-    store: Store = kind(without_codec if takes_codec and scheme in added else url)
-    return Lossless(store) if codec == "lossless" else store
+    layer: Callable[[Store], Store] | None = Lossless if codec == "lossless" else None
+    if encryption:
+        if layer:
+            raise InputError(
+                f"store {redact(url)} cannot have both encryption and codec=lossless: how far each page "
+                "shrinks would let a reader of the store test a guessed prompt; leave one out"
+            )
+        from hicache.tiers.stores.encryption import Encrypted
+
+        layer = partial(Encrypted, secret=read_secret(encryption))
+    opener = getattr(kind, "_open_existing", kind) if as_it_is else kind
+    store: Store = opener(without_codec if takes_codec and scheme in added else url)
+    return layer(store) if layer else store
 
 
 def redact(url: str) -> str:
@@ -97,8 +121,8 @@ def redact(url: str) -> str:
 
 
 def read_options(url: str, known: Collection[str]) -> dict[str, str]:
-    """The options after the "?". Every built-in store has `codec`, which `open_store` sees to."""
-    options, known = {}, (*known, "codec")
+    """The options after the "?". `open_store` sees to those of the envelope, which every store has."""
+    options, known = {}, (*known, "codec", KEY_FILE, KEY_VARIABLE)
     for number, option in enumerate(filter(None, url.partition("?")[2].split("&")), 1):
         name, _, value = option.partition("=")
         if name not in known or name in options or not value:
@@ -121,13 +145,19 @@ def parse_seconds(name: str, text: str) -> float:
     return seconds
 
 
-def _take_codec(url: str) -> tuple[str | None, str]:
-    """The value of the option `codec`, and the URL without it."""
+def _take_options(url: str, is_taken: Callable[[str], bool]) -> tuple[list[tuple[str, str]], str]:
+    """The names and values of some options, and the URL without them."""
     place, _, query = url.partition("?")
-    options = query.split("&")
-    values = [unquote(option.partition("=")[2]) for option in options if option.startswith("codec=")]
-    others = "&".join(option for option in options if not option.startswith("codec="))
-    return "&codec=".join(values) if values else None, f"{place}?{others}" if others else place
+    taken, others = [], []
+    for option in query.split("&"):
+        name, equals, value = option.partition("=")
+        if equals and is_taken(name):
+            taken.append((name, unquote(value)))
+        else:
+            others.append(option)
+    if not taken:
+        return [], url
+    return taken, f"{place}?{'&'.join(others)}" if others else place
 
 
 def _may_hold_password(url: str) -> bool:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from hicache.errors import ClosedError
 from hicache.tiers.stores.admission import budget_is_low
-from hicache.tiers.stores.chain.gate import Gate
+from hicache.tiers.stores.chain.gate import Gate, TenantGate
 from hicache.tiers.stores.chain.pace import Pace
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.member import Member
@@ -37,24 +37,37 @@ class _Kind(NamedTuple):
     prefix: str
     size_bytes: int
     overwrite: bool
+    planned_at: int
+    """The mark of the tenants' gate."""
 
 
-def _kind_of_touch(touch: tuple[Keys, bytes]) -> tuple[str, bool]:
-    keys, outlook = touch
-    return keys.prefix if keys else "", bool(outlook)
+class _Touch(NamedTuple):
+    keys: Keys
+    outlook: bytes
+    planned_at: int
+
+
+def _kind_of_touch(touch: _Touch) -> tuple[str, bool, int]:
+    return touch.keys.prefix if touch.keys else "", bool(touch.outlook), touch.planned_at
 
 
 class Backlog:
     def __init__(
-        self, member: Member, pace: Pace, sources: Callable[[], Sequence[Member]], gate: Gate
+        self,
+        member: Member,
+        pace: Pace,
+        sources: Callable[[], Sequence[Member]],
+        gate: Gate,
+        tenant_gate: TenantGate,
     ) -> None:
         """`sources` gives the other stores, in the order in which they are best read."""
         self.pages = 0
         """That wait to be written."""
         self._member, self._pace, self._sources, self._gate = member, pace, sources, gate
+        self._tenant_gate = tenant_gate
         self._changed = threading.Condition()
         self._writes: deque[tuple[int, _Kind, Keys]] = deque()
-        self._touches: deque[tuple[int, Keys, bytes]] = deque()
+        self._touches: deque[tuple[int, _Touch]] = deque()
         self._touched_pages = 0
         self._last_added = self._last_done = 0
         self._thread: threading.Thread | None = None
@@ -67,9 +80,8 @@ class Backlog:
             self._member.count(dropped_pages=len(keys) - len(fitting))
             if fitting:
                 self.pages += len(fitting)
-                self._writes.append(
-                    (self._last_added + 1, _Kind(keys.prefix, size_bytes, overwrite), fitting)
-                )
+                kind = _Kind(keys.prefix, size_bytes, overwrite, self._tenant_gate.mark())
+                self._writes.append((self._last_added + 1, kind, fitting))
                 self._wake()
 
     def touch(self, keys: Keys, outlook: bytes) -> None:
@@ -77,10 +89,10 @@ class Backlog:
         if not (keys or outlook):
             return
         with self._changed:
-            self._touches.append((self._last_added + 1, keys, outlook))
+            self._touches.append((self._last_added + 1, _Touch(keys, outlook, self._tenant_gate.mark())))
             self._touched_pages += max(1, len(keys))
             while self._touched_pages > MOST_PAGES and len(self._touches) > 1:  # A late renewal says least.
-                self._touched_pages -= max(1, len(self._touches.popleft()[1]))
+                self._touched_pages -= max(1, len(self._touches.popleft()[1].keys))
             self._wake()
 
     def mark(self) -> int:
@@ -122,10 +134,8 @@ class Backlog:
                     for kind, keys in writes.items():
                         self._copy(Keys.join(keys).distinct(), kind)
                     for _, neighbours in groupby(touches, _kind_of_touch):
-                        alike = list(neighbours)
-                        self._renew(
-                            Keys.join([keys for keys, _ in alike]), b"".join(each for _, each in alike)
-                        )
+                        parts, outlooks, marks = zip(*neighbours, strict=True)
+                        self._renew(Keys.join(parts), b"".join(outlooks), marks[0])
             except Exception:
                 _log.exception("pages did not reach store %s", self._member.name)
             with self._changed:
@@ -140,20 +150,20 @@ class Backlog:
             pages += len(keys)
         return taken
 
-    def _take_touches(self) -> list[tuple[Keys, bytes]]:
+    def _take_touches(self) -> list[_Touch]:
         """A renewal waits for the writes before it, so that a chain's head stays newer than its tail."""
         taken = []
         pages = 0
         while self._touches and pages < _ROUND_PAGES:
             if self._writes and self._writes[0][0] < self._touches[0][0]:
                 break
-            _, keys, outlook = self._touches.popleft()
-            taken.append((keys, outlook))
-            pages += max(1, len(keys))
+            _, touch = self._touches.popleft()
+            taken.append(touch)
+            pages += max(1, len(touch.keys))
         self._touched_pages -= pages
         return taken
 
-    def _renew(self, keys: Keys, outlook: bytes) -> None:
+    def _renew(self, keys: Keys, outlook: bytes, planned_at: int) -> None:
         """The keys go from tails to heads. What the store has lost is copied from one that still has it."""
         keys = keys if outlook else keys[::-1].distinct()[::-1]
         present = self._member.touch(keys, outlook)
@@ -169,7 +179,7 @@ class Backlog:
                 size_bytes = source.peek(found[:1], self._room(1, 1))[0]
                 if not size_bytes or pages > self._member.longest_prefix([(size_bytes, 1)]):
                     break
-                found = self._copy(found, _Kind(keys.prefix, size_bytes, False), is_repair=True)
+                found = self._copy(found, _Kind(keys.prefix, size_bytes, False, planned_at), is_repair=True)
 
     def _copy(self, keys: Keys, kind: _Kind, is_repair: bool = False) -> Keys:
         """Return the keys whose objects have another size than was given."""
@@ -187,7 +197,11 @@ class Backlog:
             others.append(some[np.flatnonzero((sizes > 0) & (sizes != kind.size_bytes))])
             rows = np.flatnonzero(sizes == kind.size_bytes)
             member.count(dropped_pages=0 if is_repair else len(some) - len(rows))
-            with self._gate.passing(kind.prefix, clears) as may_write:
+            with (
+                self._gate.passing(kind.prefix, clears) as may_write,
+                self._tenant_gate.passing(some, kind.planned_at) as may_pass,
+            ):
+                rows = rows[may_pass[rows]]
                 if not (may_write and len(rows)):
                     continue
                 with self._pace.timing("write"):

@@ -12,6 +12,7 @@ Safe from several threads. Once a call has returned, its spans are never touched
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,9 +20,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hicache.errors import ClosedError
+from hicache.orders import Forgotten
 from hicache.tiers.stores.breaker import STALL_S
 from hicache.tiers.stores.chain.backlog import Backlog
-from hicache.tiers.stores.chain.gate import Gate
+from hicache.tiers.stores.chain.gate import Gate, TenantGate
 from hicache.tiers.stores.chain.pace import Pace, Work
 from hicache.tiers.stores.chain.search import Asker, Search
 from hicache.tiers.stores.keys import Keys
@@ -46,12 +48,16 @@ class Chain:
             on_failure.pop_all()
         self.is_single = len(self.members) == 1
         self._closed = False
-        self._gate = Gate()
+        self._gate, self._tenant_gate = Gate(), TenantGate()
         self._paces = [Pace() for _ in self.members]
         self._askers = list(map(Asker, self.members, self._paces))
         self._backlogs = [
             Backlog(
-                member, self._paces[depth], partial(_sources, self.members, self._paces, depth), self._gate
+                member,
+                self._paces[depth],
+                partial(_sources, self.members, self._paces, depth),
+                self._gate,
+                self._tenant_gate,
             )
             for depth, member in enumerate(self.members)
         ]
@@ -98,6 +104,7 @@ class Chain:
             self._paces, "read"
         )
         size_bytes, clears = object_bytes(spans), self._gate.clears(keys.prefix)
+        planned_at = self._tenant_gate.mark()
         sizes, is_down = np.full(len(keys), None), False
         wanted = np.zeros((len(self.members), len(keys)), bool)
         for depth in depths:
@@ -112,7 +119,8 @@ class Chain:
         if wanted.any():
             for member, flags in zip(self.members, wanted, strict=True):
                 flags[max(0, int(min(len(keys), member.longest_prefix([(size_bytes, 1)]) - start))) :] = False
-            self._promote(keys, spans, wanted, clears)
+            with self._tenant_gate.passing(keys, planned_at) as may_pass:
+                self._promote(keys, spans, wanted & may_pass, clears)
         return Answers(sizes.tolist(), is_down)
 
     def write(self, keys: Keys, spans: Spans, wanted: Wanted, overwrite: bool = False) -> Answers[bool]:
@@ -148,6 +156,15 @@ class Chain:
         with self._gate.closed(prefix, STALL_S) as is_quiet:
             cleared = [member.clear(prefix) for member in reversed(self.members)]
         return is_quiet and all(cleared)
+
+    def forget(self, tag: int, goes_on: Callable[[], bool]) -> tuple[Forgotten, ...]:
+        """Delete a tenant from every store, the far first, for as long as `goes_on`. Its caller sees to it
+        that no write of that tenant is under way.
+        """
+        with self._tenant_gate.closed(tag, STALL_S) as is_quiet:
+            reports = [member.forget(tag, goes_on) for member in reversed(self.members)]
+        late = None if is_quiet else f"a copy between two stores had not ended after {STALL_S:g} s"
+        return tuple(replace(report, problem=report.problem or late) for report in reversed(reports))
 
     def stats(self) -> dict[str, Any]:
         if self.is_single:

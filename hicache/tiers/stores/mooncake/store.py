@@ -17,10 +17,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import zip_longest
+from typing import Self
 from urllib.parse import urlsplit
 
 from hicache.errors import ClosedError, InputError
 from hicache.tiers.stores.envelope import CheckingStore
+from hicache.tiers.stores.inventory import CannotListError, Scan, Selection, Stock, Tally
+from hicache.tiers.stores.keys import ROOT, text_of_tag
 from hicache.tiers.stores.mooncake.builds import way_out
 from hicache.tiers.stores.mooncake.process import ClientProcess
 from hicache.tiers.stores.mooncake.waves import Pace, Wave, in_waves
@@ -28,6 +31,7 @@ from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, has_hung_up
 from hicache.tiers.stores.url import read_options, redact
 from hicache.units import parse_bytes
 
+_OPTIONS = ("protocol", "devices", "host", "metadata", "segment_size", "metrics_port")
 _TOUCH_KEYS = 16  # Keys that are leased in one call are evicted in no order.
 _OWNER_PAUSE_S = 4.0  # How long an owner that failed a transfer is left alone.
 _OWNER_FORGOTTEN_S = 50.0
@@ -43,17 +47,25 @@ _log = logging.getLogger("hicache")
 
 
 class MooncakeStore(CheckingStore):
-    """`mooncake://MASTER:PORT?protocol=tcp&devices=&host=&metadata=P2PHANDSHAKE&segment_size=0`"""
+    """`mooncake://MASTER:PORT?protocol=tcp&devices=&host=&metadata=P2PHANDSHAKE&segment_size=0`
+
+    `hicache-store` also needs `metrics_port`.
+    """
 
     _batch_bytes = 64 << 20  # Two waves, so that one is copied while the other moves.
     _read_jobs = 2  # Each takes a core, on which Mooncake spins until its transfer ends.
+    _scans = True
 
-    def __init__(self, url: str) -> None:
-        self._options = read_options(url, ("protocol", "devices", "host", "metadata", "segment_size"))
+    def __init__(self, url: str, *, _lends_memory: bool = True) -> None:
+        self._options = read_options(url, _OPTIONS)
         self._master = _parse_master(url)
         if (protocol := self._options.setdefault("protocol", "tcp")) not in ("tcp", "rdma"):
             raise InputError(f"store option protocol is {protocol!r}; give tcp or rdma")
         self._segment_bytes = parse_bytes("store option segment_size", self._options.get("segment_size", 0))
+        self._segment_bytes *= _lends_memory
+        port = self._options.get("metrics_port")
+        if port and not (re.fullmatch(r"[0-9]{1,5}", port) and 0 < int(port) < 1 << 16):
+            raise InputError(f"store option metrics_port is {port!r}; give the master's, such as 9003")
         self._name = redact(url)
         self._pid = os.getpid()
         self._connecting = threading.RLock()  # It knows its owner, even if Ctrl-C cuts `acquire` short.
@@ -73,6 +85,11 @@ class MooncakeStore(CheckingStore):
             self.contains(["hicache:probe"])
         except OSError as error:
             _log.warning("store %s does not answer yet: %s", self._name, error)
+
+    @classmethod
+    def _open_existing(cls, url: str) -> Self:
+        """Pages that were put into a tool's memory would be lost when it ends."""
+        return cls(url, _lends_memory=False)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         with self._connected() as client, client.channel() as channel:
@@ -117,8 +134,32 @@ class MooncakeStore(CheckingStore):
                 _checked(0 if code in _MISSING else code)
 
     def clear(self, prefix: str) -> None:
+        self._remove_matching(f"^{_literal(prefix)}")
+
+    def _scan(self, scan: Scan) -> Iterator[Stock]:
+        if not (port := self._options.get("metrics_port")):
+            raise CannotListError(
+                "Mooncake lists its keys only over HTTP; add the master's --metrics_port to the URL, "
+                "as in ?metrics_port=9003"
+            )
+        from hicache.tiers.stores.mooncake.listing import list_keys
+
+        return list_keys(self._master[0], int(port), scan.wants_details)
+
+    def _erase(self, keys: Sequence[str]) -> int:
+        self.delete(keys)
+        return len(keys)
+
+    def _remove_unlisted(self, selection: Selection) -> Iterator[Tally] | None:
+        if selection.written_before_s < math.inf:
+            return None
+        prefixes = [f"{ROOT}[^:]+:"] if selection.prefixes is None else map(_literal, selection.prefixes)
+        patterns = (f"^{prefix}{text_of_tag(selection.tenant)}" for prefix in prefixes)
+        return (Tally(self._remove_matching(pattern), None, None) for pattern in patterns)
+
+    def _remove_matching(self, pattern: str) -> int:
         with self._connected() as client, client.channel() as channel:
-            _checked(channel.ask("remove_matching", "^" + re.sub(r"[^\w:-]", r"\\\g<0>", prefix)))
+            return _checked(channel.ask("remove_matching", pattern))
 
     def takes_any_spans(self) -> bool:
         return True
@@ -231,6 +272,10 @@ def _checked(code: int) -> int:
     if code < 0:
         raise OSError(f"Mooncake returned error {code}")
     return code
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"[^\w:-]", r"\\\g<0>", text)
 
 
 def _parse_master(url: str) -> tuple[str, int]:

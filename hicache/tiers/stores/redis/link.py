@@ -151,6 +151,8 @@ class Link:
             reason = re.sub("with args.*", "***", str(reply))
             reason = reason.replace(login.password, "***") if login.password else reason
             raise (OSError if reply.code in ("LOADING", "BUSY") else SettingsError)(reason)
+        if login.only_looks:
+            self.ask(b"CLIENT", b"NO-TOUCH", b"ON")  # Before Redis 7.2 this is refused, and reads do count.
 
     def _receive_text(self, size: int) -> bytes:
         if size > _LONGEST_TEXT_BYTES:

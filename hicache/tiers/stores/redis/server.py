@@ -10,7 +10,7 @@ import hashlib
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -121,6 +121,15 @@ class Server:
         if isinstance(reply, RefusalError):
             raise reply
         return reply
+
+    def ask_all(self, commands: Sequence[bytes]) -> list[Any]:
+        """The replies to encoded commands, refusals among them."""
+
+        def exchange(link: Link) -> list[Any]:
+            link.send([b"".join(commands)])
+            return [link.receive() for _ in commands]
+
+        return self._use(exchange) if commands else []
 
     def probe(self) -> bool:
         """Raise unless it answers reads, of some keys at least. Return whether it redirected any."""

@@ -36,6 +36,8 @@ class Login:
     username: str = ""
     password: str = field(default="", repr=False)
     db: int = 0
+    only_looks: bool = False
+    """Whether its reads should not count as uses of their keys."""
 
 
 class Tls:

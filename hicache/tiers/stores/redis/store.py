@@ -7,15 +7,18 @@ proxy take. It uses only the commands of the manual's ACL.
 import logging
 import re
 import ssl
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, cycle
-from typing import Any
+from typing import Any, Self
 
 from hicache.errors import InputError
 from hicache.tiers.stores.envelope import CheckingStore, Envelopes
-from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.inventory import Scan, Stock
+from hicache.tiers.stores.keys import ROOT, Keys
 from hicache.tiers.stores.protocol import Spans, longest_bytes, object_bytes, views
 from hicache.tiers.stores.redis.link import HangUpError, Link, RefusalError, SettingsError, encode
 from hicache.tiers.stores.redis.router import WRITES_REFUSED, Router
@@ -43,9 +46,11 @@ class RedisStore(CheckingStore):
     """
 
     _batch_keys = 1024  # The server answers that many in about a millisecond.
+    _scans = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, _only_looks: bool = False) -> None:
         settings = parse_url(url)
+        settings = replace(settings, login=replace(settings.login, only_looks=_only_looks))
         self._ttl_ms = [b"%d" % (settings.ttl_s * 1000)] if settings.ttl_s else []
         self._router = Router(settings)
         try:
@@ -58,6 +63,10 @@ class RedisStore(CheckingStore):
                     "password, database and certificates"
                 ) from None
             _log.warning("store %s does not answer yet: %s", settings.name, error)
+
+    @classmethod
+    def _open_existing(cls, url: str) -> Self:
+        return cls(url, _only_looks=True)
 
     @property
     def _refusal(self) -> str | None:  # type: ignore[override]
@@ -94,18 +103,27 @@ class RedisStore(CheckingStore):
 
     def clear(self, prefix: str) -> None:
         """Clears all that it can, and raises if any key may be left."""
-        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix).encode() + b"*"
-        problems = []
-        for server in self._router.primaries():
-            try:
-                self._clear(server, pattern)
-            except HangUpError as error:
-                problems.append(f"{server.name}: {error} (a proxy may not pass SCAN)")
-            except OSError as error:
-                problems.append(f"{server.name}: {error}")
-        if problems:
-            _log.warning("store %s keeps pages that were to be cleared: %s", self._router.name, problems[0])
-            raise OSError(problems[0])
+        failure = None
+        try:
+            for _, names in self._walk(prefix):
+                try:
+                    self._delete(names)
+                except OSError as error:
+                    failure = failure or error
+        except OSError as error:
+            failure = failure or error
+        if failure:
+            _log.warning("store %s keeps pages that were to be cleared: %s", self._router.name, failure)
+            raise failure
+
+    def _scan(self, scan: Scan) -> Iterator[Stock]:
+        """A server walks all its keys whatever the pattern, so it may as well name all of ours."""
+        for server, names in self._walk(ROOT):
+            keys = [name.decode("latin-1") for name in names]
+            yield Stock(keys, *_details(server, names)) if scan.wants_details else Stock(keys)
+
+    def _erase(self, keys: Sequence[str]) -> int:
+        return self._delete(_names(keys))
 
     def takes_any_spans(self) -> bool:
         return True
@@ -116,13 +134,43 @@ class RedisStore(CheckingStore):
     def _ask_each(self, verb: bytes, names: list[bytes], *arguments: bytes) -> list[Any]:
         return self._router.run(names, partial(_flags, names, verb, arguments))
 
-    def _clear(self, server: Server, pattern: bytes) -> None:
-        cursor = None
-        while cursor != b"0":
-            cursor, names = server.ask(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"1000")
-            for reply in self._ask_each(b"DEL", names) if names else ():
-                if not isinstance(reply, int):
-                    raise reply or ConnectionError("the shard is down")
+    def _walk(self, prefix: str) -> Iterator[tuple[Server, list[bytes]]]:
+        """The keys of every server that answers. Raises in the end if one did not."""
+        pattern = re.sub(r"[][*?\\]", r"\\\g<0>", prefix).encode() + b"*"
+        problems = []
+        for server in self._router.primaries():
+            cursor = None
+            try:
+                while cursor != b"0":
+                    cursor, names = server.ask(b"SCAN", cursor or b"0", b"MATCH", pattern, b"COUNT", b"1000")
+                    yield server, names
+            except HangUpError as error:
+                problems.append(f"{server.name}: {error} (a proxy may not pass SCAN)")
+            except OSError as error:
+                problems.append(f"{server.name}: {error}")
+        if problems:
+            raise OSError(problems[0])
+
+    def _delete(self, names: list[bytes]) -> int:
+        replies = self._ask_each(b"DEL", names) if names else []
+        for reply in replies:
+            if not isinstance(reply, int):
+                raise reply or ConnectionError("the shard is down")
+        return sum(replies)
+
+
+def _details(server: Server, names: list[bytes]) -> tuple[list[float | None], list[float | None]]:
+    """Sizes and times, by the two commands that do not count as a use. An ACL may refuse either.
+
+    Redis keeps only the time of a key's last use, so a page may be older than this says, but never newer.
+    """
+    sizes = server.ask_all([encode(b"MEMORY", b"USAGE", name) for name in names])
+    idle_s = server.ask_all([encode(b"OBJECT", b"IDLETIME", name) for name in names])
+    now_s = time.time()
+    return (
+        [size if isinstance(size, int) else None for size in sizes],
+        [now_s - seconds if isinstance(seconds, int) else None for seconds in idle_s],
+    )
 
 
 def _names(keys: Sequence[str]) -> list[bytes]:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import obstore
@@ -42,6 +42,12 @@ _WAYS_OUT = {
     "RequestTimeTooSkewed": "set this machine's clock",
     "SignatureDoesNotMatch": _BAD_KEYS,
 }
+
+
+class Entry(NamedTuple):
+    name: str
+    size_bytes: int
+    written_s: float
 
 
 class RefusalError(OSError):
@@ -103,11 +109,16 @@ class Bucket:
         with self._client(limit_s) as client:
             obstore.delete(client, names)
 
-    def list_after(self, folder: str, last: str | None, limit_s: float) -> list[str]:
-        """The next names in a folder, at any depth. There are none only at its end."""
+    def list_after(self, folder: str, last: str | None, limit_s: float) -> list[Entry]:
+        """The next objects in a folder, at any depth. There are none only at its end."""
         with self._client(limit_s) as client:
             entries = next(obstore.list(client, folder, offset=last, chunk_size=NAMES_AT_ONCE), [])
-        return [entry["path"] for entry in entries]
+        return [Entry(entry["path"], entry["size"], entry["last_modified"].timestamp()) for entry in entries]
+
+    def list_folders(self, folder: str, limit_s: float) -> list[str]:
+        """Those right below a folder."""
+        with self._client(limit_s) as client:
+            return [f"{name}/" for name in obstore.list_with_delimiter(client, folder)["common_prefixes"]]
 
     def close(self) -> None:
         """A client's connections end with the last request that uses it."""

@@ -33,6 +33,7 @@ class Senders:
         self._requests: SimpleQueue[tuple[_Call, int, Callable[[], Any]] | None] = SimpleQueue()
         self._lock = threading.RLock()  # The garbage collector may call `close` on any thread.
         self._calls: set[_Call] = set()
+        self._left_behind: list[_Call] = []
         self._threads = 0
         self._unfinished = 0
         self._answered_at = 0.0
@@ -63,6 +64,7 @@ class Senders:
             call.is_over = True
             with self._lock:
                 self._calls.discard(call)
+                self._left_behind = [each for each in (*self._left_behind, call) if each.running]
 
     def collect(
         self, requests: Iterable[Callable[[], T]], wait_s: float, at_once: int | None = None
@@ -70,6 +72,14 @@ class Senders:
         """Like `run`, with all the answers at the end, in order."""
         answers = dict(answer for group in self.run(requests, wait_s, at_once) for answer in group)
         return [answers[number] for number in range(len(answers))]
+
+    def await_left_behind(self, timeout_s: float) -> None:
+        """Wait for the requests that are still running although their callers have gone."""
+        calls, deadline_s = self._left_behind, time.monotonic() + timeout_s
+        while any(call.running for call in calls):
+            if time.monotonic() > deadline_s:
+                raise TimeoutError(f"a write is still on its way after {timeout_s:.3g} s")
+            time.sleep(0.01)
 
     def close(self) -> None:
         """Calls raise at once. Each thread ends when its request has."""

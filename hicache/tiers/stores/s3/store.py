@@ -23,7 +23,8 @@ import numpy as np
 from hicache.errors import InputError
 from hicache.tiers import _native
 from hicache.tiers.stores.envelope import CheckingStore, Envelopes
-from hicache.tiers.stores.keys import Keys
+from hicache.tiers.stores.inventory import Scan, Stock
+from hicache.tiers.stores.keys import ROOT, Keys
 from hicache.tiers.stores.protocol import Spans, first_bytes
 from hicache.tiers.stores.s3.senders import Senders
 from hicache.tiers.stores.s3.settings import parse_url
@@ -31,7 +32,7 @@ from hicache.tiers.stores.s3.sightings import Sightings
 
 try:
     from hicache.tiers.stores.s3.account import SettingsError
-    from hicache.tiers.stores.s3.bucket import NAMES_AT_ONCE, Body, Bucket, RefusalError
+    from hicache.tiers.stores.s3.bucket import NAMES_AT_ONCE, Body, Bucket, Entry, RefusalError
 except ModuleNotFoundError as absent:
     raise InputError(
         f"an s3:// store needs {absent.name}; in hicache's folder, run: pip install '.[s3]'"
@@ -58,6 +59,7 @@ class S3Store(CheckingStore):
     _batch_bytes = 32 << 20  # As much as an index puts in one order.
     _read_jobs = 8
     _skips_stored = True
+    _scans = True
 
     def __init__(self, url: str) -> None:
         global _client_pid
@@ -197,13 +199,9 @@ class S3Store(CheckingStore):
 
     def clear(self, prefix: str) -> None:
         _refuse_after_fork()
-        folder, last, limit_s = self._folder(prefix), None, self._limit_s()
         try:
-            while names := self._writers.collect(
-                [partial(self._bucket.list_after, folder, last, limit_s)], limit_s
-            )[0]:
-                self._delete(names)
-                last = names[-1]
+            for entries in self._walk(self._folder(prefix)):
+                self._delete([entry.name for entry in entries])
         except RefusalError as refusal:
             hint = "; allow s3:ListBucket and s3:DeleteObject" if refusal.status == 403 else ""
             name = self._settings.name
@@ -211,6 +209,33 @@ class S3Store(CheckingStore):
             raise
         finally:
             self._sightings.clear()
+
+    def _scan(self, scan: Scan) -> Iterator[Stock]:
+        """Names are listed in order, so a tenant costs its own pages, however large the bucket is."""
+        _refuse_after_fork()
+        root, limit_s = self._folder(ROOT), self._limit_s()
+        self._writers.await_left_behind(2 * limit_s)  # Or an upload could land behind the scan.
+        folders = [root]
+        if scan.head:
+            [folders] = self._writers.collect([partial(self._bucket.list_folders, root, limit_s)], limit_s)
+            yield Stock([], is_of_all=False)
+        for folder in folders:
+            for entries in self._walk(folder, scan.head):
+                names, sizes_bytes, written_s = zip(*entries, strict=True)
+                # An object that is none of ours gets no key.
+                keys = [
+                    ROOT + name[len(root) : -3].replace("/", ":") if name.endswith(".kv") else ""
+                    for name in names
+                ]
+                yield Stock(keys, sizes_bytes, written_s, is_of_all=not scan.head)
+
+    def _erase(self, keys: Sequence[str]) -> int:
+        self._sightings.clear()
+        try:
+            self._delete([self._name(key) for key in keys])
+        except RefusalError as refusal:
+            raise OSError(f"{refusal}; allow s3:DeleteObject" if refusal.status == 403 else refusal) from None
+        return len(keys)
 
     def takes_any_spans(self) -> bool:
         return True
@@ -261,6 +286,18 @@ class S3Store(CheckingStore):
         with _denied_as_missing():
             return self._bucket.get(self._name(key), size_bytes)
         return None
+
+    def _walk(self, folder: str, head: str = "") -> Iterator[list[Entry]]:
+        """The objects in a folder whose names go on with `head`."""
+        last, limit_s = folder + head if head else None, self._limit_s()
+        while True:
+            [listed] = self._writers.collect(
+                [partial(self._bucket.list_after, folder, last, limit_s)], limit_s
+            )
+            if not (entries := [entry for entry in listed if entry.name.startswith(folder + head)]):
+                return
+            yield entries
+            last = listed[-1].name
 
     def _delete(self, names: list[str]) -> None:
         limit_s = self._limit_s()
