@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 from hicache.host_memory import free_host_bytes, total_and_free_bytes
 from hicache.layout import Layout
 from hicache.spec import Paged, require_count
@@ -58,6 +58,10 @@ def plan_sizes(
 ) -> Sizes:
     """Settle "auto" by the memory that is free now, and refuse sizes that exceed it."""
     total, free = total_and_free_bytes()
+    call = 'plan_sizes(Layout(spec, 16), device=torch.device("cpu"), ...)'
+    require_type("layout", layout, Layout, call)
+    require_type("device", device, torch.device, call)
+    require_count("local_ranks", local_ranks, 0)
     ranks = max(local_ranks, _local_ranks())
     # Other ranks may or may not have taken their share yet, so only the total can be divided for certain.
     host_room = min(free, total // ranks)

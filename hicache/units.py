@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power
@@ -19,6 +19,7 @@ def parse_bytes(name: str, value: object) -> int:
 
 
 def format_bytes(size_bytes: int) -> str:
+    require_type("size_bytes", size_bytes, int, "format_bytes(4096)")
     power = min(5, max(0, size_bytes.bit_length() - 1) // 10)
     return f"{size_bytes / 1024**power:.4g}{('B', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB')[power]}"
 

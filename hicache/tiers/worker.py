@@ -18,11 +18,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from hicache.errors import ClosedError, InputError
+from hicache.errors import ClosedError, InputError, require_type, wrong_type
 from hicache.layout import Layout
 from hicache.orders import Backup, Batch, Cancel, Clone, Completion, Load, LoadLent, Order, Restore, Snapshot
 from hicache.sizes import Sizes
@@ -139,7 +140,7 @@ class Worker:
     def buffers(self, component: str) -> Views:
         """`{layer: {tensor: view}}`, each `[blocks, page_size, *shape]` or `[rows, *shape]`."""
         self._require_open()
-        if component not in self._memory.views:
+        if not isinstance(component, str) or component not in self._memory.views:
             raise InputError(f"component is {component!r}; this model has {list(self._memory.views)}")
         return self._memory.views[component]
 
@@ -149,7 +150,11 @@ class Worker:
         self._take_steps()
         if orders and orders is not self._submission.batch:
             loans = self._store_jobs.loans if self._store_jobs else None
-            check_orders(orders, self._layout, self._sizes, self._ledger, loans)
+            try:
+                check_orders(orders, self._layout, self._sizes, self._ledger, loans)
+            except TypeError:
+                require_type("orders", orders, Sequence, "submit([order])")
+                raise
             batch = orders if isinstance(orders, Batch) else None
             self._submission = _Submission(batch, self._steps_to_start(orders))
             self._take_steps()
@@ -159,7 +164,11 @@ class Worker:
         self._require_open()
         self._take_steps()
         self._copies.end_loads()
-        if timeout_s > 0:
+        try:
+            waits = timeout_s > 0
+        except TypeError:
+            raise wrong_type("timeout_s", timeout_s, "completions(0.5)") from None
+        if waits:
             self._executor.wait_until(self._ledger.needs_no_wait, timeout_s)
         return self._ledger.take()
 
@@ -180,6 +189,7 @@ class Worker:
 
         What has not begun by then is dropped. Memory and the store stay until the rest has really ended.
         """
+        require_type("timeout_s", timeout_s, Real, "close(10.0)")
         if self._wound_up:
             return self._ledger.is_idle()
         self._ended = "is closed"

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 import torch
 
-from hicache.errors import InputError
+from hicache.errors import InputError, wrong_type
 from hicache.layout import ComponentLayout, Field, Layout
 from hicache.sizes import Sizes, format_bytes
 from hicache.spec import Paged
@@ -155,7 +155,11 @@ def _allocate(count: int, each_bytes: int, device: torch.device) -> torch.Tensor
 def _engines_tensor(
     buffers: Buffers, name: str, field: Field, count: int, device: torch.device
 ) -> torch.Tensor:
-    tensor = buffers.get(name, {}).get(field.layer, {}).get(field.name)
+    try:
+        tensor = buffers.get(name, {}).get(field.layer, {}).get(field.name)
+    except AttributeError:
+        call = 'Worker(spec, ..., buffers={"kv": {layer: {"k": tensor, "v": tensor}}})'
+        raise wrong_type("buffers or a part of it", buffers, call) from None
     if not isinstance(tensor, torch.Tensor):
         found = "missing"
     elif (

@@ -10,6 +10,7 @@ from typing import TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from hicache.errors import require_type, wrong_type
 from hicache.tags import PART_BITS, PART_MASK
 from hicache.tiers import _native
 
@@ -96,11 +97,20 @@ class Scope:
     namespace: str = "hicache"
     """Who made the prefix hashes. An engine that brings its own gives its name."""
 
+    def __post_init__(self) -> None:
+        for name, kind in (("identity", str), ("descriptor", bytes | bytearray), ("namespace", str)):
+            require_type(name, getattr(self, name), kind, 'Scope("identity", b"descriptor", "namespace")')
+
     def keys(self, hashes: Sequence[bytes]) -> list[str]:
         return list(self._keys(hashes))
 
     def _keys(self, hashes: Hashes) -> Keys:
-        return Keys(_native.derive_keys(*self._prefix_and_seed, hashes))
+        try:
+            return Keys(_native.derive_keys(*self._prefix_and_seed, hashes))
+        except TypeError:
+            raise wrong_type(
+                "hashes", hashes, "contains(scope, [digest]), with bytes for each page"
+            ) from None
 
     @cached_property
     def _prefix_and_seed(self) -> tuple[str, bytes]:

@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from numbers import Integral
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 from hicache.orders import Fault
 from hicache.spec import require_count
 from hicache.tiers.stores.chain.chain import Chain, Wanted
@@ -47,26 +48,29 @@ class PageStore:
 
     def __init__(self, store: Stores, *, clock: Callable[[], float] = time.monotonic) -> None:
         """Open a URL, or borrow a store, which `close` then leaves open. A list of them is a chain."""
+        require_type("clock", clock, Callable, "PageStore(url, clock=time.monotonic)")
         if not (stores := list_stores(store)):
             raise InputError(f"store is {store!r}; give a URL such as disk:///path, or a Store")
         self._chain = Chain(stores, clock)
 
     def register(self, address: int, size_bytes: int) -> None:
         """Announce a pool that lives until `close`, so that a store can use it without copies."""
+        for name, value in (("address", address), ("size_bytes", size_bytes)):
+            require_type(name, value, Integral, "register(pool.data_ptr(), pool.nbytes)")
         self._chain.register(address, size_bytes)
 
     def contains(self, scope: Scope, hashes: Hashes) -> Result:
-        return self._contains(scope._keys(hashes))
+        return self._contains(_keys(scope, hashes))
 
     def touch(self, scope: Scope, hashes: Hashes) -> Result:
         """Renew a chain from its tail to its head, so that a full store loses the tail first."""
-        keys = scope._keys(hashes)
+        keys = _keys(scope, hashes)
         result = renew(self._chain, keys)
         return result if self._chain.is_single or result.pages == len(keys) else self._contains(keys)
 
     def read(self, scope: Scope, hashes: Hashes, spans: ArrayLike) -> Result:
         """Fill pages up to the first that fails; those after it hold anything. Corrupt ones are deleted."""
-        if not (keys := scope._keys(hashes)):
+        if not (keys := _keys(scope, hashes)):
             return Result(0)
         return read(self._chain, keys, _checked(spans, len(keys)))
 
@@ -78,7 +82,7 @@ class PageStore:
         `start` pages of the chain precede these. A store takes no more of one chain than it can hold.
         """
         require_count("start", start, 0)
-        if not len(hashes):
+        if not (keys := _keys(scope, hashes)):
             return Result(0)
         table = _checked(spans, len(hashes))
         for member in self._chain.members:
@@ -89,11 +93,12 @@ class PageStore:
         [count] = max(limits)
         if not count:
             return Result(0, "dropped")
-        [result] = write(self._chain, scope._keys(hashes[:count]), table[:count], [count], limits, overwrite)
+        [result] = write(self._chain, keys[:count], table[:count], [count], limits, overwrite)
         return result if result.fault or count == len(hashes) else Result(count, "dropped")
 
     def clear(self, identity: str) -> Result:
         """Delete an identity's pages, in every scope."""
+        require_type("identity", identity, str, "clear(scope.identity)")
         return Result(0, None if self._chain.clear(key_prefix(identity)) else "down")
 
     def stats(self) -> dict[str, Any]:
@@ -116,6 +121,11 @@ class PageStore:
         search = self._chain.search(len(keys), 2 * TIMEOUT_S)
         present, is_down = search.contains(keys, False)
         return _found(present, is_down or (search.missed_a_store and False in present))
+
+
+def _keys(scope: Scope, hashes: Hashes) -> Keys:
+    require_type("scope", scope, Scope, "contains(Scope(identity, descriptor), hashes)")
+    return scope._keys(hashes)
 
 
 def renew(chain: Chain, keys: Keys, outlook: bytes = b"") -> Result:

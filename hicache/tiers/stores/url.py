@@ -8,7 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TypeAlias
 from urllib.parse import unquote
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 from hicache.tiers.stores.codec import Lossless
 from hicache.tiers.stores.protocol import Store
 from hicache.tiers.stores.secret import KEY_FILE, KEY_VARIABLE, read_secret
@@ -61,6 +61,7 @@ def begins_with_pool(stores: Sequence[str | Store]) -> bool:
 
 def open_store(url: str) -> Store:
     """Raise `InputError` for what is wrong for good. A store that is merely down opens, and recovers."""
+    require_type("url", url, str, 'open_store("disk:///path")')
     return _open(url, as_it_is=False)
 
 
@@ -110,6 +111,7 @@ def _open(url: str, as_it_is: bool) -> Store:
 
 def redact(url: str) -> str:
     """The URL without its options and credentials, even if they are badly quoted."""
+    require_type("url", url, str, 'redact("redis://host")')
     scheme, rest = re.fullmatch(r"([\w+.-]+:/+|)(.*)", url.strip(), re.DOTALL).groups()  # type: ignore[union-attr]
     if "@" in rest and not scheme.startswith(("disk:", "disks:", "shm:")):
         credentials, _, rest = rest.rpartition("@")
