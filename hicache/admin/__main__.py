@@ -1,0 +1,3 @@
+from hicache.admin.cli import main
+
+main()
