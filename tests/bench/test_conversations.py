@@ -5,7 +5,7 @@ import json
 import pytest
 
 from hicache import InputError
-from hicache.bench.traces import records
+from hicache.bench.traces import files
 from hicache.bench.traces.conversations import read_conversations
 
 CHATS = [
@@ -45,7 +45,7 @@ FORMS = {
 @pytest.mark.parametrize("piece_chars", [1, 1 << 16])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_the_same(tmp_path, monkeypatch, form, piece_chars):
-    monkeypatch.setattr(records, "_PIECE_CHARS", piece_chars)
+    monkeypatch.setattr(files, "_PIECE_CHARS", piece_chars)
     (tmp_path / "chats").write_bytes(FORMS[form])
     assert [c.messages for c in read_conversations(tmp_path / "chats")] == CHATS
 
@@ -82,7 +82,7 @@ def test_a_broken_record_is_named_by_line_and_field(tmp_path, line, message):
 
 @pytest.mark.parametrize("limit", [1000, 99_000])
 def test_a_record_has_a_stated_limit(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(records, "MAX_RECORD_CHARS", limit)
+    monkeypatch.setattr(files, "MAX_RECORD_CHARS", limit)
     (tmp_path / "chats").write_bytes(lines(RECORDS))
     with pytest.raises(InputError, match=f"line 2: the record is over {limit:,} characters"):
         read_conversations(tmp_path / "chats")

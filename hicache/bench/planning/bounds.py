@@ -5,14 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from hicache.bench.traces.reading import Trace
+from hicache.bench.traces.trace import Trace
 
 
 def ceiling_tokens(trace: Trace) -> int:
     """The hits of a cache that never evicts."""
     seen, hits = np.zeros(trace.distinct_pages, bool), 0
     for arrival in trace.arrivals:
-        hits += int(np.count_nonzero(seen[arrival.pages[: arrival.input_tokens // trace.page_size]]))
+        hits += int(np.count_nonzero(seen[arrival.pages[: arrival.max_hit // trace.page_size]]))
         seen[arrival.pages] = True
     return hits * trace.page_size
 
@@ -27,7 +27,7 @@ def belady_tokens(trace: Trace, capacity_pages: int) -> int:
     next_use = np.full(trace.distinct_pages, never)
     handed_on = []
     for number, arrival in reversed(list(enumerate(trace.arrivals))):
-        pages, asked = arrival.pages[:capacity_pages], arrival.input_tokens // trace.page_size
+        pages, asked = arrival.pages[:capacity_pages], arrival.max_hit // trace.page_size
         takers, counts = np.unique(next_use[pages], return_counts=True)
         handed_on.append((len(pages), zip(takers.tolist(), counts.tolist(), strict=True)))
         next_use[pages[:asked]], next_use[pages[asked:]] = number, never

@@ -9,12 +9,14 @@ from rich.table import Table
 from typer import Context
 
 from hicache import InputError
-from hicache.bench.planning.scenario import BlockSize, Scenario, TracePath, format_size
+from hicache.bench.planning.flags import Flags, planning_flags
+from hicache.bench.planning.scenario import Scenario, format_size
 from hicache.bench.planning.simulation import Outcome, Tiers
 from hicache.bench.reports import console as report
 from hicache.bench.reports import plots
 from hicache.bench.reports.console import JsonPath, PlotPath
-from hicache.engine.options import Options, shared_flags
+from hicache.engine.options import Options
+from hicache.sizes import format_bytes
 
 SHARES = (0.5, 0.9, 0.99)
 
@@ -22,29 +24,28 @@ _TOLERANCE = 0.1
 _LANES = {"host": {"read": "load", "write": "backup"}, "store": {"read": "read", "write": "write"}}
 
 
-@shared_flags
+@planning_flags
 def plan(
     options: Options,
+    flags: Flags,
     context: Context,
-    trace: TracePath,
-    block_size: BlockSize = None,
     json_file: JsonPath = None,
     plot: PlotPath = None,
 ) -> None:
     """Find the host memory, or else the store, that reaches 50, 90 and 99% of a trace's ceiling.
 
-    It needs --model, of which only the config is read. By default the device just holds the longest request.
-    --host-size is the host tier in front of the store, and is 0 by default.
+    It needs --model, of which only the config is read, or --token-bytes. By default the device just holds the
+    longest request. --host-size is the host tier in front of the store, and is 0 by default.
     """
     report.check_writable("--json", json_file)
     plots.check_path(plot)
-    if not options.model:
-        raise InputError("plan needs --model, to turn tokens into bytes; only its config is read")
+    if not (options.model or flags.token_bytes):
+        raise InputError("plan needs --model, of which only the config is read, or else --token-bytes")
     if options.stores:
         raise InputError("plan finds the store's size; leave --store out, or try one size with replay")
-    scenario = Scenario.load(context, trace, block_size, options)
+    scenario = Scenario.load(context, options, flags)
     tiers = scenario.tiers(scenario.trace.longest_tokens)
-    result = scenario.summary(tiers)
+    result = scenario.summary(tiers) | {"gpus_per_node": min(flags.gpus_per_node, flags.servers * flags.tp)}
     for tier in _LANES:
         curve = _Curve(scenario, tier, replace(tiers, host_blocks=0) if tier == "host" else tiers)
         found = [curve.smallest(share * result["ceiling"]) for share in SHARES]
@@ -85,8 +86,14 @@ class _Curve:
 
     def point(self, blocks: int) -> dict[str, Any]:
         rates = self.outcomes[blocks].bytes_per_s
+        size, flags = self._scenario.size(self._tier, blocks), self._scenario.flags
+        gpus = flags.servers * flags.tp
+        total_bytes = (size["bytes"] or 0) * (1 if self._tier == "store" else gpus)
         return {
-            **self._scenario.size(blocks),
+            **size,
+            "gpu_bytes": -(-total_bytes // gpus),
+            "node_bytes": -(-total_bytes * min(gpus, flags.gpus_per_node) // gpus),
+            "total_bytes": total_bytes,
             "hit_rate": self._rate(blocks),
             **{f"{way}_bytes_per_s": rates and rates[lane] for way, lane in _LANES[self._tier].items()},
         }
@@ -98,34 +105,44 @@ class _Curve:
             self.outcomes[blocks] = self._scenario.run(replace(self._fixed, **size))
         rate = self._scenario.rate(sum(self.outcomes[blocks].hit_tokens.values()))
         if fresh:
-            report.say(f"{self._tier:5} {format_size(self._scenario.size(blocks)):>9}: {rate:6.2%}")
+            report.say(
+                f"{self._tier:5} {format_size(self._scenario.size(self._tier, blocks)):>9}: {rate:6.2%}"
+            )
         return rate
 
 
 def _print(result: dict[str, Any]) -> None:
+    gpus = result["servers"] * result["tp"]
+    sizes = {"total_bytes": "\nsize"}
+    if gpus > 1:
+        sizes = {"gpu_bytes": "for\neach GPU", "node_bytes": "for\neach node"}
+    if gpus > result["gpus_per_node"]:
+        sizes["total_bytes"] = "\nin all"
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     table.add_column("\ntier")
-    for heading in (
-        "of the\nceiling",
-        "\nsize",
-        "hit\nrate",
-        "read GB/s\nmean, peak",
-        "write GB/s\nmean, peak",
-    ):
+    rates = ("hit\nrate", "read GB/s\nmean, peak", "write GB/s\nmean, peak")
+    for heading in ("of the\nceiling", *sizes.values(), *rates):
         table.add_column(heading, justify="right")
     for tier in _LANES:
         best = max(point["hit_rate"] for point in result[tier]["curve"])
         for target in result[tier]["targets"]:
-            cells = ["out of reach", f"{best:.2%}"]
+            cells = ["out of reach"] * len(sizes) + [f"{best:.2%}"]
             if point := target["point"]:
-                cells = [format_size(point) if point["bytes"] else "none", f"{point['hit_rate']:.2%}"]
-                for rates in (point["read_bytes_per_s"], point["write_bytes_per_s"]):
-                    cells.append(f"{rates['mean'] / 1e9:.3g}, {rates['peak'] / 1e9:.3g}" if rates else "-")
+                cells = [format_bytes(point[key]) if point[key] else "none" for key in sizes]
+                cells.append(f"{point['hit_rate']:.2%}")
+                for lane in (point["read_bytes_per_s"], point["write_bytes_per_s"]):
+                    cells.append(f"{lane['mean'] / 1e9:.3g}, {lane['peak'] / 1e9:.3g}" if lane else "-")
             table.add_row(tier, f"{target['share']:.0%}", *cells)
-    device, host = (format_size(result["sizes"][tier]) for tier in ("device", "host"))
+    each = " for each GPU" * (gpus > 1)
+    device, host = (format_size(result["sizes"][tier]) + each for tier in ("device", "host"))
     console = Console(highlight=False)
     console.width = max(console.width, 120)  # A narrow terminal may wrap the table, but must not cut digits.
     console.print(f"The ceiling is {result['ceiling']:.2%}, and the device tier has {device}.\n", table)
     console.print(
         f"\nHost rows have no store. Store rows have a host tier of {host}. A peak is the busiest minute."
     )
+    if gpus > 1:
+        console.print(
+            f"A node has {result['gpus_per_node']} of the {gpus} GPUs. Bandwidth is for all of them. "
+            "They share one store, of which the rows give equal parts."
+        )

@@ -9,32 +9,23 @@ from typer import Context, Option
 
 from hicache import FullAttention
 from hicache.bench.planning.bounds import belady_tokens
-from hicache.bench.planning.routing import Routing
-from hicache.bench.planning.scenario import BlockSize, Scenario, TracePath, format_size
+from hicache.bench.planning.flags import Flags, planning_flags
+from hicache.bench.planning.scenario import Scenario, format_size
 from hicache.bench.planning.simulation import DEFAULT_POLICY, Tiers
 from hicache.bench.reports import console as report
 from hicache.bench.reports import plots
 from hicache.bench.reports.console import JsonPath, PlotPath
-from hicache.engine.options import Options, shared_flags
+from hicache.engine.options import Options
 
 _DEVICE_SHARE = 20
-_MAX_SERVERS = 1024
 
 
-@shared_flags
+@planning_flags
 def replay(
     options: Options,
+    flags: Flags,
     context: Context,
-    trace: TracePath,
-    block_size: BlockSize = None,
     sessions: Annotated[bool, Option("--sessions", help="Hint at each session, and at its end.")] = False,
-    servers: Annotated[
-        int, Option(min=1, max=_MAX_SERVERS, metavar="N", help="Servers, which share only the store.")
-    ] = 1,
-    routing: Annotated[Routing, Option(help="As sglang-router's --policy.")] = "cache_aware",
-    copies: Annotated[
-        int, Option(min=1, max=_MAX_SERVERS, metavar="N", help="Run N copies of the trace side by side.")
-    ] = 1,
     json_file: JsonPath = None,
     plot: PlotPath = None,
 ) -> None:
@@ -45,27 +36,25 @@ def replay(
     """
     report.check_writable("--json", json_file)
     plots.check_path(plot)
-    scenario = Scenario.load(context, trace, block_size, options, copies)
+    scenario = Scenario.load(context, options, flags)
     loaded = scenario.trace
-    share = loaded.distinct_pages * loaded.page_size // (_DEVICE_SHARE * servers)
-    tiers = scenario.tiers(max(loaded.longest_tokens, share), servers)
+    share = loaded.distinct_pages * loaded.page_size // (_DEVICE_SHARE * flags.servers)
+    tiers = scenario.tiers(max(loaded.longest_tokens, share))
     policy = options.eviction_policy or DEFAULT_POLICY
     runs = []
     for name, hinted in dict.fromkeys([(policy, sessions), ("lru", False)]):
-        outcome = scenario.run(tiers, routing=routing, eviction_policy=name, sessions=hinted)
+        outcome = scenario.run(tiers, eviction_policy=name, sessions=hinted)
         runs.append(
             {
                 "name": name + " + sessions" * hinted,
                 "hit_rate": scenario.rate(sum(outcome.hit_tokens.values())),
                 "hit_tokens": outcome.hit_tokens,
                 "prompt_tokens_by_server": outcome.prompt_tokens_by_server,
-                "bytes_per_s": outcome.bytes_per_s if options.model else None,
+                "bytes_per_s": outcome.bytes_per_s if scenario.footprint.name else None,
             }
         )
     scenario.warn_of_cuts(outcome)
     result = scenario.summary(tiers) | {
-        "servers": servers,
-        "routing": routing,
         "hit_rate": runs[0]["hit_rate"],
         "hit_tokens": runs[0]["hit_tokens"],
         "lru": runs[-1]["hit_rate"],
@@ -88,7 +77,8 @@ def _belady(scenario: Scenario, tiers: Tiers) -> float | None:
 
 def _describe_tiers(result: dict[str, Any]) -> str:
     several = result["servers"] > 1
-    each = f"{result['servers']} x " * several
+    gpus = result["servers"] * result["tp"]
+    each = f"{gpus} x " * (gpus > 1)
     sizes = [
         f"{tier} {each * (tier != 'store')}{format_size(size)}"
         for tier, size in result["sizes"].items()

@@ -10,12 +10,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from hicache.bench.traces.reading import Trace
+from hicache.bench.traces.times import busy_s
+from hicache.bench.traces.trace import Trace
 
 Routing: TypeAlias = Literal["cache_aware", "round_robin"]
-
-INPUT_TOKENS_PER_S = 10_000
-OUTPUT_TOKENS_PER_S = 50
 
 _CACHE_THRESHOLD = 0.3
 _BALANCE_ABS_THRESHOLD = 64
@@ -46,6 +44,6 @@ def _cache_aware(trace: Trace, servers: int) -> Iterator[int]:
             server = loads.index(least)
         last_server[prompt] = server
         loads[server] += 1
-        open_s = arrival.input_tokens / INPUT_TOKENS_PER_S + arrival.output_tokens / OUTPUT_TOKENS_PER_S
+        open_s = busy_s(arrival.input_tokens, arrival.output_tokens)
         heapq.heappush(ends, (arrival.time_s + open_s, server))
         yield server

@@ -1,23 +1,26 @@
 """Runs a trace through the real index, on the trace's clock, with tiers that move no bytes.
 
-Requests run one at a time, and every transfer ends at once. Only full pages are computed, and a prompt
-may hit to its last one. Each server has an index of its own, and all share one store.
+Requests run one at a time, and every transfer ends at once. Only full pages are computed.
+Each server has an index of its own, and all share one store.
 """
 
 import inspect
+import math
 import os
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from hicache import Index, ModelSpec
+from hicache.bench.planning.footprint import Footprint
 from hicache.bench.planning.routing import Routing, route
-from hicache.bench.traces.reading import Arrival, Trace
+from hicache.bench.traces.trace import Arrival, Trace
 from hicache.layout import Layout
 from hicache.orders import HASH_BYTES, MOST_ROOM, Backup, Completion, Load, Lookup, Order, Read, Touch, Write
 from hicache.tiers._native import DryStore
@@ -65,13 +68,16 @@ def simulate(
     routing: Routing = "cache_aware",
     sessions: bool = False,
     lru_store: bool = False,
+    footprint: Footprint | None = None,
     **policies: Any,
 ) -> Outcome:
     """With `sessions`, each request names its session, which is closed after its last one.
 
     The store evicts as a disk or a pool does. With `lru_store` it goes by recency alone, as Redis does.
+    With a `footprint`, `spec` is one GPU's part of it, and the bytes moved are those of all GPUs.
     """
     layout = Layout(spec, trace.page_size)
+    footprint = footprint or Footprint(spec, spec, 1, spec.identity)
     last = {arrival.session: arrival for arrival in trace.arrivals}
     names = {session: str(number) for number, session in enumerate(last) if sessions and session is not None}
     cut_requests, hit_tokens_by_request = 0, []
@@ -84,7 +90,7 @@ def simulate(
             stack.enter_context(
                 Index(
                     spec,
-                    _InstantLink(layout, shared, server, tiers.store_is_pool),
+                    _InstantLink(layout, footprint, shared, server, tiers.store_is_pool),
                     device_blocks=tiers.device_blocks,
                     host_blocks=tiers.host_blocks,
                     page_size=trace.page_size,
@@ -127,7 +133,7 @@ def serve(index: Index, arrival: Arrival, session: str | None = None) -> int:
     rows[:-1], rows[-1] = pages[:, None], 0
     tokens = rows.ravel()
     with index.lease(
-        tokens[:prompt_tokens], max_hit=prompt_tokens, session=session, output_tokens=arrival.output_tokens
+        tokens[:prompt_tokens], max_hit=arrival.max_hit, session=session, output_tokens=arrival.output_tokens
     ) as lease:
         lease.wait()
         while (start := lease.length) < end:
@@ -155,13 +161,25 @@ class _Shared:
 class _InstantLink:
     """Completes each order as it is given."""
 
-    def __init__(self, layout: Layout, shared: _Shared, server: int, store_is_pool: bool) -> None:
+    def __init__(
+        self, layout: Layout, footprint: Footprint, shared: _Shared, server: int, store_is_pool: bool
+    ) -> None:
         self._server = server
         self.has_store = shared.store_blocks > 0
         self._store_is_pool = self.has_store and store_is_pool
         self._layout, self._shared, self._store = layout, shared, shared.store
         self._kinds = {name: number for number, name in enumerate(layout.components)}
         self._done: list[Completion] = []
+        self._tp, whole, on_gpu = footprint.tp, footprint.whole.components, footprint.on_gpu.components
+        # A store holds once what several GPUs hold alike, which may be so for only some components.
+        shares = {name: Fraction(whole[name].nbytes, on_gpu[name].nbytes) for name in layout.components}
+        self._stored_bytes = {
+            name: int(part.nbytes * shares[name]) for name, part in layout.components.items()
+        }
+        self._stored_blocks = {
+            name: math.ceil(part.blocks * shares[name] / footprint.stored_share)
+            for name, part in layout.components.items()
+        }
 
     def submit(self, orders: Sequence[Order]) -> None:
         for order in orders:
@@ -213,11 +231,13 @@ class _InstantLink:
         )
 
     def _write(self, order: Write) -> Completion:
-        page_blocks = self._layout.components[order.component].blocks
+        page_blocks = self._stored_blocks[order.component]
         new = self._store.write(self._server, self._kinds[order.component], order.hashes, page_blocks)
         self._count("write", order.component, new)
         return Completion(order.id, len(order.hashes) // HASH_BYTES)
 
     def _count(self, lane: str, component: str, pages: int) -> None:
         minute = self._shared.now_s // _PEAK_S
-        self._shared.moved[lane][minute] += pages * self._layout.components[component].nbytes
+        to_each_gpu = self._tp * self._layout.components[component].nbytes
+        page_bytes = self._stored_bytes[component] if lane == "write" else to_each_gpu
+        self._shared.moved[lane][minute] += pages * page_bytes

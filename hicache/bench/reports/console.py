@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
+from rich.text import Text
 from typer import Option
 
 from hicache import InputError
@@ -24,6 +25,14 @@ _LABELS = {"none": "no cache", "host": "+ host", "store": "+ store"}
 
 def say(text: str) -> None:
     Console(stderr=True).print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def waiting(label: str) -> Iterator[None]:
+    """A spinner on a terminal, for work of unknown length."""
+    console = Console(stderr=True)
+    with console.status(Text(label)) if console.is_terminal else nullcontext():
+        yield
 
 
 @contextmanager

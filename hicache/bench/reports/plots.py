@@ -91,15 +91,20 @@ def draw_plan(path: Path | None, result: dict[str, Any]) -> None:
     if path is None:
         return
     ceiling, device_bytes = result["ceiling"], result["sizes"]["device"]["bytes"]
-    detail = f"{result['model']}, {result['requests']:,} requests, device tier {_rough(device_bytes)}"
+    model, gpus = (
+        result["model"] or f"{result['token_bytes']:,} bytes a token",
+        result["servers"] * result["tp"],
+    )
+    device = f"{gpus} x " * (gpus > 1) + _rough(device_bytes)
+    detail = f"{model}, {result['requests']:,} requests, device tier {device}"
     with _figure(path, f"Hit rate against capacity on {result['trace']}", detail, height=4.8) as (axes,):
         for tier, label, offset in (("host", "host memory", (-7, 7)), ("store", "store", (7, -13))):
             points = [point for point in result[tier]["curve"] if point["bytes"]]
-            sizes, rates = [p["bytes"] for p in points], [p["hit_rate"] for p in points]
+            sizes, rates = [p["total_bytes"] for p in points], [p["hit_rate"] for p in points]
             axes.plot(sizes, rates, color=_COLORS[tier], lw=2, marker=".", label=label)
             for point in (target["point"] for target in result[tier]["targets"]):
                 if point and point["bytes"]:
-                    at, side = (point["bytes"], point["hit_rate"]), "right" if offset[0] < 0 else "left"
+                    at, side = (point["total_bytes"], point["hit_rate"]), "right" if offset[0] < 0 else "left"
                     axes.plot(*at, "o", color=_COLORS[tier], ms=8, mec="white")
                     text = {"color": _COLORS[tier], "ha": side, "weight": "bold", "size": 9}
                     axes.annotate(_rough(at[0]), at, offset, textcoords="offset points", **text)
@@ -112,7 +117,11 @@ def draw_plan(path: Path | None, result: dict[str, Any]) -> None:
             axes.set_xlim(device_bytes, 8 * device_bytes)  # The device alone reached every target.
         axes.xaxis.set_major_formatter(lambda size, _: format_bytes(int(size)))
         axes.yaxis.set_major_formatter(lambda rate, _: f"{100 * rate:.3g}%")
-        axes.set(xlabel="size of the tier", ylabel="hit rate", ylim=(0, 1.12 * ceiling or 1))
+        axes.set(
+            xlabel="size of the tier" + f", for all {gpus} GPUs" * (gpus > 1),
+            ylabel="hit rate",
+            ylim=(0, 1.12 * ceiling or 1),
+        )
         axes.margins(x=0.1)
         axes.legend(loc="lower right")
 

@@ -1,28 +1,17 @@
-"""Reads files of JSON records, as people save them, and names the line of whatever is wrong.
+"""One record of a file, and its fields as the types that they must have."""
 
-A file is records one after another (on a line each, or indented) or an array of them. It may be gzipped, and
-be UTF-8 or, with a byte order mark, UTF-16. It is read piece by piece, so memory is bounded by one record.
-"""
-
-import codecs
-import gzip
-import io
-import json
 import re
 import reprlib
-import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from hicache import InputError
 
-MAX_RECORD_CHARS = 16 << 20
-
-_PIECE_CHARS = 1 << 16
-_SPACE = re.compile(r"[\s\ufeff]*")
-_NOT_TEXT = re.compile("[\udc80-\udcff]")
+_MAX_TOKENS = 2**31 - 1
+_EXACT_FLOATS = 2**53
+_WHOLE = re.compile(r"\s*-?[0-9]{1,19}\s*")
+_DECIMAL = re.compile(r"\s*-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*")
 
 
 @dataclass(frozen=True)
@@ -30,98 +19,60 @@ class Record:
     value: dict[str, Any]
     place: str
     """The file, the line and, where a line holds several, the record's number. For messages."""
+    chars: int = 0
 
     def error(self, field: str, value: object, wanted: str) -> InputError:
         found = "missing" if value is None else reprlib.repr(value)
         return InputError(f"{self.place}: {field} is {found}; it must be {wanted}")
 
+    def has(self, *fields: str) -> bool:
+        """Whether any of them has a value."""
+        return any(self.value.get(field) is not None for field in fields)
 
-def read_records(path: Path) -> Iterator[Record]:
-    try:
-        with path.open("rb") as file:
-            data: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            wide = data.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            with io.TextIOWrapper(data, "utf-16" if wide else "utf-8", "surrogateescape") as text:
-                yield from _Scanner(text, path).records()
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    def whole(self, field: str, least: int = 0, most: int = _MAX_TOKENS) -> int:
+        value = unquoted(self.value.get(field))
+        if type(value) not in (int, float) or not least <= value <= most or value % 1:
+            raise self.error(field, value, f"a whole number from {least} to {most:,}")
+        return int(value)
+
+    def number(self, field: str) -> float:
+        value = unquoted(self.value.get(field))
+        if type(value) not in (int, float) or not abs(value) < _EXACT_FLOATS:
+            raise self.error(field, value, "a number")
+        return float(value)
+
+    def ids(self, field: str) -> list[Hashable]:
+        ids = self.value.get(field)
+        if not isinstance(ids, list):
+            raise self.error(field, ids, "a list with one id for each block")
+        if not set(map(type, ids)) <= {int, str}:
+            for i, id_ in enumerate(ids):
+                # A larger float has lost digits, and may have become equal to another id.
+                is_exact = type(id_) is float and id_ % 1 == 0 and abs(id_) < _EXACT_FLOATS
+                if type(id_) not in (int, str) and not is_exact:
+                    raise self.error(f"{field}[{i}]", id_, "a whole number or text")
+        return ids
+
+    def session(self) -> Hashable:
+        """In a tuple, so that a name never equals the number that stands for a session without one."""
+        name = self.value.get("session_id")
+        if isinstance(name, list | dict):
+            raise self.error("session_id", name, "text or a number")
+        return None if name is None else (name,)
+
+    def parts(self, field: str) -> Iterator["Record"]:
+        """The objects in a list, each as a record of its own."""
+        items = self.value.get(field)
+        if not isinstance(items, list):
+            raise self.error(field, items, "a list")
+        for i, item in enumerate(items):
+            if not isinstance(item, dict):
+                raise self.error(f"{field}[{i}]", item, "an object")
+            yield Record(item, f"{self.place}, {field}[{i}]")
 
 
-class _Scanner:
-    def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._at, self._line = "", 0, 1
-        self._count, self._last_line = 0, 0
-        self._decoder = json.JSONDecoder()
-
-    def records(self) -> Iterator[Record]:
-        while self._peek():
-            if not self._take("["):
-                yield self._record()
-                self._take(",")
-                continue
-            opened = self._line
-            while not self._take("]"):
-                if not self._peek():
-                    raise InputError(f"{self._place()}: the array from line {opened} is never closed")
-                yield self._record()
-                self._take(",")
-        if not self._count:
-            raise InputError(f"{self._path} holds no records; give one JSON object a line")
-
-    def _record(self) -> Record:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-                break
-            except json.JSONDecodeError as error:
-                # No token spans lines, so more text can only mend an error on the last line read.
-                cut_short = self._text.find("\n", error.pos) < 0
-                if cut_short and len(self._text) - self._at > MAX_RECORD_CHARS:
-                    raise self._too_long() from None
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                if not (cut_short and self._read()):
-                    noticed = f", noticed on line {line}" if line != self._line else ""
-                    reason = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise InputError(f"{self._place()}: not valid JSON ({reason}{noticed})") from None
-            except (RecursionError, ValueError):
-                raise InputError(f"{self._place()}: too deeply nested, or a number too long") from None
-        if end - self._at > MAX_RECORD_CHARS:
-            raise self._too_long()
-        if _NOT_TEXT.search(self._text, self._at, end):
-            raise InputError(f"{self._place()}: not UTF-8; save the file in that encoding")
-        record = Record(value, self._place())
-        if not isinstance(value, dict):
-            raise record.error("the record", json.dumps(value), "a JSON object")
-        self._count, self._last_line = self._count + 1, self._line
-        self._advance(end)
-        return record
-
-    def _peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
-        while True:
-            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read():
-                return self._text[self._at : self._at + 1]
-
-    def _take(self, mark: str) -> bool:
-        found = self._peek() == mark
-        self._at += found
-        return found
-
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _read(self) -> bool:
-        rest = self._text[self._at :]
-        piece = self._file.read(max(_PIECE_CHARS, len(rest)))
-        self._text, self._at = rest + piece, 0
-        return bool(piece)
-
-    def _place(self) -> str:
-        number = f", record {self._count + 1}" if self._line == self._last_line else ""
-        return f"{self._path}, line {self._line}{number}"
-
-    def _too_long(self) -> InputError:
-        return InputError(f"{self._place()}: the record is over {MAX_RECORD_CHARS:,} characters; split it")
+def unquoted(value: Any) -> Any:
+    """Databases export 64-bit integers as text, and in a table every number is text."""
+    if not isinstance(value, str):
+        return value
+    return int(value) if _WHOLE.fullmatch(value) else float(value) if _DECIMAL.fullmatch(value) else value

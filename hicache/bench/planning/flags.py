@@ -1,0 +1,74 @@
+"""The flags that replay and plan share, beside those of every command."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from hicache.bench.planning.routing import Routing
+from hicache.bench.traces.source import ReadAs, TimeUnit
+from hicache.engine.options import Options, shared_flags
+
+_MOST = 1024
+
+_file_flag = partial(Option, rich_help_panel="Reading the file")
+_fleet_flag = partial(Option, rich_help_panel="GPUs and servers")
+_count_flag = partial(_fleet_flag, min=1, max=_MOST, metavar="N")
+
+
+@dataclass(frozen=True)
+class Flags:
+    trace: Annotated[
+        Path,
+        Argument(metavar="TRACE", help="A trace, a log of requests, conversations, or a folder of them."),
+    ]
+    read_as: Annotated[ReadAs | None, _file_flag(help="What a record holds, if that was misjudged.")] = None
+    time_unit: Annotated[TimeUnit | None, _file_flag(help="The unit of times that are numbers.")] = None
+    start_gap: Annotated[
+        float | None,
+        _file_flag(
+            metavar="SECONDS", help="Between starts that have no time.", show_default="1, or 20 for agents"
+        ),
+    ] = None
+    block_size: Annotated[
+        int | None, _file_flag(metavar="N", help="Tokens to a hash id.", show_default="as the file shows")
+    ] = None
+    no_replies: Annotated[
+        bool,
+        _file_flag("--no-replies", help="Cache only prompts, as when a model's thoughts are not sent back."),
+    ] = False
+    tokenizer: Annotated[
+        str | None, _file_flag(metavar="NAME", help="With its chat template.", show_default="--model's")
+    ] = None
+    chat_template: Annotated[Path | None, _file_flag(metavar="FILE", help="As the server's flag.")] = None
+    token_bytes: Annotated[
+        str | None,
+        _fleet_flag(metavar="SIZE", help="A token's KV in the whole model, in place of --model's config."),
+    ] = None
+    kv_dtype: Annotated[
+        str, _fleet_flag(metavar="DTYPE", help="Of keys and values: fp8, bfloat16, float16, float32 or auto.")
+    ] = "auto"
+    tp: Annotated[int, _count_flag(help="GPUs to a server. Device and host sizes are for each.")] = 1
+    gpus_per_node: Annotated[int, _count_flag(help="For the sizes that a plan gives for a node.")] = 8
+    servers: Annotated[int, _count_flag(help="Servers, which share only the store.")] = 1
+    routing: Annotated[Routing, _fleet_flag(help="As sglang-router's --policy.")] = "cache_aware"
+    copies: Annotated[int, _count_flag(help="Run N copies of the trace side by side.")] = 1
+
+
+def planning_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the command's first two parameters, an `Options` and a `Flags`, as one flag per field."""
+    shared = inspect.signature(Flags).parameters
+    first, _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def expanded(options: Options, **given: Any) -> None:
+        command(options, Flags(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
+    expanded.__signature__ = inspect.Signature([first, *parameters])  # type: ignore[attr-defined]
+    return shared_flags(expanded)
