@@ -15,6 +15,7 @@ from hicache.group import Group
 from hicache.layout import Layout
 from hicache.learned_state import PolicyKeeper
 from hicache.orders import Link
+from hicache.shares import checked_share, with_share
 from hicache.sizes import Sizes, is_auto, plan_sizes
 from hicache.spec import ModelSpec
 from hicache.tiers import Worker
@@ -55,7 +56,8 @@ class HiCache(Index):
         _executor: Executor | None = None,
     ) -> None:
         layout = Layout(spec, page_size)
-        stores = list_stores(store)
+        share = checked_share("tenant_share", tenant_share)
+        stores = [with_share(each, share) if isinstance(each, str) else each for each in list_stores(store)]
         has_store = bool(stores)
         if is_auto(host_size) and begins_with_pool(stores):
             host_size = 0  # The pool is this node's host tier.

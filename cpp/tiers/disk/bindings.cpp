@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include "dry_store.hpp"
+#include "inventory.hpp"
 #include "lmdb_check.hpp"
 #include "loan.hpp"
 #include "migration.hpp"
@@ -19,6 +20,8 @@ namespace hicache::disk {
 namespace {
 
 using Spans = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
+
+using Tags = std::optional<py::array_t<Tag, py::array::c_style>>;
 
 // Lets Python close an object at a known moment, while calls in other threads keep it until they end.
 template <class T>
@@ -68,6 +71,12 @@ Memory memory_of(const Spans& array, size_t objects) {
   return memory;
 }
 
+TagList tags_of(const Tags& tags, size_t keys) {
+  if (!tags) return {};
+  if (static_cast<size_t>(tags->size()) != keys) throw std::invalid_argument("each key must have one tag");
+  return {tags->data(), keys};
+}
+
 py::list read(const OpenStore& store, const Keys& keys, const Spans& spans, size_t threads, bool renews) {
   const Memory memory = memory_of(spans, keys.size());
   const auto [least, most] = std::ranges::minmax(memory.sizes);
@@ -100,19 +109,21 @@ WriteResult result_of(const std::vector<Written>& written, const py::object& if_
   return result;
 }
 
-WriteResult write(const OpenStore& store, const Keys& keys, const Spans& spans, const py::object& if_stored,
-                  double budget_bytes, double now_s, size_t threads) {
+WriteResult write(const OpenStore& store, const Keys& keys, const Tags& tenants, const Spans& spans,
+                  const py::object& if_stored, double budget_bytes, double now_s, size_t threads) {
   const Memory memory = memory_of(spans, keys.size());
-  return result_of(store.call(&Store::write, keys, memory, Budget{budget_bytes, now_s}, threads), if_stored);
+  return result_of(store.call(&Store::write, keys, tags_of(tenants, keys.size()), memory,
+                              Budget{budget_bytes, now_s}, threads),
+                   if_stored);
 }
 
-template <class T>
-Closable<T> lend(const OpenStore& open, const Keys& keys, uint64_t object_bytes) {
+template <class T, class... Tenants>
+Closable<T> lend(const OpenStore& open, const Keys& keys, uint64_t object_bytes, Tenants... tenants) {
   std::shared_ptr<Store> store = open.get();
   if (!store->mapping() || !object_bytes)
     throw std::invalid_argument("only a pool lends, and only whole objects");
   const WithoutGil released;
-  return Closable(std::make_shared<T>(std::move(store), keys, object_bytes));
+  return Closable(std::make_shared<T>(std::move(store), keys, tenants..., object_bytes));
 }
 
 template <class T>
@@ -195,6 +206,46 @@ void bind_dry_store(py::module_& module) {
       });
 }
 
+template <class Method, class... Arguments>
+auto take_step(const OpenStore& open, Method method, const Arguments&... arguments) {
+  const std::shared_ptr<Store> store = open.get();
+  const WithoutGil released;
+  return (Inventory(*store).*method)(arguments...);
+}
+
+void bind_inventory(py::module_& module, py::class_<OpenStore>& folder) {
+  py::class_<Inventory::Listing>(module, "DiskListing")
+      .def_readonly("next", &Inventory::Listing::next)
+      .def_property_readonly("objects", [](const Inventory::Listing& listing) {
+        return py::bytes(reinterpret_cast<const char*>(listing.objects.data()),
+                         listing.objects.size() * sizeof(Inventory::Listed));
+      });
+  py::class_<Inventory::Removal>(module, "DiskRemoval")
+      .def_readonly("next", &Inventory::Removal::next)
+      .def_readonly("objects", &Inventory::Removal::objects)
+      .def_readonly("size_bytes", &Inventory::Removal::size_bytes)
+      .def_readonly("untagged", &Inventory::Removal::untagged)
+      .def_readonly("held", &Inventory::Removal::held);
+  py::class_<Inventory::Verdict>(module, "DiskVerdict")
+      .def_readonly("next", &Inventory::Verdict::next)
+      .def_readonly("sound", &Inventory::Verdict::sound)
+      .def_readonly("damaged", &Inventory::Verdict::damaged)
+      .def_readonly("unchecked", &Inventory::Verdict::unchecked)
+      .def_readonly("size_bytes", &Inventory::Verdict::size_bytes);
+  folder
+      .def("list_from",
+           [](const OpenStore& store, EntryId first) { return take_step(store, &Inventory::list, first); })
+      .def("remove_from",
+           [](const OpenStore& store, EntryId first, std::optional<std::vector<Model>> models, Tag tenant,
+              double written_before_s) {
+             return take_step(store, &Inventory::remove, first,
+                              Selection{std::move(models), tenant, written_before_s});
+           })
+      .def("verify_from", [](const OpenStore& store, EntryId first, bool removes_damaged, size_t threads) {
+        return take_step(store, &Inventory::verify, first, removes_damaged, threads);
+      });
+}
+
 void translate_system_error(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
@@ -239,14 +290,16 @@ void bind(py::module_& module) {
       .def_readonly("used_bytes", &Store::Usage::used_bytes)
       .def_readonly("budget_left_bytes", &Store::Usage::budget_left_bytes);
 
-  py::class_<OpenStore>(module, "DiskFolder")
+  py::class_<OpenStore> folders(module, "DiskFolder");
+  bind_inventory(module, folders);
+  folders
       .def(py::init([](const std::string& folder, const std::vector<std::string>& page_files,
                        uint64_t size_bytes, const OpenLocks& locks, double timeout_s,
-                       std::shared_ptr<Mapping> mapping) {
+                       std::shared_ptr<Mapping> mapping, double tenant_share) {
         const std::shared_ptr<Locks> held = locks.get();
         const WithoutGil released;
-        return OpenStore(
-            std::make_shared<Store>(folder, page_files, size_bytes, held, timeout_s, std::move(mapping)));
+        return OpenStore(std::make_shared<Store>(folder, page_files, size_bytes, held, timeout_s,
+                                                 std::move(mapping), tenant_share));
       }))
       .def("contains",
            [](const OpenStore& store, const Keys& keys) { return store.call(&Store::contains, keys); })
@@ -255,15 +308,19 @@ void bind(py::module_& module) {
              return store.call(&Store::contains_prefix, prefix);
            })
       .def("touch",
-           [](const OpenStore& store, const Keys& keys, std::string_view outlook) {
-             return store.call(&Store::touch, keys, outlooks_of(outlook, keys.size()));
+           [](const OpenStore& store, const Keys& keys, const Tags& tenants, std::string_view outlook) {
+             return store.call(&Store::touch, keys, tags_of(tenants, keys.size()),
+                               outlooks_of(outlook, keys.size()));
            })
       .def("read", read, "keys"_a, "spans"_a, "threads"_a, "renews"_a)
       .def("write", write)
       .def("lies_in",
            [](const OpenStore& store, const Mapping& mapping) { return store.get()->mapping() == &mapping; })
       .def("borrow", lend<Loan>)
-      .def("reserve", lend<Reservation>)
+      .def("reserve",
+           [](const OpenStore& store, const Keys& keys, const Tags& tenants, uint64_t object_bytes) {
+             return lend<Reservation>(store, keys, object_bytes, tags_of(tenants, keys.size()));
+           })
       .def("remove", [](const OpenStore& store, const Keys& keys) { store.call(&Store::remove, keys); })
       .def("remove_some", [](const OpenStore& store,
                              std::string_view prefix) { return store.call(&Store::remove_some, prefix); })

@@ -22,6 +22,12 @@ constexpr double kLatestTimeS = 1e12;
 
 uint32_t check_of(const Entry& entry, EntryId id) { return crc32c(id, &entry, offsetof(Entry, check)); }
 
+bool is_whole(Entry entry, EntryId id) {
+  if (entry.check == check_of(entry, id)) return true;
+  entry.tenant = 0;
+  return entry.check == check_of(entry, id);
+}
+
 template <class Word>
 std::atomic_ref<Word> shared(Word& word) {
   return std::atomic_ref(word);
@@ -104,7 +110,7 @@ std::optional<Entry> Catalog::View::get(EntryId id) const {
   Entry entry;
   std::memcpy(&entry, at(id), sizeof entry);
   entry.stamp = stamp;
-  if (!entry.extents || entry.check != check_of(entry, id)) return {};
+  if (!entry.extents || !is_whole(entry, id)) return {};
   return entry;
 }
 
@@ -150,6 +156,10 @@ void Catalog::View::set_stamp(EntryId id, uint64_t stamp) { shared(to_change(id)
 void Catalog::View::make_void(EntryId id) {
   set_stamp(id, 0);
   *at(id) = {};
+}
+
+void Catalog::View::adopt(EntryId id, Tag tenant) {
+  if (!at(id)->tenant && can_change(at(id), sizeof(Entry))) shared(at(id)->tenant).store(tenant);
 }
 
 uint64_t Catalog::View::take_stamps(uint64_t count) {

@@ -19,6 +19,7 @@
 
 #include "files.hpp"
 #include "geometry.hpp"
+#include "tags.hpp"
 
 namespace hicache::disk {
 
@@ -34,7 +35,7 @@ constexpr EntryId kNoEntry = ~EntryId{0};
 // An object that lies in several runs has an entry for each. The first is its head.
 struct Entry {
   Name name;
-  uint64_t tenant;  // A digest, or 0.
+  Tag tenant;  // One that was 0 may be set later, and the check then still counts it as 0.
   uint64_t first_extent;
   uint32_t extents;
   EntryId next;
@@ -101,6 +102,7 @@ class Catalog {
     bool places(EntryId id, const Entry& head, Runs& extents, Runs* entries = nullptr) const;
     // An entry's size as it stands, unchecked.
     uint64_t size_bytes(EntryId id) const { return at(id)->size_bytes; }
+    Tag tenant(EntryId id) const { return at(id)->tenant; }
     // The stamp of a head, or nothing. Quicker than `get`, and does not check a live entry.
     std::optional<uint64_t> stamp_of_head(EntryId id) const;
 
@@ -108,6 +110,8 @@ class Catalog {
     void put(Entry head, std::span<const Run> extents, std::span<const EntryId> ids);
     void set_stamp(EntryId id, uint64_t stamp);
     void make_void(EntryId id);
+    // Gives a head that has no tenant one, in a single store, so that no reader sees it void meanwhile.
+    void adopt(EntryId id, Tag tenant);
 
     // The first of `count` new stamps in a row. Without room on the disk, a stamp may be given twice.
     uint64_t take_stamps(uint64_t count);

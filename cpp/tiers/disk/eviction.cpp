@@ -1,48 +1,16 @@
 #include "eviction.hpp"
 
+#include "shares.hpp"
 #include "standing.hpp"
 
 namespace hicache::disk {
 namespace {
-
-using Candidate = EvictionOrder::Candidate;
 
 constexpr uint64_t kEntriesPerListed = 32, kLeastListed = 16;
 // So that new pages never go first, this many lists' worth of objects are always stamped in the past.
 constexpr uint64_t kListsInThePast = 4;
 // A closed session brings the next pass forward, to where an eviction pays for reading this many entries.
 constexpr uint64_t kEntriesPerHurriedEviction = 256, kEntriesOfAFreePass = 4096;
-// Far below kFirstStamp, so a stamp's lower bits alone come before all others, and keep their order.
-constexpr uint64_t kRetiredStamps = uint64_t{1} << 56;
-
-// Keeps the lowest of the candidates that it is offered.
-class Lowest {
- public:
-  explicit Lowest(size_t wanted) : wanted_(wanted) {}
-
-  void offer(Candidate candidate) {
-    if (candidate.stamp <= limit_) list_.push_back(candidate);
-    if (list_.size() == 2 * wanted_) trim();
-  }
-
-  std::vector<Candidate> sorted() {
-    trim();
-    std::ranges::sort(list_);
-    return std::move(list_);
-  }
-
- private:
-  void trim() {
-    if (list_.size() <= wanted_) return;
-    std::nth_element(list_.begin(), list_.begin() + wanted_, list_.end());
-    limit_ = list_[wanted_].stamp;
-    list_.resize(wanted_);
-  }
-
-  const size_t wanted_;
-  std::vector<Candidate> list_;
-  uint64_t limit_ = ~uint64_t{0};
-};
 
 void retire_closed_sessions(Catalog::View& entries) {
   std::vector<uint32_t> closed = entries.take_closed_sessions();
@@ -56,8 +24,6 @@ void retire_closed_sessions(Catalog::View& entries) {
     entries.set_standing(id, Standing::kNew);
   }
 }
-
-bool has(Run stamps, uint64_t stamp) { return stamp - stamps.start < stamps.count; }
 
 }  // namespace
 
@@ -73,7 +39,7 @@ bool EvictionOrder::has_candidate(const Catalog::View& entries, Run spared) {
   if (affords_pass && entries.head().closings != closings_) return false;
   for (; !lowest_last_.empty(); lowest_last_.pop_back()) {
     const auto [stamp, id] = lowest_last_.back();
-    if (entries.stamp_of_head(id) == stamp && !has(spared, stamp)) return true;
+    if (entries.stamp_of_head(id) == stamp && !spared.contains(stamp)) return true;
   }
   return false;
 }
@@ -103,14 +69,14 @@ void EvictionOrder::refill(Catalog::View& entries, uint64_t used_extents, Run sp
     if (extents <= used_extents) found_extents += extents;
     const bool is_pinned = *stamp && Standing{entries.standing(id)}.is_pinned_at(time_s);
     pinned_extents += is_pinned * extents, objects++;
-    if (!has(spared, *stamp)) (is_pinned ? pinned : ordinary).offer({*stamp, id});
+    if (!spared.contains(*stamp)) (is_pinned ? pinned : ordinary).offer({*stamp, id});
   }
   if (found_extents < used_extents) throw Damaged("objects of the index are not in the catalog");
 
   std::vector<Candidate> list = ordinary.sorted();
+  // The catalog may have room for far more objects than the page file has.
+  const size_t listed = std::max(objects / kEntriesPerListed, kLeastListed);
   if (!list.empty()) {
-    // The catalog may have room for far more objects than the page file has.
-    const size_t listed = std::max(objects / kEntriesPerListed, kLeastListed);
     const uint64_t past = list[std::min(list.size(), kListsInThePast * listed) - 1].stamp;
     list.resize(std::min(list.size(), listed));
     entries.note_listed(list.back().stamp, past);
@@ -122,6 +88,17 @@ void EvictionOrder::refill(Catalog::View& entries, uint64_t used_extents, Run sp
     pins.push_back(pin);
   }
   list.insert(list.begin(), pins.begin(), pins.end());
+  if (tenant_share_) {
+    // A full disk or catalog may end the store before its size does, so a share is of what it holds now.
+    const std::vector<Candidate> over =
+        list_over_share(entries, tenant_share_ * found_extents, listed, spared);
+    // They take the place of as many others, so that the tenants are weighed again just as soon.
+    const auto rest =
+        std::ranges::stable_partition(list, [](Candidate c) { return c.stamp <= kRetiredStamps; });
+    const size_t length = std::max(list.size(), over.size());
+    list.insert(rest.begin(), over.begin(), over.end());
+    list.resize(length);
+  }
   lowest_last_.assign(list.rbegin(), list.rend());
 }
 

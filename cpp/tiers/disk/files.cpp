@@ -45,6 +45,19 @@ bool File::allocate(uint64_t offset, uint64_t bytes) const {
   return !error;
 }
 
+void File::zero(uint64_t offset, uint64_t bytes) const {
+#ifdef __linux__
+  if (!fallocate(fd_, FALLOC_FL_ZERO_RANGE | FALLOC_FL_KEEP_SIZE, offset, bytes)) return;
+#endif
+  const std::string zeros(std::min<uint64_t>(bytes, 1 << 20), '\0');
+  for (const uint64_t end = offset + bytes; offset < end;) {
+    const ssize_t written = pwrite(fd_, zeros.data(), std::min(end - offset, zeros.size()), offset);
+    if (written < 0 && means_no_room(errno)) return;
+    if (written < 0 && errno != EINTR) fail(errno, path_);
+    offset += std::max<ssize_t>(written, 0);
+  }
+}
+
 void File::sync() const {
   if (fsync(fd_)) fail(errno, path_);
 }

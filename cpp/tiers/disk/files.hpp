@@ -40,6 +40,8 @@ class File {
   void cut_to(uint64_t most_bytes) const;
   // Gives a range its blocks, so that writing it needs no more. False if the disk has no room.
   bool allocate(uint64_t offset, uint64_t bytes) const;
+  // Keeps its blocks. On a full disk that copies on write, it may leave the bytes as they are.
+  void zero(uint64_t offset, uint64_t bytes) const;
   void sync() const;
 
   struct Room {

@@ -20,6 +20,7 @@ constexpr uint64_t kCatalog = 0xFFFF * kSpaceUnits;
 struct Run {
   uint64_t start, count;
   uint64_t end() const { return start + count; }
+  bool contains(uint64_t unit) const { return unit - start < count; }
   auto operator<=>(const Run&) const = default;
 };
 using Runs = std::vector<Run>;

@@ -82,10 +82,10 @@ size_t Loan::count_unmoved(size_t first, size_t count) const {
   return count;
 }
 
-Reservation::Reservation(std::shared_ptr<Store> store, KeyList keys, uint64_t object_bytes)
+Reservation::Reservation(std::shared_ptr<Store> store, KeyList keys, TagList tenants, uint64_t object_bytes)
     : store_(std::move(store)),
       object_bytes_(object_bytes),
-      batch_(store_->begin_write(keys, std::vector(keys.size(), object_bytes), kNoBudget)) {
+      batch_(store_->begin_write(keys, tenants, std::vector(keys.size(), object_bytes), kNoBudget)) {
   store_->reserve_in_parts(batch_, [&](Store::Part part) {
     parts_.push_back(std::move(part));
     return true;

@@ -40,7 +40,7 @@ class Loan {
 // Room for those of some objects that are not stored yet. Nobody finds them before `publish`.
 class Reservation {
  public:
-  Reservation(std::shared_ptr<Store> store, KeyList keys, uint64_t object_bytes);
+  Reservation(std::shared_ptr<Store> store, KeyList keys, TagList tenants, uint64_t object_bytes);
 
   // The objects that were given room.
   std::vector<int64_t> rows() const;

@@ -20,6 +20,13 @@ void PageFiles::cut_to(uint64_t most_bytes) const {
   for (size_t i = 0; i < files_.size(); ++i) files_[i].cut_to(stripes_.share_of(i, most_bytes));
 }
 
+void PageFiles::zero(uint64_t offset, uint64_t bytes) const {
+  for (size_t i = 0; i < files_.size(); ++i) {
+    const uint64_t start = stripes_.share_of(i, offset), end = stripes_.share_of(i, offset + bytes);
+    if (end > start) files_[i].zero(start, end - start);
+  }
+}
+
 bool PageFiles::extend(uint64_t offset, uint64_t bytes) const {
   for (size_t i = 0; i < files_.size(); ++i) {
     const uint64_t start = stripes_.share_of(i, offset), end = stripes_.share_of(i, offset + bytes);

@@ -24,6 +24,7 @@ class PageFiles {
   void cut_to(uint64_t most_bytes) const;
   // Gives a range at the end its blocks, so that writing it needs no more. False if the disk has no room.
   bool extend(uint64_t offset, uint64_t bytes) const;
+  void zero(uint64_t offset, uint64_t bytes) const;
   File::Room room_on_disk() const { return files_[0].room_on_disk(); }
 
  private:

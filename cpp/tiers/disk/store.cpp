@@ -15,7 +15,8 @@ constexpr size_t kKeysPerTurn = 4096;  // So that a long renewal does not hold u
 }  // namespace
 
 Store::Store(const std::string& folder, const std::vector<std::string>& page_files, uint64_t size_bytes,
-             std::shared_ptr<Locks> locks, double timeout_s, std::shared_ptr<Mapping> mapping)
+             std::shared_ptr<Locks> locks, double timeout_s, std::shared_ptr<Mapping> mapping,
+             double tenant_share)
     : locks_(std::move(locks)),
       timeout_s_(timeout_s),
       geometry_(size_bytes),
@@ -24,7 +25,7 @@ Store::Store(const std::string& folder, const std::vector<std::string>& page_fil
       readers_(mapping_ ? std::make_unique<Readers>(folder, geometry_, *locks_) : nullptr),
       catalog_(folder, geometry_),
       lifetimes_(geometry_.extents),
-      order_(geometry_.extents) {
+      order_(geometry_.extents, tenant_share) {
   const std::string path = folder + "/index";
   if (access(path.c_str(), F_OK)) build_index(folder, geometry_, catalog_, pages_);
   index_.emplace(path, geometry_, false);
@@ -43,14 +44,19 @@ bool Store::contains_prefix(std::string_view prefix) {
   return !writing.begin().names_with_prefix(name_of(prefix), 1).empty();
 }
 
-std::vector<bool> Store::touch(KeyList keys, std::span<const Outlook> outlooks) {
+std::vector<bool> Store::touch(KeyList keys, TagList tenants, std::span<const Outlook> outlooks) {
   const std::vector<Name> names = names_of(keys);
   std::vector<bool> found(keys.size());
   std::vector<EntryId> ids(keys.size(), kNoEntry);
+  std::vector<Adoption> adoptions;
   for (size_t first = 0; first < names.size(); first += kKeysPerTurn) {
     Reading reading(*this);
     for (size_t i = first; i < std::min(names.size(), first + kKeysPerTurn); ++i) {
-      if (const auto object = reading.snapshot.find(names[i])) ids[i] = object->id, found[i] = true;
+      const auto object = reading.snapshot.find(names[i]);
+      if (!object) continue;
+      ids[i] = object->id, found[i] = true;
+      if (!object->entry.tenant && !tenants.empty() && tenants[i])
+        adoptions.push_back({object->id, names[i], tenants[i]});
     }
   }
   {
@@ -64,7 +70,17 @@ std::vector<bool> Store::touch(KeyList keys, std::span<const Outlook> outlooks) 
     }
   }
   close_sessions(outlooks);
+  adopt(adoptions);
   return found;
+}
+
+void Store::adopt(std::span<const Adoption> adoptions) {
+  if (adoptions.empty()) return;
+  const Writing writing(*this);
+  Catalog::View entries = catalog_.view();
+  for (const auto& [id, name, tenant] : adoptions) {
+    if (entries.get_live(id, name)) entries.adopt(id, tenant);
+  }
 }
 
 void Store::close_sessions(std::span<const Outlook> outlooks) {

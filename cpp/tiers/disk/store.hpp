@@ -8,7 +8,8 @@
 // A pool is the same store with its page file mapped. There a read also holds its objects (readers.hpp), and
 // extents can be lent as addresses (loan.hpp).
 //
-// reads.cpp and writes.cpp have those two paths, and store.cpp has the other calls.
+// reads.cpp and writes.cpp have those two paths, inventory.hpp has what goes through the whole store, and
+// store.cpp has the other calls.
 #pragma once
 
 #include <functional>
@@ -26,6 +27,8 @@
 namespace hicache::disk {
 
 using KeyList = std::span<const std::string_view>;
+// The tenant of each key, or none at all. A stored object that has no tenant takes the one that it is given.
+using TagList = std::span<const Tag>;
 
 // The memory of a batch of objects.
 struct Memory {
@@ -55,7 +58,8 @@ class Store {
   // Builds the index if there is none. The caller has the folder's lock, and has checked an index that is
   // there. Only a pool has a mapping.
   Store(const std::string& folder, const std::vector<std::string>& page_files, uint64_t size_bytes,
-        std::shared_ptr<Locks> locks, double timeout_s, std::shared_ptr<Mapping> mapping);
+        std::shared_ptr<Locks> locks, double timeout_s, std::shared_ptr<Mapping> mapping,
+        double tenant_share);
 
   // Null unless it is a pool.
   const Mapping* mapping() const { return mapping_.get(); }
@@ -63,12 +67,13 @@ class Store {
   std::vector<bool> contains(KeyList keys);
   bool contains_prefix(std::string_view prefix);
   // Renews the keys in turn, so that the last is evicted last. Outlooks, if there are any, cover them all.
-  std::vector<bool> touch(KeyList keys, std::span<const Outlook> outlooks);
+  std::vector<bool> touch(KeyList keys, TagList tenants, std::span<const Outlook> outlooks);
   // Each object's size, kMissing, or 0 if it is corrupt. One that is shorter than its memory fills the start.
   // If it renews them, the first is evicted last.
   std::vector<int64_t> read(KeyList keys, const Memory& memory, size_t threads, bool renews);
   // Stores those that are absent and renews the others, so that the first is evicted last.
-  std::vector<Written> write(KeyList keys, const Memory& memory, Budget budget, size_t threads);
+  std::vector<Written> write(KeyList keys, TagList tenants, const Memory& memory, Budget budget,
+                             size_t threads);
   void remove(KeyList keys);
   // Removes some of the keys with this prefix. Returns whether more may be left.
   bool remove_some(std::string_view prefix);
@@ -85,6 +90,7 @@ class Store {
   void discard_index();
 
  private:
+  friend class Inventory;
   friend class Loan;
   friend class Reservation;
   class Reading;
@@ -112,6 +118,7 @@ class Store {
     Budget budget;
     std::vector<Name> names;
     std::vector<Written> results;
+    std::vector<Tag> tenants;
     std::vector<uint32_t> key_sums = {};
     std::vector<size_t> absent = {};
     size_t fitting = 0;  // How many of these objects the store can hold.
@@ -134,12 +141,20 @@ class Store {
     int error;
   };
 
+  // A stored object that has no tenant, and the one that it turns out to have.
+  struct Adoption {
+    EntryId id;
+    Name name;
+    Tag tenant;
+  };
+
   void check_files() const;
+  void adopt(std::span<const Adoption> adoptions);
   void close_sessions(std::span<const Outlook> outlooks);
   Located locate(KeyList keys, uint64_t object_bytes, bool renews);
   std::vector<Moved> fetch(const Located& located, const Memory& memory, size_t threads);
 
-  Batch begin_write(KeyList keys, std::vector<uint64_t> sizes, Budget budget);
+  Batch begin_write(KeyList keys, TagList tenants, std::vector<uint64_t> sizes, Budget budget);
   void reserve_in_parts(Batch& batch, const std::function<bool(Part)>& use);
   Places reserve(Batch& batch, std::span<const size_t> rows, uint64_t reservation);
   std::vector<Moved> fill(const Batch& batch, const Part& part, const Memory& memory, size_t threads);

@@ -18,8 +18,9 @@ double spent_by_now(const CatalogHead& head, Budget budget) {
 
 }  // namespace
 
-std::vector<Written> Store::write(KeyList keys, const Memory& memory, Budget budget, size_t threads) {
-  Batch batch = begin_write(keys, memory.sizes, budget);
+std::vector<Written> Store::write(KeyList keys, TagList tenants, const Memory& memory, Budget budget,
+                                  size_t threads) {
+  Batch batch = begin_write(keys, tenants, memory.sizes, budget);
   reserve_in_parts(batch, [&](Part part) {
     publish(batch, part, fill(batch, part, memory, threads));
     return batch.results[part.rows.back()] != Written::kNoRoom;
@@ -28,8 +29,13 @@ std::vector<Written> Store::write(KeyList keys, const Memory& memory, Budget bud
 }
 
 // Renews the objects that are stored, and lists those that are absent.
-Store::Batch Store::begin_write(KeyList keys, std::vector<uint64_t> sizes, Budget budget) {
-  Batch batch{std::move(sizes), budget, names_of(keys), std::vector(keys.size(), Written::kNoRoom)};
+Store::Batch Store::begin_write(KeyList keys, TagList tenants, std::vector<uint64_t> sizes, Budget budget) {
+  Batch batch{std::move(sizes),
+              budget,
+              names_of(keys),
+              std::vector(keys.size(), Written::kNoRoom),
+              {tenants.begin(), tenants.end()}};
+  batch.tenants.resize(keys.size());
   for (const std::string_view key : keys) batch.key_sums.push_back(sum_of_key(key));
   for (uint64_t extents = 0; const uint64_t bytes : batch.sizes) {
     extents += extents_for(bytes);
@@ -37,12 +43,15 @@ Store::Batch Store::begin_write(KeyList keys, std::vector<uint64_t> sizes, Budge
       break;
     ++batch.fitting;
   }
-  Reading reading(*this);
-  Catalog::View& entries = reading.snapshot.entries();
+  std::vector<Adoption> adoptions;
+  std::optional<Reading> reading(std::in_place, *this);
+  Catalog::View& entries = reading->snapshot.entries();
   batch.stamps = {entries.take_stamps(keys.size()), keys.size()};
   for (size_t row = 0; row < keys.size(); ++row) {
-    const auto object = reading.snapshot.find(batch.names[row]);
+    const auto object = reading->snapshot.find(batch.names[row]);
     if (object) batch.results[row] = Written::kWasStored;
+    if (object && !object->entry.tenant && batch.tenants[row])
+      adoptions.push_back({object->id, batch.names[row], batch.tenants[row]});
     if (row >= batch.fitting)
       continue;  // The head of a batch that is longer than the store pushes out its tail.
     if (object) {
@@ -51,6 +60,8 @@ Store::Batch Store::begin_write(KeyList keys, std::vector<uint64_t> sizes, Budge
       batch.absent.push_back(row);
     }
   }
+  reading.reset();
+  adopt(adoptions);
   return batch;
 }
 
@@ -146,6 +157,7 @@ void Store::publish(Batch& batch, const Part& part, std::span<const Moved> fille
   for (size_t i = 0; i < places.size(); ++i) {
     const size_t row = part.rows[i];
     head.name = batch.names[row];
+    head.tenant = batch.tenants[row];
     head.size_bytes = batch.sizes[row];
     head.key_sum = batch.key_sums[row];
     head.checksum = filled[i].sum;

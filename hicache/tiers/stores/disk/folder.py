@@ -44,7 +44,9 @@ class Medium:
         return None
 
 
-def open_folder(path: Path, size_bytes: int | None, timeout_s: float, medium: Medium) -> _native.DiskFolder:
+def open_folder(
+    path: Path, size_bytes: int | None, timeout_s: float, medium: Medium, tenant_share: float
+) -> _native.DiskFolder:
     """`InputError` says that it can never be opened, and `OSError` that it cannot be opened now."""
     _load_lmdb()
     if medium.features and not path.exists():  # A pool that is refused leaves no folder.
@@ -52,15 +54,27 @@ def open_folder(path: Path, size_bytes: int | None, timeout_s: float, medium: Me
     path.mkdir(0o700, parents=True, exist_ok=True)
     _read_own_header(path, medium)  # What is refused gets no lock file.
     deadline = time.monotonic() + timeout_s
-    while not (folder := _try_to_open(path, size_bytes, timeout_s, medium)):
+    while not (folder := _try_to_open(path, size_bytes, timeout_s, medium, tenant_share)):
         if time.monotonic() > deadline:
             raise TimeoutError(errno.ETIMEDOUT, f"a write to {path} has not ended in {timeout_s:g} s")
         time.sleep(0.002)
     return folder
 
 
+def require_store(path: Path) -> None:
+    """Refuses a folder that opening would create or migrate."""
+    header = read_header(path) if path.is_dir() else None
+    if header is None:
+        raise InputError(f"there is no store in {path}; give the URL that the servers were given")
+    if isinstance(header, HeaderOfFormat1):
+        raise InputError(
+            f"the store in {path} has format 1, and was left untouched; "
+            "start a server on it once, which migrates it, or delete the folder"
+        )
+
+
 def _try_to_open(
-    path: Path, size_bytes: int | None, timeout_s: float, medium: Medium
+    path: Path, size_bytes: int | None, timeout_s: float, medium: Medium, tenant_share: float
 ) -> _native.DiskFolder | None:
     """None if the index must be built, and the writes that began under the old one have yet to end."""
     with closing(_native.DiskLocks(os.fsencode(path))) as locks:
@@ -81,7 +95,7 @@ def _try_to_open(
         page_files = [os.fsencode(path / name) for name in header.page_files]
         try:
             folder = _native.DiskFolder(
-                os.fsencode(path), page_files, header.size_bytes, locks, timeout_s, mapping
+                os.fsencode(path), page_files, header.size_bytes, locks, timeout_s, mapping, tenant_share
             )
         except _native.DiskDamagedError:
             index.unlink(missing_ok=True)

@@ -4,6 +4,7 @@ It is for people and tools. No hit depends on it, so a failure to keep it is no 
 """
 
 import fcntl
+import hashlib
 import os
 import time
 from collections.abc import Callable
@@ -19,6 +20,12 @@ class ModelList:
         self._path = folder / "models"
         self._listed: set[str] = set()
         self._listed_since = time.monotonic()
+
+    def by_number(self) -> dict[int, str]:
+        with suppress(OSError):
+            prefixes = self._path.read_text("ascii", errors="replace").split()
+            return {model_number(prefix): prefix for prefix in prefixes if not prefix.startswith("#")}
+        return {}
 
     def add(self, prefix: str, has_pages: Callable[[str], bool]) -> None:
         """List a prefix that was just written to. A file that has grown long loses those without pages."""
@@ -42,6 +49,18 @@ class ModelList:
             file.flush()
             fcntl.flock(file, fcntl.LOCK_UN)  # A forked child may have the file open too.
             self._listed.add(prefix)
+
+
+def model_number(prefix: str) -> int:
+    """The first bytes of its objects' names. A prefix that is not listed is spelled "#" and those, in hex."""
+    if prefix.startswith("#"):
+        with suppress(ValueError):
+            return int.from_bytes(bytes.fromhex(prefix[1:])[:8], "little")
+    return int.from_bytes(hashlib.sha256(prefix.rpartition(":")[0].encode()).digest()[:8], "little")
+
+
+def unlisted_prefix(number: int) -> str:
+    return f"#{number.to_bytes(8, 'little').hex()}"
 
 
 def _private(path: str, flags: int) -> int:

@@ -15,13 +15,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from hicache.errors import InputError
-from hicache.sizes import format_bytes, free_host_bytes
+from hicache.host_memory import free_host_bytes
 from hicache.tiers._native import DiskFolder, PoolLoan, PoolMapping, PoolReservation, page_file_bytes
 from hicache.tiers.stores.disk.folder import Medium, open_folder
 from hicache.tiers.stores.disk.header import Header
-from hicache.tiers.stores.disk.store import NO_BUDGET_BYTES, DiskStore, parse_path
+from hicache.tiers.stores.disk.store import NO_BUDGET_BYTES, DiskStore, parse_path, tenants_of
 from hicache.tiers.stores.envelope import CheckingStore
 from hicache.tiers.stores.url import read_options, redact
+from hicache.units import format_bytes
 
 SHARED_MEMORY = Path("/dev/shm")
 _STEP_BYTES = 256 << 20  # Ctrl-C is noticed between two steps.
@@ -32,12 +33,12 @@ _log = logging.getLogger("hicache")
 
 
 class PoolStore(DiskStore):
-    """`shm://NAME?size=100GiB&verify=true&timeout_s=1`, or `shm:///PATH` for a mounted folder."""
+    """`shm://NAME?size=100GiB&verify=true&timeout_s=1&tenant_share=0.25`, or `shm:///PATH` for a mount."""
 
     _batch_bytes = CheckingStore._batch_bytes  # Most of its pages need no staging.
 
-    def __init__(self, url: str) -> None:
-        options = read_options(url, ("size", "verify", "timeout_s"))
+    def __init__(self, url: str, *, as_it_is: bool = False) -> None:
+        options = read_options(url, ("size", "verify", "timeout_s", "tenant_share"))
         if (verify := options.get("verify", "true")) not in ("true", "false"):
             raise InputError(f"store option verify is {verify!r}; give true or false")
         if options.get("codec") == "lossless":
@@ -49,7 +50,7 @@ class PoolStore(DiskStore):
         """Whether pages that go straight to a device have their checksums checked."""
         self._memory = _SharedMemory()
         self._waits_until_s = time.monotonic() + _START_S
-        self._start(parse_place(url), options, NO_BUDGET_BYTES)
+        self._start(parse_place(url), options, NO_BUDGET_BYTES, as_it_is)
         self._waits_until_s = 0.0
 
     @property
@@ -64,7 +65,9 @@ class PoolStore(DiskStore):
     def reserve(self, keys: Sequence[str], size_bytes: int, mapping: PoolMapping) -> PoolReservation | None:
         """None if the pool no longer lies in that mapping."""
         room = self._call(
-            lambda folder: folder.reserve(keys, size_bytes) if folder.lies_in(mapping) else None
+            lambda folder: (
+                folder.reserve(keys, tenants_of(keys), size_bytes) if folder.lies_in(mapping) else None
+            )
         )
         self._call(lambda folder: self._note_write(keys, folder))
         return room
@@ -77,13 +80,16 @@ class PoolStore(DiskStore):
         self._memory.forget_if_lost()
         while True:
             try:
-                folder = open_folder(self._path, self._size_bytes, self._timeout_s, self._memory)
+                folder = open_folder(
+                    self._path, self._size_bytes, self._timeout_s, self._memory, self._tenant_share
+                )
                 break
             except TimeoutError:
                 if time.monotonic() > self._waits_until_s:
                     raise
         try:
-            self._memory.populate(self._path)
+            if not self._as_it_is:  # A tool need not wait a minute for all of a large pool.
+                self._memory.populate(self._path)
         except BaseException:
             folder.close()
             raise

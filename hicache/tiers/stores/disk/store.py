@@ -10,23 +10,30 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Self, TypeVar, cast
 from urllib.parse import unquote
 from weakref import WeakSet
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hicache.errors import ClosedError, InputError
-from hicache.sizes import parse_bytes
+from hicache.shares import parse_share
 from hicache.tiers._native import DiskDamagedError, DiskFolder, DiskStaleError
-from hicache.tiers.stores.disk.folder import Medium, open_folder
+from hicache.tiers.stores.disk.folder import Medium, open_folder, require_store
 from hicache.tiers.stores.disk.header import SIZES_BYTES
+from hicache.tiers.stores.disk.inventory import list_objects, remove_objects, verify_objects
 from hicache.tiers.stores.disk.models import ModelList
 from hicache.tiers.stores.disk.syncing import Syncer, sync_file
 from hicache.tiers.stores.envelope import CheckingStore
+from hicache.tiers.stores.inventory import Listing, Selection, Tally, Verdict
+from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.protocol import THREADS, TIMEOUT_S, Spans
 from hicache.tiers.stores.url import parse_seconds, read_options
+from hicache.units import parse_bytes
 
 T = TypeVar("T")
 
@@ -51,27 +58,37 @@ _log = logging.getLogger("hicache")
 
 
 class DiskStore(CheckingStore):
-    """`disk:///PATH?size=100GiB&write_budget=1TB&timeout_s=1`"""
+    """`disk:///PATH?size=100GiB&write_budget=1TB&timeout_s=1&tenant_share=0.25`"""
 
     _batch_keys = 4096
     _batch_bytes = 32 << 20  # As much as an index puts in one order, so that all threads have work.
     _skips_stored = True
     _heeds_outlooks = True
+    _keeps_tenants = True
 
-    def __init__(self, url: str) -> None:
-        options = read_options(url, ("size", "write_budget", "timeout_s"))
+    def __init__(self, url: str, *, as_it_is: bool = False) -> None:
+        options = read_options(url, ("size", "write_budget", "timeout_s", "tenant_share"))
         budget = options.get("write_budget", "1TB")
         budget_bytes = (
             NO_BUDGET_BYTES if budget == "none" else parse_bytes("store option write_budget", budget)
         )
-        self._start(parse_path(url), options, budget_bytes)
+        self._start(parse_path(url), options, budget_bytes, as_it_is)
 
-    def _start(self, path: Path, options: dict[str, str], budget_bytes: int) -> None:
+    @classmethod
+    def _open_existing(cls, url: str) -> Self:
+        """For a tool. It creates, migrates and resizes nothing."""
+        return cls(url, as_it_is=True)
+
+    def _start(self, path: Path, options: dict[str, str], budget_bytes: int, as_it_is: bool) -> None:
+        self._as_it_is = as_it_is
+        if as_it_is:
+            options.pop("size", None)
         self._path, self._budget_bytes = path, budget_bytes
         self._size_bytes = parse_bytes("store option size", options["size"]) if "size" in options else None
         if self._size_bytes is not None and self._size_bytes not in SIZES_BYTES:
             raise InputError(f"store option size is {options['size']!r}; give from 1MiB to 1024TiB")
         self._timeout_s = parse_seconds("timeout_s", options.get("timeout_s", str(TIMEOUT_S)))
+        self._tenant_share = parse_share(options.get("tenant_share"))
         self._models = ModelList(self._path)
         self._folder: DiskFolder | None = None
         self._over_budget = 0
@@ -106,7 +123,7 @@ class DiskStore(CheckingStore):
         return self._renew(keys, b"")
 
     def _renew(self, keys: Sequence[str], outlook: bytes) -> list[bool]:
-        return self._call(lambda folder: folder.touch(keys, outlook))
+        return self._call(lambda folder: folder.touch(keys, tenants_of(keys), outlook))
 
     def _own_room_bytes(self) -> int:
         with suppress(OSError):
@@ -121,6 +138,20 @@ class DiskStore(CheckingStore):
         while self._call(lambda folder: folder.remove_some(prefix)):
             time.sleep(0.001)  # Lets others take the lock.
         sync_file(self._path / "catalog")  # No loss of power brings them back.
+
+    def _list(self) -> Iterator[Listing]:
+        return list_objects(self._call, self._models)
+
+    def _remove(self, selection: Selection) -> Iterator[Tally]:
+        self._note_change()  # In case the caller stops half-way.
+        yield from remove_objects(self._call, selection, self._timeout_s)
+        for file in (self._path / "catalog", *self._path.glob("pages*")):
+            sync_file(file)  # No loss of power brings them back.
+
+    def _verify(self, deletes: bool) -> Iterator[Verdict]:
+        yield from verify_objects(self._call, deletes)
+        if deletes:
+            self._note_change()
 
     def _stored_bytes(self, size_bytes: int) -> int:
         """How much of the capacity an object takes: whole extents, and at least an entry's share."""
@@ -156,7 +187,9 @@ class DiskStore(CheckingStore):
 
     def _write(self, keys: Sequence[str], spans: Spans, if_stored: bool | None) -> list[bool | None]:
         def write(folder: DiskFolder) -> list[bool | None]:
-            result = folder.write(keys, spans, if_stored, self._budget_bytes, time.time(), THREADS)
+            result = folder.write(
+                keys, tenants_of(keys), spans, if_stored, self._budget_bytes, time.time(), THREADS
+            )
             self._over_budget += result.over_budget
             if True in result.answers:
                 self._note_write(keys, folder)
@@ -172,7 +205,7 @@ class DiskStore(CheckingStore):
         self._syncer.note_change()
 
     def _open_folder(self) -> DiskFolder:
-        return open_folder(self._path, self._size_bytes, self._timeout_s, Medium())
+        return open_folder(self._path, self._size_bytes, self._timeout_s, Medium(), self._tenant_share)
 
     def _call(self, work: Callable[[DiskFolder], T], repairs: bool = True, retries: int = 2) -> T:
         folder = self._opened()
@@ -200,6 +233,8 @@ class DiskStore(CheckingStore):
             if not self._opening.acquire(timeout=(wait_s := 2 * self._timeout_s)):
                 raise TimeoutError(f"another thread has been opening {self._path} for {wait_s:g} s")
             if not (folder := self._folder) and not self._closed:
+                if self._as_it_is:
+                    require_store(self._path)
                 folder = self._folder = self._open_folder()
             if self._closed or not folder:
                 self._drop(folder)
@@ -231,6 +266,10 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def tenants_of(keys: Sequence[str]) -> NDArray[np.uint64] | None:
+    return keys.tenants if isinstance(keys, Keys) else None
 
 
 def parse_path(url: str) -> Path:

@@ -31,13 +31,14 @@ _log = logging.getLogger("hicache")
 class Disk:
     """It is *up* from when it has answered until a job fails or hangs. Each change logs one line."""
 
-    def __init__(self, path: str, query: str) -> None:
+    def __init__(self, path: str, query: str, as_it_is: bool) -> None:
         self.name = unquote(path)
         self.store: DiskStore | None = None
         self.seed: int | None = None
         self.capacity_bytes = 1
         self.is_up = False
         self._url = f"disk://{path}?{query}"
+        self._as_it_is = as_it_is
         self._was_down = self._closed = False
         self._pause_s = _FIRST_PAUSE_S
         self._retry_at = self._up_since = -math.inf
@@ -54,7 +55,7 @@ class Disk:
     def opened(self) -> DiskStore:
         with self._opening:
             if not self.store:
-                self.store = DiskStore(self._url)
+                self.store = DiskStore(self._url, as_it_is=self._as_it_is)
                 if self._closed:
                     self.store.close()
             return self.store

@@ -6,9 +6,9 @@ That keeps what was stored before a disk was added, or while one was down.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, Self, TypeVar, cast
 from urllib.parse import unquote
 
 import numpy as np
@@ -20,9 +20,12 @@ from hicache.tiers.stores.disk.store import DiskStore
 from hicache.tiers.stores.disks.disk import ID_FILE, Disk, Job
 from hicache.tiers.stores.disks.slices import SLICE_BYTES, cut_into_slices, read_slices, write_slices
 from hicache.tiers.stores.envelope import CheckingStore
+from hicache.tiers.stores.inventory import Listing, Selection, Tally, Verdict
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.protocol import TIMEOUT_S, Spans, object_bytes
 from hicache.tiers.stores.url import parse_seconds, read_options
+
+_Step = TypeVar("_Step")
 
 _CALL_BYTES_EACH = 32 << 20  # A call waits for the disk with the most pages, and many pages spread evenly.
 _READERS = 2  # One copies its slice while the other waits for the disk.
@@ -39,9 +42,10 @@ class DisksStore(CheckingStore):
     _read_jobs = 2  # Each keeps every disk busy, and has a staging area as large as a call.
     _skips_stored = True
     _heeds_outlooks = True
+    _keeps_tenants = True
 
-    def __init__(self, url: str) -> None:
-        options = read_options(url, ("size", "write_budget", "timeout_s"))
+    def __init__(self, url: str, *, as_it_is: bool = False) -> None:
+        options = read_options(url, ("size", "write_budget", "timeout_s", "tenant_share"))
         self._hung_s = _HUNG_S + 2 * parse_seconds("timeout_s", options.get("timeout_s", str(TIMEOUT_S)))
         paths, _, query = url.partition("://")[2].partition("?")
         for path in paths.split(","):
@@ -50,19 +54,25 @@ class DisksStore(CheckingStore):
                     f"store {url!r} lists {path!r}, which names no folder; write disks:///mnt/a,/mnt/b, "
                     "and a comma within a path as %2C"
                 )
-        self._disks = [Disk(path, query) for path in paths.split(",")]
+        self._disks = [Disk(path, query, as_it_is) for path in paths.split(",")]
         self._batch_bytes = _CALL_BYTES_EACH * len(self._disks)
         self._over_budget = 0
         self._closed = False
         try:
             for job in _run([Job(disk, partial(self._join, disk), _OPENING_S) for disk in self._disks]):
-                if isinstance(job.error, InputError):
+                # To a tool, a folder with no store is a disk that is not mounted, unless all are like that.
+                is_down = as_it_is and not job.disk.store and any(disk.is_up for disk in self._disks)
+                if isinstance(job.error, InputError) and not is_down:
                     raise job.error
                 if job.error:
                     job.disk.go_down(job.error)
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def _open_existing(cls, url: str) -> Self:
+        return cls(url, as_it_is=True)
 
     def contains(self, keys: Sequence[str]) -> list[bool]:
         return self._on_any(lambda store: store.contains(keys))
@@ -156,6 +166,38 @@ class DisksStore(CheckingStore):
         failures += [f"{job.disk.name} ({job.error!r})" for job in jobs if job.error]
         if failures:
             raise OSError(f"cannot clear {', '.join(failures)}; clear again when every disk is back")
+
+    def _list(self) -> Iterator[Listing]:
+        return self._walk(DiskStore._list)
+
+    def _remove(self, selection: Selection) -> Iterator[Tally]:
+        return self._walk(lambda store: store._remove(selection))
+
+    def _verify(self, deletes: bool) -> Iterator[Verdict]:
+        return self._walk(lambda store: store._verify(deletes))
+
+    def _walk(self, begin: Callable[[DiskStore], Iterator[_Step]]) -> Iterator[_Step]:
+        """All disks take each step together, even those that are down. It raises last if any was missed."""
+        self._require_open()
+
+        def steps(disk: Disk) -> Iterator[_Step]:
+            yield from begin(disk.opened())
+
+        # A write that was left behind may still land, after a removal.
+        walks = {disk: steps(disk) for disk in self._disks if disk.has_settled(TIMEOUT_S)}
+        failures = [f"{disk.name} (it hangs)" for disk in self._disks if disk not in walks]
+        while walks:
+            for job in _run(
+                [Job(disk, partial(_take_step, walk), _CLEARING_S) for disk, walk in walks.items()]
+            ):
+                if job.error:
+                    failures.append(f"{job.disk.name} ({job.error!r})")
+                if job.error or job.result is None:
+                    del walks[job.disk]
+                else:
+                    yield job.result
+        if failures:
+            raise OSError(f"cannot go through {', '.join(failures)}; do it again when every disk is back")
 
     def _stored_bytes(self, size_bytes: int) -> int:
         stores = (disk.store for disk in self._disks if disk.is_up and disk.store)
@@ -252,6 +294,10 @@ def _run(jobs: list[Job]) -> list[Job]:
             job.abandon()
         raise
     return jobs
+
+
+def _take_step(walk: Iterator[_Step], _: Job) -> _Step | None:
+    return next(walk, None)
 
 
 def _flags(jobs: list[Job]) -> NDArray[np.bool_]:
