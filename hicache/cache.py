@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 from hicache.group import Group
 from hicache.layout import Layout
 from hicache.learned_state import PolicyKeeper
@@ -152,6 +153,7 @@ class HiCache(Index):
 
     def close(self, timeout_s: float = 10.0) -> None:
         """Close every lease, wait a bounded time for what is still to be written, and free the memory."""
+        require_type("timeout_s", timeout_s, Real, "close(10.0)")
         try:
             super().close(timeout_s)
         finally:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from typing import Any, Self
 
-from hicache.errors import InputError, RankError
+from hicache.errors import InputError, RankError, require_type
 from hicache.orders import Link
 from hicache.shares import checked_share
 from hicache.spec import require_count
@@ -55,6 +56,9 @@ class BaseIndex:
     ) -> None:
         """`blocks` are those of the top tier and of the memory below it."""
         require_count("max_running", max_running)
+        require_type("clock", clock, Callable, "HiCache(spec, clock=time.monotonic)")
+        require_type("listener", listener, (Callable, type(None)), "HiCache(spec, listener=print)")
+        require_type("stall_s", stall_s, Real, "Index(spec, link, ..., stall_s=2.0)")
         shapes, page_size = list(geometry.shapes.values()), geometry.page_size
         if listener and not any(shape.kind == Kind.FULL for shape in shapes):
             raise InputError(
@@ -250,7 +254,11 @@ class BaseIndex:
     def poll(self, timeout_s: float = 0.0) -> None:
         """Apply the transfers that have ended. With a timeout, first wait that long for one."""
         self._dispatcher.require_open()
-        self._dispatcher.poll(timeout_s)
+        try:
+            self._dispatcher.poll(timeout_s)
+        except TypeError:
+            require_type("timeout_s", timeout_s, Real, "poll(0.5)")
+            raise
         if self._listener and (events := to_events(self._core.events(), self._geometry)):
             self._core.events_taken()
             self._listener(events)
@@ -260,6 +268,7 @@ class BaseIndex:
 
         With a timeout, it also waits until a chain has passed the written pages on to all of its stores.
         """
+        require_type("timeout_s", timeout_s, Real, "flush(10.0)")
         self._dispatcher.require_open()
         self._core.hurry_orders()
         self.poll()
@@ -278,6 +287,8 @@ class BaseIndex:
 
     def evict(self, tiers: Iterable[str], timeout_s: float = 10.0) -> None:
         """Let pending writes land, then empty tiers of all that no lease holds. Lower tiers keep theirs."""
+        require_type("tiers", tiers, Iterable, 'evict(["device", "host"])')
+        require_type("timeout_s", timeout_s, Real, 'evict(["device"], 10.0)')
         tiers = [tiers] if isinstance(tiers, str) else list(tiers)
         memories = self._geometry.memories
         for name in tiers:
@@ -385,6 +396,7 @@ class BaseIndex:
 
     def close(self, timeout_s: float = 10.0) -> None:
         """Close every lease, and wait a bounded time for what is still to be written."""
+        require_type("timeout_s", timeout_s, Real, "close(10.0)")
         if self._dispatcher.closed:
             return
         try:

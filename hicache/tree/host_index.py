@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type, wrong_type
 from hicache.orders import HASH_BYTES, Link
 from hicache.spec import require_count
 from hicache.tree._native import Kind, Shape, Tier
@@ -51,6 +51,10 @@ class HostIndex(BaseIndex):
         # The others need a memory below the top one, the time of a forward, or a lease that runs at once.
         _require_one_of("write_policy", write_policy, _WRITE_POLICIES)
         _require_one_of("prefetch_policy", prefetch_policy, _PREFETCH_POLICIES)
+        call = 'HostIndex(identity, {"kv": "full"}, Mailbox(), ...)'
+        require_type("components", components, Mapping, call)
+        if not hasattr(link, "submit"):
+            raise wrong_type("link", link, call)
         if not components:
             raise InputError("components is empty; give at least one, such as {'kv': 'full'}")
         shapes = {name: _shape(name, kind, block_bytes, page_size) for name, kind in components.items()}
@@ -84,6 +88,7 @@ class HostIndex(BaseIndex):
         Returns by component the host blocks to fill: one for each new page, or 0 if that page is not wanted,
         and for recurrent state at most one, for `end`. Queue those copies ahead of the link's new orders.
         """
+        require_type("lease", lease, Lease, "append(lease, tokens, end)")
         start, last = lease.length, min(self.max_tokens, count_tokens(tokens) - self._lookahead)
         if type(end) is not int or end % self.page_size or not start < end <= last:
             raise InputError(
@@ -95,6 +100,7 @@ class HostIndex(BaseIndex):
 
     def hashes(self, lease: Lease, start: int = 0) -> list[bytes]:
         """The prefix hashes that events name a ready lease's pages by, from the token `start` on."""
+        require_type("lease", lease, Lease, "hashes(lease)")
         require_count("start", start, 0)
         joined = self._core.hashes(lease._record, min(start, self.max_tokens) // self.page_size)
         return [joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES)]

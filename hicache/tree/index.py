@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hicache.errors import InputError, wrong_type
 from hicache.layout import Layout
 from hicache.orders import Link
 from hicache.spec import ModelSpec, require_count
@@ -46,11 +47,16 @@ class Index(BaseIndex):
         require_count("host_blocks", host_blocks, 0)
         require_count("max_running", max_running)
         require_count("max_step_tokens", max_step_tokens)
+        if not hasattr(link, "submit"):
+            raise wrong_type("link", link, "Index(spec, Worker(...), ...), or the same with a Mailbox")
         ranks = link if isinstance(link, Ranks) else None
         self._layout = layout = ranks.layout if ranks else Layout(spec, page_size)
         geometry = Geometry.of(layout)
         self.spec = spec
-        self.device = torch.device(device)
+        try:
+            self.device = torch.device(device)
+        except (RuntimeError, TypeError):
+            raise InputError(f"device is {device!r}; use 'cpu', 'cuda' or 'cuda:N'") from None
         self.max_step_tokens = max_step_tokens
         self._prefetches = link.has_store and host_blocks > 0
         tables = Tables(

@@ -6,7 +6,7 @@ Each change is one statement or is safe to repeat, so an exception cannot leave 
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type, wrong_type
 from hicache.orders import Batch, Completion, Order
 from hicache.spec import require_count
 
@@ -40,7 +40,11 @@ class Mailbox:
 
     def report(self, completions: Iterable[Completion]) -> None:
         """Pass on what one rank's worker has completed."""
-        pairs = [(completion, _checked(completion)) for completion in completions]
+        try:
+            pairs = [(completion, _checked(completion)) for completion in completions]
+        except TypeError:
+            require_type("completions", completions, Iterable, "report(worker.completions())")
+            raise
         self._reports += [report for _, report in pairs if report]
         for completion, report in pairs:
             if report is None or report is not completion:
@@ -50,7 +54,10 @@ class Mailbox:
 
     def submit(self, orders: Sequence[Order]) -> None:
         if orders is not (self._batches[-1] if self._batches else self._last_taken):
-            self._batches.append(orders if isinstance(orders, Batch) else Batch(orders))
+            try:
+                self._batches.append(orders if isinstance(orders, Batch) else Batch(orders))
+            except TypeError:
+                raise wrong_type("orders", orders, "submit([order])") from None
 
     def completions(self, timeout_s: float = 0.0) -> list[Completion]:
         if not (self._reports or self._changes or self._deliver_again):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import TypeAlias
 
-from hicache.errors import InputError
+from hicache.errors import InputError, require_type
 from hicache.tags import tenant_tag
 
 Marks: TypeAlias = tuple[Mapping[int, bytes], int]
@@ -40,6 +40,8 @@ def page_marks(
     for name, text in (("salt", salt), ("tenant", tenant), ("adapter", adapter)):
         if text is not None:
             fields[0] = fields.get(0, b"") + _field(name, text)
+    if media:
+        require_type("media", media, Mapping, 'lease(tokens, media={position: "its digest"})')
     for position in media or ():
         if not isinstance(position, int) or not 0 <= position < length:
             raise InputError(f"media has position {position!r}; this prompt's run from 0 to {length - 1}")
