@@ -12,10 +12,13 @@ import transformers
 from hicache import InputError
 from hicache.engine import Grammars, Model, Request
 from hicache.engine.decoding import sampler
+from hicache.engine.decoding.grammar.grammars import GrammarCache
 from tests.engine.models import random_tokens, tiny_model, tiny_tokenizer
 from tests.engine.rig import KINDS, QUICK_KINDS, TOLERANCE, blurred, drain, only, pair, running, stock_logits
+from tests.grammar.schemas import one_of, record
 from tests.real_weights import BASE_MODEL, CHAT_MODEL, folder_of
 
+pytest.importorskip("llguidance")
 pytest.importorskip("xgrammar")
 
 TOKENIZER = tiny_tokenizer()
@@ -240,6 +243,27 @@ def test_the_name_of_a_special_token_stays_text_even_if_the_model_lacks_that_tok
         for pattern in ("a</s>bcd", "a<image>bcd", "</s>(abc)?"):
             [output] = engine.generate([ask(pattern, ignore_eos=True)])
             assert re.fullmatch(pattern, text(output)) and 2 not in output.tokens
+
+
+@pytest.mark.parametrize("jump_forward", [True, False])
+def test_special_tokens_of_a_call_are_kept_among_forced_text(jump_forward):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|tool_call>", "<tool_call|>", '<|"|>']})
+    model = Model(tiny_model(vocab_size=len(tokenizer)), "llama", tokenizer=tokenizer)
+    tools = {"note": record(text=one_of("ten", "ton"), title=one_of("the tale"))}
+    source = {"tools": tools, "only": "note", "required": True, "parallel": False, "otherwise": None}
+    grammar = GrammarCache(model).submit("tools", source | {"family": "gemma"}).result()
+    with running(model, engine={"jump_forward": jump_forward}) as engine:
+        outputs = engine.generate(
+            [Request(prompt=PROMPT, grammar=grammar, n=8, max_tokens=80, temperature=5, seed=0)]
+        )
+        assert (engine.stats()["forced_tokens"] > 8 * 10) == jump_forward
+    for output in outputs:
+        written = tokenizer.decode(output.tokens)
+        shape = r"<\|tool_call>call:note\{(text:Qt[eo]nQ,?|title:Qthe taleQ,?){2}\}<tool_call\|>"
+        assert re.fullmatch(shape, written.replace('<|"|>', "Q")) and output.finish_reason == "stop"
+        assert sum(token >= len(TOKENIZER) for token in output.tokens) == 6
+        assert output.tokens == tokenizer.encode(written) or not jump_forward
 
 
 def test_a_grammar_that_cannot_go_on_fails_its_own_request_alone():

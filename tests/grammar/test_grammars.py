@@ -5,17 +5,16 @@ from types import SimpleNamespace
 import pytest
 
 from hicache import InputError
+from hicache.engine import Model
 from hicache.engine.decoding.grammar import grammars
 from hicache.engine.decoding.grammar import matcher as grammar
-from tests.engine.models import VOCAB_SIZE, tiny_tokenizer
+from tests.engine.models import tiny_model, tiny_tokenizer
 from tests.grammar.rig import END, compiled
 
 
 @pytest.fixture
 def compiler():
-    return grammars.Grammars(
-        SimpleNamespace(tokenizer=tiny_tokenizer(), vocab_size=VOCAB_SIZE, eos_token_ids={2})
-    )
+    return grammars.Grammars(Model(tiny_model(), "llama", tokenizer=tiny_tokenizer()))
 
 
 def test_forced_text_is_whole_characters_and_moves_nothing():

@@ -99,9 +99,9 @@ def test_the_last_message_can_be_continued(server):
     ("fields", "param", "start"),
     [
         (
-            {"response_format": json_schema(record(a={"not": {}}))},
+            {"response_format": json_schema(record(a={"if": {}}))},
             "response_format",
-            "response_format.json_schema.schema.properties.a.not is not supported",
+            "response_format.json_schema.schema.properties.a.if is not supported",
         ),
         (
             {"response_format": json_schema({"enum": ["x" * 300_000]})},
@@ -161,6 +161,6 @@ def test_without_the_extra_a_grammar_is_refused_and_scores_work(server, monkeypa
 
 @pytest.mark.slow
 def test_the_server_and_programs_import_without_the_extra():
-    hide = "import sys; sys.modules.update(xgrammar=None, jsonschema=None, referencing=None)"
+    hide = "import sys; sys.modules.update(llguidance=None, xgrammar=None, jsonschema=None, referencing=None)"
     imports = "import hicache.engine.server.app, hicache.engine.server.cli, hicache.lang"
     subprocess.run([sys.executable, "-c", f"{hide}; {imports}"], cwd=ROOT, check=True)

@@ -24,6 +24,8 @@ def jump(job: Job, tokenizer: Any) -> None:
     if job.finish_reason:
         return
     pieces, forced = job.request.grammar.pieces, job.matcher.forced()
+    if len(job.tokens) > job.final and not pieces[job.tokens[-1]]:
+        job.final = len(job.tokens)  # A special token has no text from which it could be spelled anew.
     found = _respell(job, forced, pieces, tokenizer) if forced or job.at_seam else None
     job.at_seam = bool(forced) or job.tokens[-1] == hint
     replaced = found and _replace(job, *found)
@@ -39,7 +41,10 @@ def _respell(job: Job, forced: str, pieces: Sequence[bytes], tokenizer: Any) -> 
     def spell(tokens: Sequence[int]) -> bytes:
         return b"".join([pieces[token] for token in tokens])
 
-    context = spell(job.tokens[max(0, job.final - _CONTEXT_TOKENS) :]).decode(errors="replace")
+    recent = job.tokens[max(0, job.final - _CONTEXT_TOKENS) :]
+    # A tokenizer begins anew after a special token.
+    since = max((i for i, token in enumerate(recent) if not pieces[token]), default=0)
+    context = spell(recent[since:]).decode(errors="replace")
     for text in (context + forced, forced):
         tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         tails, size = {}, 0  # Where each tail of the tokens begins, by its size in bytes.

@@ -1,31 +1,76 @@
-"""How a model writes calls to tools, and the grammar that holds it to that."""
+"""How each family of models writes calls to tools. Each text here is a template for `Lark.frame`."""
 
-import json
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
-from hicache.engine.decoding.grammar.regex import literal, repeat
+from hicache.engine.decoding.grammar.spelling import COMPACT_JSON, JSON, Spelling, quoted_by, tagged
 
-if TYPE_CHECKING:
-    from hicache.engine.decoding.grammar.schema import Rules
-
-# A call is OPEN NAME "its name" ARGUMENTS {its arguments} CLOSE, and a newline parts it from the next.
+# A Hermes call is OPEN NAME "its name" ARGUMENTS {its arguments} CLOSE, and a newline parts it from the next.
 OPEN, NAME, ARGUMENTS, CLOSE = "<tool_call>", '\n{"name": ', ', "arguments": ', "}\n</tool_call>"
 MAX_CALLS = 16
 
 
-def calls_ebnf(
-    rules: "Rules", tools: dict[str, Any], only: str | None, required: bool, parallel: bool, otherwise: Any
-) -> str:
-    ways = []
-    for i, (name, schema) in enumerate(tools.items()):
-        if only in (None, name):
-            arguments = rules.add(schema, f"tools[{i}].function.parameters", only_objects=True)
-            ways.append(f"{literal(json.dumps(name) + ARGUMENTS)} {arguments}")
-    call = rules.rule(f"{literal(NAME)} ({' | '.join(ways)}) {literal(CLOSE)}")
-    another = rules.rule(literal("\n" + OPEN) + f" {call}")
-    calls = rules.rule(f"{call} {repeat(another, 0, MAX_CALLS - 1 if parallel else 0)}")
-    if required:
-        return rules.text(f"{literal(OPEN)} {calls}")
-    if otherwise is not None:
-        return rules.text(f"{literal(OPEN)} {calls} | {rules.add(otherwise, 'schema')}")
-    return rules.text(f"TagDispatch(({literal(OPEN)}, {calls}), loop_after_dispatch=false)")
+@dataclass(frozen=True)
+class Form:
+    """A call is one of the `heads`, its arguments, and one of the `tails`.
+
+    A head's first `%s` is the tool's name. Any other `%s` is an id that the model gives the call.
+    """
+
+    opening: str
+    """What comes before the first call, and ends any free text."""
+    heads: tuple[str, ...]
+    tails: tuple[str, ...] = ("",)
+    between: str | None = None
+    """What parts two calls, if a reply can have several."""
+    closing: str = ""
+    spelling: Spelling = JSON
+
+
+def _gemma(opening: str, quote: str, tail: str) -> Form:
+    return Form(opening, ("call:%s",), (tail,), opening, spelling=quoted_by(quote))
+
+
+def _deepseek(head: str, tail: str, between: str) -> Form:
+    opening, closing, begin, end, separator = (
+        f"<\uff5ctool\u2581{name}\uff5c>"
+        for name in ("calls\u2581begin", "calls\u2581end", "call\u2581begin", "call\u2581end", "sep")
+    )
+    return Form(
+        opening, (begin + head.replace("|", separator),), (tail + end,), between, closing, COMPACT_JSON
+    )
+
+
+_HARMONY_HEADS = tuple(
+    f"{recipient}{content_type}<|message|>"
+    for recipient in ("<|channel|>commentary to=functions.%s", " to=functions.%s<|channel|>commentary")
+    for content_type in ("", " json", " ?<|constrain|>json")
+)
+
+FORMS = {
+    "hermes": Form(OPEN, (f'{NAME}"%s"{ARGUMENTS}',), (CLOSE,), f"\n{OPEN}"),
+    "qwen_xml": Form(
+        OPEN,
+        ("\n<function=%s>\n",),
+        ("</function>\n</tool_call>",),
+        f"\n{OPEN}",
+        spelling=tagged("<parameter=%s>\n", "\n</parameter>\n", python_words=True),
+    ),
+    "glm": Form(
+        f"\n?{OPEN}",
+        ("%s",),
+        ("\n?</tool_call>",),
+        f"\n?{OPEN}",
+        spelling=tagged("\n?<arg_key>%s</arg_key>\n?<arg_value>", "</arg_value>"),
+    ),
+    "gemma": _gemma("<|tool_call>", '<|"|>', "<tool_call|>"),
+    "functiongemma": _gemma("<start_function_call>", "<escape>", "<end_function_call>"),
+    "mistral": Form("[TOOL_CALLS]", ("%s[ARGS]", "%s[CALL_ID]%s[ARGS]"), between="[TOOL_CALLS]"),
+    "mistral_list": Form(
+        "[TOOL_CALLS] ?[", ('{"name": "%s", "arguments": ',), ("}", ', "id": "%s"}'), ", ", closing="]"
+    ),
+    "deepseek": _deepseek("%s|", "", ""),
+    "deepseek_r1": _deepseek("function|%s\n```json\n", "\n```", "\n"),
+    # These two have no marker that ends free text, so `replies` has a way for each.
+    "llama3": Form('{"name": ', ('"%s"',), ("}",)),
+    "gpt_oss": Form("", _HARMONY_HEADS, spelling=COMPACT_JSON),
+}

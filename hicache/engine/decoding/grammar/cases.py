@@ -1,31 +1,41 @@
 """What a JSON schema means, as a union of cases. A case is plain subschemas that a value must all satisfy.
 
 `$ref` and `allOf` add subschemas to a case, and `anyOf` and `oneOf` split it. Every subschema keeps its path,
-which errors name.
+which errors name. What cannot be enforced is refused in a strict schema, and passed over in any other.
 """
 
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
 import jsonschema
 import referencing
+from referencing.exceptions import Unresolvable
 
 from hicache import InputError
+from hicache.engine.decoding.grammar.formats import FORMATS
 
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
+_DRAFTS = (
+    jsonschema.Draft202012Validator,
+    jsonschema.Draft201909Validator,
+    jsonschema.Draft7Validator,
+    jsonschema.Draft6Validator,
+    jsonschema.Draft4Validator,
+)
 # Whatever else is not handled is an annotation, which validators pass over too.
 _UNSUPPORTED = {
-    *("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas", "patternProperties"),
+    *("if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
     *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
 }
 _HINTS = {
-    "object": ("properties", "required", "additionalProperties", "propertyNames"),
+    "object": ("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
     "array": ("items", "prefixItems", "minItems", "maxItems"),
-    "string": ("pattern", "format", "minLength", "maxLength"),
+    "string": ("pattern", "minLength", "maxLength"),
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
 
@@ -52,7 +62,9 @@ class Part:
 class Case:
     parts: tuple[Part, ...] = ()
     rivals: tuple[Part, ...] = ()
-    """The other branches of each `oneOf`, which a value must not satisfy."""
+    """What a value must not satisfy: each `not`, and the other branches of each `oneOf`."""
+    absent: tuple[str, ...] = ()
+    """The keys that an object is not given."""
 
     def given(self, keyword: str) -> list[Part]:
         return [part.child(keyword) for part in self.parts if part.get(keyword) is not None]
@@ -70,25 +82,52 @@ class Case:
     def written_types(self) -> set[str]:
         """A schema with `properties` and no `type` would accept 5, but asks for an object."""
         hinted = {name for name, keywords in _HINTS.items() if any(map(self.given, keywords))}
+        hinted |= {"string"} if FORMATS.keys() & self.values("format") else set()
         types = self.types() if self.given("type") else self.types() & (hinted or set(TYPES))
         return types - {"integer"} if "number" in types else types
 
     def required(self) -> list[str]:
         return [name for names in self.values("required") for name in names]
 
-    def names(self) -> list[str] | None:
-        """The keys that an object is given, or None if it may have any."""
-        names = [*(name for names in self.values("properties") for name in names), *self.required()]
-        closed = self.given("properties") or False in self.values("additionalProperties")
-        return list(dict.fromkeys(names)) if names or closed else None
+    def names(self) -> list[str]:
+        """The keys that it declares."""
+        names = [
+            *(name for names in self.values("properties") for name in names),
+            *self.required(),
+            *self.absent,
+        ]
+        return list(dict.fromkeys(names))
+
+    def patterns(self) -> dict[str, Part]:
+        found = self.given("patternProperties")
+        return {pattern: part.child(pattern) for part in found for pattern in part.schema}
 
     def member(self, name: str) -> list[Part]:
-        return [
-            part.child("properties", name) if declared else part.child("additionalProperties")
-            for part in self.parts
-            if (declared := name in (part.get("properties") or ()))
-            or part.get("additionalProperties") is not None
-        ]
+        if name in self.absent:
+            return [Part(name, False)]
+        return self._member(name, {pattern for pattern in self.patterns() if _finds(pattern, name)})
+
+    def undeclared(self, *matched: str) -> list[Part]:
+        """What holds for the value of a key that is not declared, and matches just these patterns."""
+        return self._member(None, set(matched))
+
+    def _member(self, name: str | None, matched: set[str]) -> list[Part]:
+        found = []
+        for part in self.parts:
+            own = (
+                [part.child("properties", name)]
+                if name is not None and name in (part.get("properties") or ())
+                else []
+            )
+            own += [
+                part.child("patternProperties", p)
+                for p in part.get("patternProperties") or ()
+                if p in matched
+            ]
+            if not own and part.get("additionalProperties") is not None:
+                own = [part.child("additionalProperties")]
+            found += own
+        return found
 
     def item(self, index: int) -> list[Part]:
         found = []
@@ -105,19 +144,36 @@ class Case:
 
 
 class Schema:
-    def __init__(self, schema: Any, name: str) -> None:
-        self.root = Part(name, schema, id(schema))
-        kind: Any = jsonschema.Draft202012Validator
-        if isinstance(self.root.get("$schema"), str):
-            kind = jsonschema.validators.validator_for(schema, kind)
-        try:
-            kind.check_schema(schema)
-        except jsonschema.SchemaError as error:
-            path, value = self.root.child(*error.absolute_path).path, reprlib.repr(error.instance)
-            reason = error.cause or error.message.removeprefix(f"{error.instance!r} ")
-            raise InputError(f"{path} is {value}, which JSON Schema forbids ({str(reason)[:200]})") from None
+    """With `closed`, an object that declares properties gets no others, unless it has a keyword for them."""
+
+    def __init__(self, schema: Any, name: str, *, strict: bool = True, closed: bool = True) -> None:
+        self.root, self._strict, self._closed = Part(name, schema, id(schema)), strict, closed
+        declared = isinstance(self.root.get("$schema"), str) and jsonschema.validators.validator_for(
+            schema, _DRAFTS[0]
+        )
+        # Many schemas are written to an older draft than they say.
+        kinds = sorted(_DRAFTS, key=lambda kind: kind is not declared)
+        if not (kind := next((kind for kind in kinds if kind(kind.META_SCHEMA).is_valid(schema)), None)):
+            kind = kinds[0]
+            while error := next(kind(kind.META_SCHEMA).iter_errors(schema), None):
+                self._drop(error)
+        self._checked: set[Part] = set()
         # With a registry of its own, a validator fetches nothing.
         self._validator = kind(schema, registry=referencing.Registry())
+
+    def cannot_enforce(self, message: str) -> None:
+        """Refuse a strict schema. For any other, the caller goes on as if the keyword were not there."""
+        if self._strict:
+            raise InputError(message)
+
+    def takes_other_keys(self, case: Case) -> bool:
+        """Whether an object is given keys that match neither its properties nor its patterns."""
+        if stated := case.values("additionalProperties"):
+            return False not in stated
+        # Within another value, empty properties are a common way to say any object.
+        declares = any(case.values("properties")) or (self.root in case.parts and case.given("properties"))
+        hidden = any(case.given(keyword) for keyword in _UNSUPPORTED)
+        return hidden or not (self._closed and declares)
 
     def cases(self, parts: Sequence[Part], case: Case | None = None) -> Iterator[Case]:
         case, pending = case or Case(), list(parts)
@@ -126,10 +182,11 @@ class Schema:
             if part in case.parts:
                 continue
             self._check(part)
-            case = Case((*case.parts, part), case.rivals)
+            negated = [] if part.get("not") is None else [part.child("not")]
+            case = Case((*case.parts, part), (*case.rivals, *negated))
             pending += _branches(part, "allOf")
             if part.get("$ref") is not None:
-                pending.append(self._target(part))
+                pending += self._target(part)
             some, one = _branches(part, "anyOf"), _branches(part, "oneOf")
             if some or one:
                 for first in some or [part]:
@@ -161,7 +218,32 @@ class Schema:
         ]
 
     def accepts(self, schema: Any, value: Any) -> bool:
-        return bool(self._validator.evolve(schema=schema).is_valid(value))
+        try:
+            return bool(self._validator.evolve(schema=schema).is_valid(value))
+        except (re.error, Unresolvable) as error:
+            raise InputError(f"{self.root.path} has a bad pattern or reference: {str(error)[:200]}") from None
+
+    def without_rivals(self, case: Case) -> Case:
+        """A case whose values satisfy none of its rivals. A key that alone would satisfy one is left out."""
+        for rival in case.rivals:
+            asked = rival.schema if isinstance(rival.schema, dict) else {}
+            keywords = asked.keys() & self._validator.VALIDATORS.keys()
+            if rival.schema is False or not case.written_types() or self.excludes(case, [rival]):
+                continue
+            if not keywords or rival in case.parts:
+                opposite: Any = False
+            elif keywords == {"required"} and len(keys := set(asked["required"]) - set(case.required())) <= 1:
+                opposite = bool(keys) and {"type": "object"}
+                case = replace(case, absent=(*case.absent, *keys))
+            else:
+                self.cannot_enforce(
+                    f"{rival.path} is not supported; leave it out"
+                    if rival.path.endswith(".not")
+                    else f"{rival.path} may overlap another branch; add a required const, or use anyOf"
+                )
+                continue
+            case = replace(case, parts=(*case.parts, Part(rival.path, opposite)))
+        return case
 
     def excludes(self, case: Case, others: Sequence[Part], depth: int = 4) -> bool:
         """Whether it is sure that no value written for `case` satisfies `others`."""
@@ -177,39 +259,65 @@ class Schema:
         )
 
     def _keys_differ(self, case: Case, other: Case, depth: int) -> bool:
-        if (names := case.names()) is not None and set(other.required()) - set(names):
+        if set(other.required()) - set(case.names()) and not (self.takes_other_keys(case) or case.patterns()):
             return True
         return any(
             all(self.excludes(member, other.member(name), depth) for member in self.cases(case.member(name)))
             for name in {*case.required(), *other.required()}
         )
 
-    def _check(self, part: Part) -> None:
-        for keyword, value in part.schema.items() if isinstance(part.schema, dict) else ():
-            if (
-                keyword in _UNSUPPORTED
-                or (keyword == "$id" and part != self.root)
-                or (keyword.startswith("exclusiveM") and isinstance(value, bool))
-            ):
-                raise InputError(f"{part.path}.{keyword} is not supported; leave it out")
+    def _drop(self, error: jsonschema.ValidationError) -> None:
+        """Take out a keyword that JSON Schema forbids."""
+        path, value = list(error.absolute_path), reprlib.repr(error.instance)
+        reason = error.message.removeprefix(f"{error.instance!r} ")[:200]
+        message = f"{self.root.child(*path).path} is {value}, which JSON Schema forbids ({reason})"
+        self.cannot_enforce(message)
+        while path and isinstance(path[-1], int):
+            path.pop()
+        if not path:
+            raise InputError(message)
+        holder = self.root.child(*path[:-1]).schema
+        if path[-2:-1] == ["properties"] and holder[path[-1]] != {}:
+            holder[path[-1]] = {}
+        else:
+            del holder[path[-1]]
 
-    def _target(self, part: Part) -> Part:
-        reference, target = part.get("$ref"), self.root
+    def _check(self, part: Part) -> None:
+        for keyword in part.schema if isinstance(part.schema, dict) else ():
+            # An id within a schema changes what the references under it point at.
+            moves = keyword == "$id" and part != self.root and not str(part.get(keyword)).startswith("#")
+            if keyword in _UNSUPPORTED or (moves and "'$ref'" in repr(part.schema)):
+                self.cannot_enforce(f"{part.path}.{keyword} is not supported; leave it out")
+
+    def _target(self, part: Part) -> list[Part]:
+        reference, target = str(part.get("$ref")), self.root
         start, *keys = unquote(reference).split("/")
         try:
             for key in (key.replace("~1", "/").replace("~0", "~") for key in keys):
                 target = target.child(int(key) if isinstance(target.schema, list) else key)
             # A reference can point at what was not checked as a schema.
-            if start == "#" and (not keys or keys[0] == "$defs" or self._is_schema(target.schema)):
-                return target
+            if start == "#" and (not keys or self._is_schema(target)):
+                return [target]
         except (LookupError, TypeError, ValueError):
             pass
-        raise InputError(
+        self.cannot_enforce(
             f"{part.path}.$ref is {reprlib.repr(reference)}; it must point into this schema, as #/$defs/Name"
         )
+        return []
 
-    def _is_schema(self, value: Any) -> bool:
-        return bool(type(self._validator)(self._validator.META_SCHEMA).is_valid(value))
+    def _is_schema(self, part: Part) -> bool:
+        if part not in self._checked and type(self._validator)(self._validator.META_SCHEMA).is_valid(
+            part.schema
+        ):
+            self._checked.add(part)
+        return part in self._checked
+
+
+def _finds(pattern: str, name: str) -> bool:
+    try:
+        return bool(re.search(pattern, name))
+    except re.error:
+        return False  # It is refused or passed over where its keys are written.
 
 
 def _branches(part: Part, keyword: str) -> list[Part]:

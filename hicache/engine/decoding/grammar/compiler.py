@@ -1,8 +1,8 @@
-"""The process that tries grammars out, since a grammar can crash xgrammar or keep it busy for hours.
+"""The process that tries grammars out, since a grammar can crash a library or keep it busy for hours.
 
-It imports xgrammar once, and forks for each grammar, which then has its own limits on time and memory. Its
-standard input is a socket. Each message on it carries another socket, which gives a pickled `(pieces, kind,
-source, limit_s)` and takes a pickled `(error, ebnf)`. It ends with its parent.
+It imports them once, and forks for each grammar, which then has its own limits on time and memory. Its
+standard input is a socket. Each message on it carries another socket, which gives a pickled `(vocabulary,
+kind, source, limit_s)` and takes a pickled `(error, source, size_bytes)`. It ends with its parent.
 """
 
 import json
@@ -14,44 +14,70 @@ import resource
 import signal
 import socket
 import time
+from collections.abc import Mapping
 from typing import Any
 
+import llguidance  # noqa: F401
 import psutil
+import xgrammar  # noqa: F401
 
 from hicache import InputError
 from hicache.engine.decoding.grammar import grammars
-from hicache.engine.decoding.grammar.calls import calls_ebnf
-from hicache.engine.decoding.grammar.matcher import Grammar, Vocabulary
-from hicache.engine.decoding.grammar.regex import Regex, literal
-from hicache.engine.decoding.grammar.schema import Rules
+from hicache.engine.decoding.grammar.lark import split
+from hicache.engine.decoding.grammar.matcher import Grammar, Source, Vocabulary
+from hicache.engine.decoding.grammar.replies import reply_lark
+from hicache.engine.decoding.grammar.thought import EBNF_ROOT, FINAL, thought_of
 
 _TRIAL_TOKENS = 400
 _TRIAL_S = 2.0
+_UTF8_BYTES = 243
+"""So many different bytes occur in UTF-8."""
+_LEAST_BYTES = 128 << 10
 
 
-def to_ebnf(kind: str, source: Any) -> str:
-    rules = Rules()
-    match kind:
-        case "schema":
-            return rules.text(rules.add(source, kind))
-        case "tools":
-            return calls_ebnf(rules, **source)
-        case "regex":
-            return f"root ::= {Regex(source, kind).ebnf()}"
-        case "choice":
-            return f"root ::= {' | '.join(map(literal, source))}"
-    return str(source)
+def translate(
+    kind: str, source: Any, thought: Mapping[str, Any] | None, specials: Mapping[str, int]
+) -> Source:
+    first = thought_of(thought)
+    if kind != "ebnf":
+        return Source(reply_lark(kind, source, first, specials))
+    if first is None:
+        return Source(source, "root")
+    named = split(first.opening + first.closing + FINAL, specials)
+    return Source(first.ebnf(source, specials), EBNF_ROOT, frozenset(p for p in named if isinstance(p, int)))
 
 
-def _compile(pieces: list[bytes], kind: str, source: Any) -> str:
-    grammar = Vocabulary(pieces).compile(ebnf := to_ebnf(kind, source))
+def _compile(
+    pieces: list[bytes], specials: dict[str, int], kind: str, given: Any, thought: Any
+) -> tuple[Source, int]:
+    source = translate(kind, given, thought, specials)
+    if source.ebnf_root is None and sum(len(piece) == 1 for piece in pieces) >= _UTF8_BYTES:
+        # llguidance would take longer to read the words than to compile, and needs none of them for that.
+        pieces = [piece if len(piece) == 1 else b"" for piece in pieces]
+    grammar = _measured(Vocabulary(pieces, specials), source)
     if grammar.size_bytes > grammars.MAX_COMPILED_BYTES:
         raise InputError(f"{kind} compiles to over {grammars.MAX_COMPILED_BYTES >> 20} MiB; make it smaller")
     try:
         _try_out(grammar)
     except InputError as error:
         raise InputError(kind + str(error).removeprefix("grammar")) from None
-    return ebnf
+    return source, grammar.size_bytes
+
+
+def _measured(vocabulary: Vocabulary, source: Source) -> Grammar:
+    """llguidance does not tell a grammar's size, so it is taken to be what this process grows by."""
+    vocabulary.prepare(source)
+    process, kept = psutil.Process(), []
+    # The first time, that includes working memory, which a second time uses again.
+    for _ in range(2):
+        before = process.memory_info().rss
+        kept.append(grammar := vocabulary.compile(source))
+        if source.ebnf_root is not None:
+            break
+        grammar.size_bytes = max(process.memory_info().rss - before, _LEAST_BYTES + len(source.text))
+        if grammar.size_bytes <= grammars.MAX_COMPILED_BYTES // 4:
+            break
+    return grammar
 
 
 def _try_out(grammar: Grammar) -> None:
@@ -75,13 +101,14 @@ def _answer(connection: socket.socket) -> None:
     memory = psutil.Process().memory_info().vms + grammars.COMPILE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (memory, resource.getrlimit(resource.RLIMIT_AS)[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    pieces, kind, source, limit_s = pickle.load(connection.makefile("rb"))
+    vocabulary, kind, given, limit_s = pickle.load(connection.makefile("rb"))
+    pieces, specials = pickle.loads(vocabulary)
     signal.setitimer(signal.ITIMER_PROF, limit_s)
     # xgrammar's warnings quote the grammar, which is a client's text.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    error = ebnf = None
+    error, source, size_bytes = None, None, 0
     try:
-        ebnf = _compile(pickle.loads(pieces), kind, json.loads(source))
+        source, size_bytes = _compile(pieces, specials, kind, *json.loads(given))
     except InputError as refusal:
         error = str(refusal)
     except RecursionError:
@@ -89,7 +116,7 @@ def _answer(connection: socket.socket) -> None:
     except Exception as failure:
         reason = re.sub(r"^\[.*?\] \S+: (Check failed: .*? is false: )?", "", str(failure).strip())
         error = f"{kind} cannot be compiled: {reason[:200] or type(failure).__name__}"
-    connection.sendall(pickle.dumps((error, ebnf)))
+    connection.sendall(pickle.dumps((error, source, size_bytes)))
 
 
 def main() -> None:

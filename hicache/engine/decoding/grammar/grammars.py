@@ -37,6 +37,8 @@ class Grammars:
     """Any thread may call. Each method raises `InputError`, in bounded time, for what it cannot enforce."""
 
     def __init__(self, model: Model) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"model is of type {type(model).__name__}; call Grammars(load_model(name))")
         self._cache = GrammarCache(model)
 
     def json(self, schema: Mapping[str, Any] | None = None) -> Grammar:
@@ -82,7 +84,7 @@ class GrammarCache:
         return key in self._cache
 
     def _check_support(self, kind: str) -> None:
-        if not all(map(importlib.util.find_spec, ("xgrammar", "jsonschema", "referencing"))):
+        if not all(map(importlib.util.find_spec, ("llguidance", "xgrammar", "jsonschema", "referencing"))):
             raise InputError(f"{kind} needs an extra; in hicache's folder, run pip install '.[grammar]'")
         if self._model.tokenizer is None:
             raise InputError(f"{kind} needs a tokenizer, and this model's folder has none; add one")
@@ -106,30 +108,40 @@ class GrammarCache:
         info = xgrammar.TokenizerInfo.from_huggingface(
             tokenizer, vocab_size=model.vocab_size, stop_token_ids=[0]
         )
-        # A reply's text leaves special tokens out, so their names must not count as text.
+        # A special token carries structure, so its name must not count as text.
         special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         special.update(tokenizer.all_special_ids, model.eos_token_ids)
         pieces = [b"" if token in special else bytes(piece) for token, piece in enumerate(info.decoded_vocab)]
-        return Vocabulary(pieces), pickle.dumps(pieces)
+        names = {
+            tokenizer.convert_ids_to_tokens(token): token
+            for token in special
+            if token < min(len(pieces), len(tokenizer))
+        }
+        return Vocabulary(pieces, names), pickle.dumps((pieces, names))
 
     def _compile(self, kind: str, source: str) -> Grammar:
         with self._vocabulary_lock:
-            vocabulary, pieces = self._vocabulary
+            vocabulary, pickled = self._vocabulary
         with _compiler.connect() as connection, connection.makefile("rb") as answer:
-            connection.sendall(pickle.dumps((pieces, kind, source, COMPILE_S)))
+            connection.sendall(pickle.dumps((pickled, kind, source, COMPILE_S)))
             try:
-                error, ebnf = pickle.load(answer)
+                error, translated, size_bytes = pickle.load(answer)
             except (EOFError, pickle.UnpicklingError):
                 limits = f"{COMPILE_S:g} s and {COMPILE_BYTES >> 20:,} MiB"
                 error = f"{kind} could not be compiled within {limits}; make it smaller or simpler"
         if error:
             raise InputError(error)
+        with self._vocabulary_lock:
+            vocabulary.prepare(translated)
         # Compiling again is cheaper than passing it on, which takes space by the square of its size.
-        return vocabulary.compile(ebnf)
+        return vocabulary.compile(translated, size_bytes)
 
 
-def key_of(kind: str, source: Any) -> Key:
-    """The kind, and the source as JSON. Raises `InputError` for a source of the wrong type or size."""
+def key_of(kind: str, source: Any, thought: Mapping[str, Any] | None = None) -> Key:
+    """The kind, and the rest as JSON. Raises `InputError` for a source of the wrong type or size.
+
+    The grammar binds after the `thought`, which is as `thought_of` takes it.
+    """
     if kind in ("regex", "ebnf") and not isinstance(source, str):
         raise InputError(f"{kind} is {reprlib.repr(source)}; it must be text")
     if kind == "choice" and not (isinstance(source, list | tuple) and set(map(type, source)) == {str}):
@@ -141,11 +153,11 @@ def key_of(kind: str, source: Any) -> Key:
         raise InputError(f"{kind} cannot be written as JSON: {error}") from None
     if size > MAX_SOURCE_BYTES:
         raise InputError(f"{kind} has {size:,} bytes; give at most {MAX_SOURCE_BYTES:,}")
-    return kind, text
+    return kind, f"[{text}, {json.dumps(thought, sort_keys=True)}]"
 
 
 class _Compiler:
-    """The process in `grammar_compiler`, which all models share. It starts on demand, again if it died."""
+    """The process in `compiler`, which all models share. It starts on demand, again if it died."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -1,308 +1,260 @@
-"""From a JSON schema to EBNF rules whose every text is valid against it. What cannot be enforced is refused.
+"""From a JSON schema to rules whose every text is valid against it.
 
-xgrammar has a converter, but its grammars accept invalid values: it passes over `allOf`, the siblings of
-`$ref` and `enum`, lengths beside a pattern and more. Here it only spells ranges of numbers.
+llguidance has a converter, but it keeps keys in one order, knows only JSON's spelling, and has no
+`propertyNames`. So objects and arrays are written here, from the terminals in `scalars`.
 """
 
 import itertools
 import json
-import math
-import re
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
-import xgrammar
-
 from hicache import InputError
+from hicache.engine.decoding.grammar import objects, scalars
 from hicache.engine.decoding.grammar.cases import TYPES, Case, Part, Schema
-from hicache.engine.decoding.grammar.regex import MAX_REPEAT, Regex, literal, repeat
+from hicache.engine.decoding.grammar.lark import MAX_RULES, Lark, literal, repeat, text_without
+from hicache.engine.decoding.grammar.parsers import matches_nothing
+from hicache.engine.decoding.grammar.scalars import Empty
+from hicache.engine.decoding.grammar.spelling import JSON, Spelling
 
-MAX_RULES = 20_000
-MAX_MULTIPLES = 1000
-
-_LARGEST = {"integer": 2**63 - 1, "number": 10**15}
-_PLAIN = r"[^\u0000-\u001f\u0022\u005c\ud800-\udfff]"
-_COMMON = rf"""
-json_tail ::= "\"" | {_PLAIN} json_tail | "\\" json_escape json_tail
-json_escape ::= ["\\/bfnrt] | "u" ([0-9a-cA-Ce-fE-F] [0-9a-fA-F] | [dD] [0-7]) [0-9a-fA-F] [0-9a-fA-F]
-json_integer ::= "-"? ("0" | [1-9] [0-9]{{0,17}})
-json_number ::= json_integer ("." [0-9]{{1,17}})? ([eE] [+\-]? [0-9] [0-9]?)?
-"""
-_DATE = r"[1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = rf"({_DATE}|([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_CLOCK = r"T(\d{1,4}H(\d\d?M(\d\d?S)?)?|\d{1,4}M(\d\d?S)?|\d{1,6}S)"
-_HOST = r"([a-z0-9]{1,20}(-[a-z0-9]{1,20})?\.){1,3}[a-z]{2,12}"
-_BYTE = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "duration": rf"P(\d{{1,4}}D({_CLOCK})?|{_CLOCK}|\d{{1,3}}[WMY])",
-    "email": rf"[\w+-]{{1,20}}(\.[\w+-]{{1,20}}){{0,2}}@{_HOST}",
-    "hostname": _HOST,
-    "ipv4": rf"({_BYTE}\.){{3}}{_BYTE}",
-    "ipv6": r"([0-9a-f]{1,4}:){7}[0-9a-f]{1,4}|(([0-9a-f]{1,4}:){1,4}|:)(:[0-9a-f]{1,4}){1,3}",
-    "uri": rf"https?://{_HOST}(/[\w./~?=&+-]{{0,100}})?",
-    "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
-}
+_A_STRING, _AN_OBJECT = Part("a key", {"type": "string"}), Part("the arguments", {"type": "object"})
+_BARE_KEY = r"/[^<>{}:,\s]+/"
+# With one spelling for each key, an escape cannot turn a declared key into one that seems to be another.
+_JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
 
 
-class _Empty(InputError):
-    """No value satisfies a subschema. That is an error only where one is needed."""
+def value_rule(lark: Lark, schema: Any) -> str:
+    """Keys come in the schema's order, in which a model is led through them, and most are forced text."""
+    checked = Schema(schema, "schema")
+    return _Writer(lark, checked, any_order=False).value([checked.root], JSON)
 
-    def __init__(self, part: Part, reason: str) -> None:
-        super().__init__(f"{part.path} allows no value, as {reason}; loosen it")
+
+def arguments_rule(lark: Lark, schema: Schema, spelling: Spelling) -> str:
+    """A tool's arguments, which are an object. Keys come in any order."""
+    return _Writer(lark, schema, any_order=True).value([schema.root, _AN_OBJECT], spelling)
 
 
-class Rules:
-    """The rules of any number of schemas."""
-
-    def __init__(self) -> None:
-        self._lines = [_COMMON]
-        self._numbers = itertools.count()
-        self._shared: dict[str, str] = {}
-
-    def add(self, schema: Any, name: str, *, only_objects: bool = False) -> str:
-        """The rule for a schema that errors call `name`."""
-        self._schema = Schema(schema, name)
-        self._known: dict[tuple[Part, ...], str] = {}
+class _Writer:
+    def __init__(self, lark: Lark, schema: Schema, *, any_order: bool) -> None:
+        self._lark, self._schema, self._any_order = lark, schema, any_order
+        self._known: dict[tuple[tuple[Part, ...], Spelling], str] = {}
         self._open: dict[str, int] = {}
+        """The rules that are being written, each with the ways out that there were when it was begun."""
         self._reentered: set[str] = set()
         self._ways_out = 0
-        return self._value([self._schema.root, *([Part(name, {"type": "object"})] if only_objects else [])])
 
-    def text(self, root: str) -> str:
-        return "\n".join([f"root ::= {root}", *self._lines])
-
-    def rule(self, body: str) -> str:
-        if body not in self._shared:
-            self._shared[body] = self._name()
-            self._lines.append(f"{self._shared[body]} ::= {body}")
-        return self._shared[body]
-
-    def _name(self) -> str:
-        if (number := next(self._numbers)) > MAX_RULES:
-            raise InputError(f"{self._schema.root.path} needs over {MAX_RULES:,} rules; make it smaller")
-        return f"rule_{number}"
-
-    def _value(self, parts: Sequence[Part]) -> str:
-        key = tuple(dict.fromkeys(parts))
+    def value(self, parts: Sequence[Part], spelling: Spelling) -> str:
+        key = tuple(dict.fromkeys(parts)), spelling
         if name := self._known.get(key):
             if self._open.get(name) == self._ways_out:
-                raise _Empty(parts[0], "it always contains itself")
+                raise Empty(parts[0], "it always contains itself")
             self._reentered.add(name)
             return name
-        name = self._known[key] = self._name()
+        name = self._known[key] = self._lark.name()
         self._open[name] = self._ways_out
         try:
-            cases = list(itertools.islice(self._schema.cases(parts), MAX_RULES + 1))
-            if len(cases) > MAX_RULES:
-                raise InputError(f"{parts[0].path} has over {MAX_RULES:,} alternatives; give fewer")
-            body = self._either(self._case, cases)
-        except _Empty as error:
+            body = self._either(lambda case: self._case(case, spelling), self._cases(parts))
+        except Empty as error:
             del self._known[key]
             # Rules that were written meanwhile depend on this one, so it cannot be left out.
             raise InputError(str(error)) if name in self._reentered else error from None
         finally:
             del self._open[name]
         if name in self._reentered:
-            self._lines.append(f"{name} ::= {body}")
+            self._lark.define(name, body)
         else:
-            # Every rule has masks of its own, so subschemas that are alike must share one.
-            self._known[key] = body if body.isidentifier() else self.rule(body)
+            self._known[key] = self._lark.rule(body)
         return self._known[key]
+
+    def _cases(self, parts: Sequence[Part]) -> list[Case]:
+        cases = list(itertools.islice(self._schema.cases(parts), MAX_RULES + 1))
+        if len(cases) > MAX_RULES:
+            raise InputError(f"{parts[0].path} has over {MAX_RULES:,} alternatives; give fewer")
+        return cases
 
     def _either(self, write: Callable[[Any], str], ways: Sequence[Any]) -> str:
         written, errors = [], []
         self._ways_out += len(ways) > 1
-        for way in ways:
-            try:
-                written.append(write(way))
-            except _Empty as error:
-                errors.append(error)
-        self._ways_out -= len(ways) > 1
+        try:
+            for way in ways:
+                try:
+                    written.append(write(way))
+                except Empty as error:
+                    errors.append(error)
+        finally:
+            self._ways_out -= len(ways) > 1
         if not written:
             raise errors[0]
         return " | ".join(dict.fromkeys(written))
 
-    def _optional(self, parts: Sequence[Part]) -> str | None:
+    def _optional(self, parts: Sequence[Part], spelling: Spelling) -> str | None:
         self._ways_out += 1
         try:
-            return self._value(parts)
-        except _Empty:
+            return self.value(parts, spelling)
+        except Empty:
             return None
         finally:
             self._ways_out -= 1
 
-    def _case(self, case: Case) -> str:
-        if (values := self._schema.constants(case)) is not None:
-            if not values:
-                raise _Empty(case.parts[0], "none that it lists satisfies its other keywords")
-            return " | ".join(map(_constant, values))
+    def _case(self, case: Case, spelling: Spelling) -> str:
+        if (values := self._constants(case)) is not None:
+            return self._listed(values, spelling)
+        case = self._schema.without_rivals(case)
         if not (types := case.written_types()):
-            raise _Empty(case.parts[-1], "it is false, or its type is ruled out")
-        for rival in case.rivals:
-            if not self._schema.excludes(case, [rival]):
-                raise InputError(
-                    f"{rival.path} may overlap another branch; add a required const, or use anyOf"
-                )
-        writers: dict[str, Callable[[Case], str]] = {
-            "null": lambda _: '"null"',
-            "boolean": lambda _: '"true" | "false"',
-            "integer": lambda case: self._number(case, "integer"),
-            "number": lambda case: self._number(case, "number"),
-            "string": self._string,
-            "array": self._array,
-            "object": self._object,
+            raise Empty(case.parts[-1], "it is false, or its type is ruled out")
+        writers: dict[str, Callable[[], str]] = {
+            "null": lambda: self._listed([None], spelling),
+            "boolean": lambda: self._listed([True, False], spelling),
+            "integer": lambda: self._number(case, "integer", spelling),
+            "number": lambda: self._number(case, "number", spelling),
+            "string": lambda: self._delimited(spelling.string, self._text(case, spelling), spelling),
+            "array": lambda: self._ended(self._array(case, spelling), spelling),
+            "object": lambda: self._ended(self._object(case, spelling), spelling),
         }
-        return self._either(lambda name: writers[name](case), [name for name in TYPES if name in types])
+        return self._either(lambda name: writers[name](), [name for name in TYPES if name in types])
 
-    def _number(self, case: Case, kind: str) -> str:
-        steps = [part for part in case.given("multipleOf") if kind == "number" or part.schema != 1]
-        lows = [(v, False) for v in case.values("minimum")] + [
-            (v, True) for v in case.values("exclusiveMinimum")
-        ]
-        highs = [(v, True) for v in case.values("maximum")] + [
-            (v, False) for v in case.values("exclusiveMaximum")
-        ]
-        if not (lows or highs or steps):
-            return f"json_{kind}"
-        # Count in the smallest step that is written: the multiple, one, or a millionth.
-        step = Fraction(str(steps[0].schema)) if steps else Fraction(1, 1 if kind == "integer" else 10**6)
-        step = Fraction(step.numerator) if kind == "integer" else step
-        (low, above), (high, up_to) = (
-            max([*lows, (-_LARGEST[kind], False)]),
-            min([*highs, (_LARGEST[kind], True)]),
-        )
-        low, high = Fraction(str(low)) / step, Fraction(str(high)) / step
-        first = math.floor(low) + 1 if above else math.ceil(low)
-        last = math.floor(high) if up_to else math.ceil(high) - 1
-        if first > last:
-            raise _Empty(case.parts[-1], f"no {kind} that can be written is within its bounds")
-        if len(steps) > 1 or (steps and last - first >= MAX_MULTIPLES):
-            raise InputError(
-                f"{steps[-1].path} is supported once, with at most {MAX_MULTIPLES:,} multiples; "
-                "give a minimum and a maximum"
+    def _constants(self, case: Case) -> list[Any] | None:
+        if (values := self._schema.constants(case)) == []:
+            raise Empty(case.parts[0], "none that it lists satisfies its other keywords")
+        return values
+
+    def _listed(self, values: list[Any], spelling: Spelling) -> str:
+        """Scalars share a terminal, since the parser's work grows with the number of alternatives."""
+        texts = [_spell(value, spelling) for value in values if isinstance(value, str)]
+        words = [json.dumps(value) for value in values if not isinstance(value, str | list | dict)]
+        words += [str(value) for value in values if spelling.python_words and isinstance(value, bool | None)]
+        ways = [self._lark.frame(spelling.string, _any_of(texts))] if texts else []
+        ways += [self._lark.frame("%s" + spelling.end, _any_of(words))] if words else []
+        for value in values:
+            if isinstance(value, list | dict):
+                ways.append(self._ended(self._container(value, spelling), spelling))
+        return " | ".join(ways)
+
+    def _container(self, value: list[Any] | dict[str, Any], spelling: Spelling) -> str:
+        if isinstance(value, dict):
+            members = [self._key(name, spelling) + self._only(value[name], spelling) for name in value]
+            return objects.write(
+                self._lark, spelling, dict.fromkeys(members, True), any_order=self._any_order
             )
-        if steps:
-            return " | ".join(_constant(_plain(count * step)) for count in range(first, last + 1))
-        bounds = json.dumps({"type": kind, "minimum": _plain(first * step), "maximum": _plain(last * step)})
-        if bounds not in self._shared:
-            self._shared[bounds] = name = self._name()
-            self._lines.append(re.sub(r"\broot", name, _own_rules(bounds)))
-        return self._shared[bounds]
+        items = f" {self._lark.frame(spelling.comma)}".join(self._only(item, spelling) for item in value)
+        return f'"[" {items} "]"'
 
-    def _string(self, case: Case) -> str:
-        least, most = _limits(case, "Length")
-        shapes = [(part, _searched(part.schema)) for part in case.given("pattern")]
-        shapes += [(part, _FORMATS[part.schema]) for part in case.given("format") if part.schema in _FORMATS]
-        if len({pattern for _, pattern in shapes}) > 1:
-            raise InputError(f"{shapes[-1][0].path} is not supported beside another pattern; give only one")
-        if shapes:
-            part, pattern = shapes[0]
-            regex = Regex(pattern, part.path, quoted=True)
-            if not regex.fit(least, most):
-                raise InputError(
-                    f"{part.path} is not supported beside these length limits; put both in a pattern"
-                )
-            return self.rule(rf'"\"" {regex.ebnf()} "\""')
-        # Counting escapes too would make matching a thousand times slower.
-        end = "json_tail" if most is None else r'"\""'
-        return self.rule(rf'"\"" {repeat(_PLAIN, least, least if most is None else most)} {end}')
+    def _only(self, value: Any, spelling: Spelling) -> str:
+        return " " + self._lark.rule(self._listed([value], spelling.inner))
 
-    def _array(self, case: Case) -> str:
-        least, most = _limits(case, "Items")
+    def _ended(self, body: str, spelling: Spelling) -> str:
+        return f"{body} {self._lark.frame(spelling.end)}" if spelling.end else body
+
+    def _delimited(self, template: str, text: str, spelling: Spelling) -> str:
+        if not spelling.escaped:
+            text = f"({text} & {text_without(template.partition('%s')[2].strip())})"
+        return self._lark.frame(template, text)
+
+    def _key(self, name: str, spelling: Spelling) -> str:
+        return self._lark.frame(spelling.key, literal(_spell(name, spelling)))
+
+    def _number(self, case: Case, kind: str, spelling: Spelling) -> str:
+        if (numbers := scalars.number(self._schema, case, kind)).startswith("%json"):
+            return self._ended(self._lark.rule(numbers), spelling)
+        if matches_nothing(numbers):
+            raise Empty(case.parts[-1], f"no {kind} that can be written is within its bounds")
+        return self._lark.frame("%s" + spelling.end, self._lark.terminal(numbers))
+
+    def _text(self, case: Case, spelling: Spelling) -> str:
+        shapes = scalars.string(self._schema, case, escaped=spelling.escaped)
+        if len(shapes) > 1 and matches_nothing(" & ".join(shapes)):
+            raise Empty(case.parts[-1], "no text has its pattern, its format and its length")
+        return self._lark.terminal(" & ".join(shapes))
+
+    def _array(self, case: Case, spelling: Spelling) -> str:
+        least, most = scalars.limits(self._schema, case, "Items")
         for part in case.given("uniqueItems"):
             if part.schema and (most is None or most > 1):
-                raise InputError(f"{part.path} is not supported; leave it out")
-        leading, items = case.leading_items(), list[str]()
+                self._schema.cannot_enforce(f"{part.path} is not supported; leave it out")
+        leading, items, comma = case.leading_items(), list[str](), self._lark.frame(spelling.comma)
         for i in range(leading + 1 if most is None else min(leading + 1, most)):
-            if not (item := self._value(case.item(i)) if i < least else self._optional(case.item(i))):
+            if not (item := (self.value if i < least else self._optional)(case.item(i), spelling.inner)):
                 break
             items.append(item)
         rest = ""
         if len(items) > leading:
             more = None if most is None else most - len(items)
-            rest = repeat(self.rule(f'", " {items[-1]}'), max(0, least - len(items)), more)
+            rest = repeat(self._lark.rule(f"{comma} {items[-1]}"), max(0, least - len(items)), more)
         for i, item in reversed(list(enumerate(items))):
-            rest = self.rule(f"{literal(', ' if i else '')} {item} {rest}") + ("?" if i >= least else "")
+            rest = self._lark.rule(f"{comma if i else ''} {item} {rest}") + ("?" if i >= least else "")
         return f'"[" {rest} "]"'
 
-    def _object(self, case: Case) -> str:
-        least, most = _limits(case, "Properties")
-        if (names := case.names()) is None:
-            return self._map(case, least, most)
-        required, members = set(case.required()), []
-        for name in names:
+    def _object(self, case: Case, spelling: Spelling) -> str:
+        least, most = scalars.limits(self._schema, case, "Properties")
+        required, members = set(case.required()), {}
+        for name in case.names():
             parts = case.member(name)
-            parts += [
-                Part(keys.path, False)
-                for keys in case.given("propertyNames")
-                if not self._schema.accepts(keys.schema, name)
+            for keys in case.given("propertyNames"):
+                parts += [] if self._schema.accepts(keys.schema, name) else [Part(keys.path, False)]
+            if value := (self.value if name in required else self._optional)(parts, spelling.inner):
+                members[f"{self._key(name, spelling)} {value}"] = name in required
+        others = self._undeclared(case, spelling) if most is None or most > len(members) else []
+        # Undeclared keys may repeat, so only one of them is sure to count.
+        sure = max(len(required), 1 if members or others else 0)
+        for part in case.given("minProperties"):
+            if part.schema > sure:
+                self._schema.cannot_enforce(
+                    f"{part.path} is supported up to {sure} here; name the required properties"
+                )
+        for part in case.given("maxProperties"):
+            if part.schema < len(members):
+                self._schema.cannot_enforce(
+                    f"{part.path} is not supported below the {len(members)} properties; leave it out"
+                )
+        return objects.write(
+            self._lark,
+            spelling,
+            members,
+            others,
+            most_others=None if most is None else most - len(members),
+            may_be_empty=not (least and sure),
+            any_order=self._any_order,
+        )
+
+    def _undeclared(self, case: Case, spelling: Spelling) -> list[str]:
+        """The members whose keys match one pattern, and those whose keys match none."""
+        patterns = {
+            pattern: scalars.search(self._schema, pattern, part.path, escaped=spelling.escaped)
+            for pattern, part in case.patterns().items()
+        }
+        kinds = [(pattern,) for pattern in patterns] + [()] * self._schema.takes_other_keys(case)
+        try:
+            keys = [
+                _JSON_KEY if spelling.escaped else _BARE_KEY,
+                *(self._key_names(case, spelling) if kinds else ()),
             ]
-            if value := self._value(parts) if name in required else self._optional(parts):
-                members.append((f'{_constant(name)} ": " {value}', name in required))
-        _check_counts(case, max(len(required), min(1, len(members))), len(members))
-        # Any member up to the first required one may come first, and then has no comma before it.
-        rest, firsts = "", [] if least else ['""']
-        for member, needed in reversed(members):
-            firsts = [f"{member} {rest}", *([] if needed else firsts)]
-            rest = self.rule(f'(", " {member}){"" if needed else "?"} {rest}')
-        return f'"{{" ({" | ".join(firsts)}) "}}"'
+        except Empty:
+            return []
+        keys += [f"~{_any_of([_spell(name, spelling) for name in case.names()])}"] if case.names() else []
+        members = []
+        for matched in kinds:
+            shapes = [("" if p in matched else "~") + shape for p in patterns for shape in patterns[p]]
+            key = " & ".join(keys + shapes)
+            value = self._optional(case.undeclared(*matched), spelling.inner)
+            if value and not ((patterns or case.given("propertyNames")) and matches_nothing(key)):
+                members.append(f"{self._lark.frame(spelling.key, f'({key})')} {value}")
+        return members
 
-    def _map(self, case: Case, least: int, most: int | None) -> str:
-        # Keys may repeat, so only one is sure to count.
-        _check_counts(case, 1, 0)
-        write = self._value if least else self._optional
-        key = write([*case.given("propertyNames"), Part("a key", {"type": "string"})])
-        value = write(case.given("additionalProperties"))
-        if not (key and value) or most == 0:
-            return '"{}"'
-        member = self.rule(f'{key} ": " {value}')
-        rest = repeat(self.rule(f'", " {member}'), 0, most and most - 1)
-        return f'"{{" ({member} {rest}){"" if least else "?"} "}}"'
+    def _key_names(self, case: Case, spelling: Spelling) -> list[str]:
+        def texts(key: Case) -> str:
+            if (values := self._constants(key)) is not None:
+                return _any_of([_spell(value, spelling) for value in values])
+            if not (key := self._schema.without_rivals(key)).types():
+                raise Empty(key.parts[0], "it is false, or its type is ruled out")
+            return " & ".join(scalars.string(self._schema, key, escaped=spelling.escaped))
 
-
-def _limits(case: Case, of: str) -> tuple[int, int | None]:
-    least, most = max(case.values(f"min{of}"), default=0), min(case.values(f"max{of}"), default=None)
-    for part in case.given(f"min{of}"):
-        if most is not None and part.schema > most:
-            raise _Empty(part, f"it is over max{of}")
-        if part.schema > MAX_REPEAT:
-            raise InputError(f"{part.path} is {part.schema}; give at most {MAX_REPEAT:,}")
-    return int(least), None if most is None else int(most)
+        given = case.given("propertyNames")
+        return [f"({self._either(texts, self._cases([*given, _A_STRING]))})"] if given else []
 
 
-def _check_counts(case: Case, sure: int, possible: int) -> None:
-    for part in case.given("minProperties"):
-        if part.schema > sure:
-            raise InputError(f"{part.path} is supported up to {sure} here; name the required properties")
-    for part in case.given("maxProperties"):
-        if part.schema < possible:
-            raise InputError(f"{part.path} is not supported below the {possible} properties; leave it out")
+def _spell(text: str, spelling: Spelling) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1] if spelling.escaped else text
 
 
-def _searched(pattern: str) -> str:
-    """A pattern that is anchored at just one end, such as ^https://, leaves the other open."""
-    if "|" in pattern:
-        return pattern
-    if pattern.startswith("^") and "$" not in pattern and r"\Z" not in pattern:
-        return pattern if pattern.endswith((".*", ".+")) else f"{pattern}.*"
-    if pattern.endswith("$") and "^" not in pattern.replace("[^", "") and r"\A" not in pattern:
-        return pattern if pattern.startswith((".*", ".+")) else f".*{pattern}"
-    return pattern
-
-
-def _constant(value: Any) -> str:
-    return literal(json.dumps(value, ensure_ascii=False))
-
-
-def _plain(number: Fraction) -> int | float:
-    return int(number) if number.denominator == 1 else float(number)
-
-
-def _own_rules(schema: str) -> str:
-    lines = str(xgrammar.Grammar.from_json_schema(schema)).splitlines()
-    return "\n".join(line for line in lines if line.startswith("root"))
+def _any_of(texts: Sequence[str]) -> str:
+    return f"({' | '.join(map(literal, texts))})"

@@ -1,0 +1,40 @@
+"""How a family of models spells a value. Each text here is a template for `Lark.frame`."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The defaults are JSON, spaced as chat templates space it."""
+
+    comma: str = ", "
+    key: str = '"%s": '
+    string: str = '"%s"'
+    escaped: bool = True
+    """Whether strings have JSON's escapes. If not, they cannot hold what ends them."""
+    braces: tuple[str, str] = ("{", "}")
+    end: str = ""
+    """What follows a value that is not a string."""
+    python_words: bool = False
+    """Whether True, False and None are allowed too."""
+    members: "Spelling | None" = None
+    """That of the values in an object or an array, if it is another."""
+
+    @property
+    def inner(self) -> "Spelling":
+        return self.members or self
+
+
+JSON = Spelling()
+COMPACT_JSON = Spelling(comma=", ?", key='"%s": ?')
+
+
+def quoted_by(quote: str) -> Spelling:
+    """Like JSON, but with bare keys, and strings between two markers."""
+    return Spelling(comma=",", key="%s:", string=f"{quote}%s{quote}", escaped=False)
+
+
+def tagged(key: str, end: str, *, python_words: bool = False) -> Spelling:
+    """Each argument stands between tags: a string as it is, and any other value as JSON."""
+    value = Spelling(string=f"%s{end}", escaped=False, end=end, python_words=python_words, members=JSON)
+    return Spelling(comma="", key=key, escaped=False, braces=("", ""), members=value)
