@@ -184,13 +184,14 @@ def test_a_table_reads_as_json_does(tmp_path, text):
         ("input_length,hash_ids,hash_ids\n", "two columns are named hash_ids"),
         ("Timestamp,Request tokens\n5,472", "nothing shows which requests share a prefix"),
         ("a,b\n1,2", "no header of a table"),
+        ("prompt\ncaf\xe9", "line 2: prompt is not UTF-8"),
         ("PAR1", "is Parquet"),
         ('{"metadata": {}, "metrics": {}}', "AIPerf's metrics"),
         ('{"data": []}', "holds no requests"),
     ],
 )
 def test_a_file_that_will_not_do_is_told_why(tmp_path, text, message):
-    (tmp_path / "table").write_text(text)
+    (tmp_path / "table").write_text(text, "latin-1")
     with pytest.raises(InputError, match=message):
         read(tmp_path / "table")
 

@@ -17,14 +17,13 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from hicache import InputError
-from hicache.bench.traces.records import Record
+from hicache.bench.traces.records import NOT_UTF8, Record
 from hicache.bench.traces.tables import read_table
 
 MAX_RECORD_CHARS = 256 << 20  # A coding agent's whole conversation is one record.
 
 _PIECE_CHARS = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff]*")
-_NOT_TEXT = re.compile("[\udc80-\udcff]")
 _NAMES = re.compile(r"[^.].*\.(json|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE)
 _OTHER_FORMATS = {
     b"PAR1": "Parquet",
@@ -103,7 +102,7 @@ class _Scanner:
                 raise InputError(f"{self._place()}: too deeply nested, or a number too long") from None
         if end - self._at > MAX_RECORD_CHARS:
             raise self._too_long()
-        if _NOT_TEXT.search(self._text, self._at, end):
+        if NOT_UTF8.search(self._text, self._at, end):
             raise InputError(f"{self._place()}: not UTF-8; save the file in that encoding")
         record = Record(value, self._place(), end - self._at)
         if not isinstance(value, dict):

@@ -8,6 +8,9 @@ from typing import Any
 
 from hicache import InputError
 
+NOT_UTF8 = re.compile("[\udc80-\udcff]")
+"""What bytes of another encoding have become."""
+
 _MAX_TOKENS = 2**31 - 1
 _EXACT_FLOATS = 2**53
 _WHOLE = re.compile(r"\s*-?[0-9]{1,19}\s*")

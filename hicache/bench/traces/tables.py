@@ -10,10 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from hicache import InputError
-from hicache.bench.traces.records import Record
+from hicache.bench.traces.records import NOT_UTF8, Record
 
 _LISTS = ("hash_ids", "output_hash_ids")
-_NESTED = ("messages", "conversations", "tools", "body", "request", "payload", "response")
+_NESTED = (
+    "messages",
+    "conversations",
+    "conversation",
+    "request_body",
+    "tools",
+    "body",
+    "request",
+    "payload",
+    "response",
+)
 _KNOWN = {*_LISTS, *_NESTED, "timestamp", "input_length", "prompt", "text"}
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 20
@@ -64,6 +74,8 @@ def _name(cell: str) -> str:
 
 
 def _value(name: str, cell: str, place: str) -> Any:
+    if name in _KNOWN and NOT_UTF8.search(cell):
+        raise InputError(f"{place}: {name} is not UTF-8; save the file in that encoding")
     if name in _LISTS:
         if damage := _DAMAGED_IDS.search(cell):
             raise InputError(f"{place}: {name} has {damage[0]!r}, so some of it is lost; export it in full")
