@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from bench.convert import agent_trace
 from hicache import InputError
 from hicache.bench.planning.bounds import ceiling_tokens
 from hicache.bench.traces.reading import read_trace
@@ -231,6 +232,14 @@ def test_a_folder_of_kv_cache_testers_traces_is_read_with_its_subagents(tmp_path
 @pytest.mark.parametrize(("scope", "blocks"), [(None, 2 * 5), ("local", 2 * 6), ("global", 6 + 12)])
 def test_an_agents_ids_hold_as_far_as_its_file_says(tmp_path, scope, blocks):
     assert ceiling_tokens(read(save(tmp_path / "t", [agent(hash_id_scope=scope)] * 2))) == blocks * 64
+
+
+def test_the_benchmarks_agent_trace_is_made_from_its_source(tmp_path):
+    requests = [call(0, list(range(17))), call(60, list(range(25))), call(5 * 3600, [1])]
+    agent_trace.convert(save(tmp_path / "source", [agent(requests=requests)] * 2), tmp_path / "made")
+    trace = read(tmp_path / "made")
+    assert [round(a.time_s) for a in trace.arrivals] == [0, 38, 60, 98]
+    assert (trace.input_tokens, ceiling_tokens(trace)) == (2 * (42 * 64 + 10), 2 * 2 * 512)
 
 
 def test_aiperfs_turns_follow_their_sessions_history(tmp_path):
