@@ -71,7 +71,7 @@ def unwrap(record: Record) -> Logged:
         "session_id": metadata.get("x_correlation_id") or metadata.get("conversation_id"),
     }
     fields = implied | {name: value for name, value in (body | around).items() if value is not None}
-    url = next((fields[key] for key in _URLS if isinstance(fields.get(key), str)), "")
+    url = next((value for key in _URLS if isinstance(value := fields.get(key), str)), "")
     body = _with_prompt(body | _object(fields.get("extra")))
     return Logged(Record(fields, record.place), body, url.partition("?")[0].rstrip("/"), answer)
 

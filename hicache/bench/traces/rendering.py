@@ -30,7 +30,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def to_body(fields: Mapping[str, Any], url: str = "") -> Chat | Completion:
-    return validated(router.Chat if "messages" in fields else router.Completion, fields)
+    return validated(router.Chat, fields) if "messages" in fields else validated(router.Completion, fields)
 
 
 def validated(kind: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
