@@ -19,12 +19,14 @@ from hicache.tiers.stores.conformance import StoreConformance
 from hicache.tiers.stores.mooncake import process, waves
 from hicache.tiers.stores.mooncake import store as mooncake
 from hicache.tiers.stores.page_store import PageStore, Result
+from tests.admin.rig import pages_by, run, stores
 from tests.stores.codec_rig import (
     ShrinkingConformance,
     assert_works_beside_a_process_without_the_codec,
     with_codec,
 )
 from tests.stores.rig import SCOPE, Chain, assert_multiturn_reaches_its_ceiling, log_lines, spans_of
+from tests.stores.tenant_rig import KEY, scope_of
 
 
 @pytest.fixture(scope="module")
@@ -348,3 +350,32 @@ def has_ended(pid):
 
 def test_multiturn(shared, tmp_path):
     assert_multiturn_reaches_its_ceiling(shared.url, tmp_path)
+
+
+def test_tenants_are_listed_checked_and_deleted(servers, monkeypatch):
+    [port] = (word.partition("=")[2] for word in servers.master.command if "metrics_port" in word)
+    url, chain, acme = f"{servers.url}?metrics_port={port}", Chain("a", 60), scope_of("acme")
+    monkeypatch.setenv("TEST_KEY", KEY)
+    with PageStore(servers.url) as pages, PageStore(f"{url}&encryption_key_env=TEST_KEY") as hidden:
+        for scope in (
+            SCOPE,
+            acme,
+            scope_of("acme/1", "acme"),
+            scope_of("zeta"),
+            scope_of("zeta", identity="b"),
+        ):
+            assert chain.write(pages, scope) == chain.whole
+        assert chain.write(hidden, acme) == chain.read(hidden, acme) == chain.whole
+        [store] = stores("ls", url)
+        assert (store["bytes"], pages_by("age", store)) == (360 * 5004 + 60 * 28, {"unknown": 360})
+        assert sorted(pages_by("tenant", store).values()) == [60, 60, 120, 120]
+        assert stores("verify", url)[0]["sound_pages"] == 360
+        assert stores("rm", url, "--model", "b", "--yes")[0]["deleted_pages"] == 60
+
+        [report] = pages._chain.forget(acme.tag, lambda: True)
+        assert (report.deleted_pages, report.problem) == (120, None)
+        assert chain.read(hidden, acme) == chain.whole
+        assert stores("rm", servers.url, "--salt", "zeta", "--yes")[0]["deleted_pages"] == 60
+        assert hidden._chain.forget(acme.tag, lambda: True)[0].deleted_pages == 60
+        assert pages_by("tenant", stores("ls", url)[0]) == {None: 60}
+    assert "metrics_port=9003" in run("ls", servers.url).err

@@ -21,9 +21,10 @@ from hicache.tiers.stores.envelope import with_checksums
 from hicache.tiers.stores.inventory import Listing
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.layer import Layer, Rooms
-from hicache.tiers.stores.protocol import Spans, Store, object_bytes, views
+from hicache.tiers.stores.protocol import THREADS, Spans, Store, object_bytes, views
 from hicache.tiers.stores.secret import Secret
 from hicache.tiers.stores.tagged import with_tenants
+from hicache.tiers.stores.threads import share_rows
 
 try:
     from cryptography.exceptions import InvalidTag
@@ -32,7 +33,7 @@ try:
     AESGCM.encrypt_into  # noqa: B018
 except (ImportError, AttributeError):
     raise InputError(
-        "an encrypted store needs cryptography 47 or later; in hicache's folder, run: "
+        "an encrypted store needs cryptography 50 or later; in hicache's folder, run: "
         "pip install '.[encryption]'"
     ) from None
 
@@ -40,6 +41,8 @@ T = TypeVar("T")
 
 _NONCE_BYTES = 12
 _ADDED_BYTES = _NONCE_BYTES + 16  # GCM's own tag follows the page.
+_BYTES_WORTH_A_THREAD = 2 << 20
+_SMALL_PAGE_BYTES = 128 << 10
 
 
 class Encrypted(Layer):
@@ -119,41 +122,51 @@ class Encrypted(Layer):
         return AESGCM(self._secret.digest(b"hicache cipher", key.encode()))
 
     def _write(self, write: Callable[[Keys, Spans], list[T]], keys: Keys, spans: Spans) -> list[T]:
-        size_bytes, nonces = object_bytes(spans), os.urandom(_NONCE_BYTES * len(keys))
-        with (
-            self._rooms.borrow(len(keys), size_bytes + _ADDED_BYTES) as rooms,
-            self._joined.borrow(1, size_bytes) as [joined],
-        ):
-            for row, (key, room) in enumerate(zip(keys, views(rooms[:, 0]), strict=True)):
-                if is_cut := spans.shape[1] > 1:
-                    _native.gather([key], spans[row : row + 1], joined[:, 0])
-                [page] = views(joined if is_cut else spans[row])
-                room[:_NONCE_BYTES] = nonce = nonces[_NONCE_BYTES * row : _NONCE_BYTES * (row + 1)]
-                self._cipher(key).encrypt_into(nonce, page, None, room[_NONCE_BYTES:])
+        size_bytes, is_cut = object_bytes(spans), spans.shape[1] > 1
+        nonces = np.frombuffer(os.urandom(_NONCE_BYTES * len(keys)), np.uint8).reshape(len(keys), -1)
+
+        def encrypt(rows: Iterator[int]) -> None:
+            with self._joined.borrow(1, size_bytes * is_cut) as [joined]:
+                for row in rows:
+                    if is_cut:
+                        _native.gather([keys[row]], spans[row : row + 1], joined[:, 0])
+                    [page], [room] = views(joined if is_cut else spans[row]), views(rooms[row])
+                    room[:_NONCE_BYTES] = nonce = nonces[row].tobytes()
+                    self._cipher(keys[row]).encrypt_into(nonce, page, None, room[_NONCE_BYTES:])
+
+        with self._rooms.borrow(len(keys), size_bytes + _ADDED_BYTES) as rooms:
+            _share(range(len(keys)), size_bytes, encrypt)
             return write(self._hidden(keys), rooms)
 
     def _read(
         self, read: Callable[[Keys, Spans], list[int | None]], keys: Keys, spans: Spans
     ) -> list[int | None]:
-        size_bytes = object_bytes(spans)
-        with (
-            self._rooms.borrow(len(keys), size_bytes + _ADDED_BYTES) as rooms,
-            self._joined.borrow(1, size_bytes) as [joined],
-        ):
+        size_bytes, is_cut = object_bytes(spans), spans.shape[1] > 1
+
+        def decrypt(rows: Iterator[int]) -> None:
+            with self._joined.borrow(1, size_bytes * is_cut) as [joined]:
+                for row in rows:
+                    [page], [room] = views(joined if is_cut else spans[row]), views(rooms[row])
+                    try:
+                        self._cipher(keys[row]).decrypt_into(
+                            room[:_NONCE_BYTES], room[_NONCE_BYTES:], None, page
+                        )
+                    except InvalidTag:
+                        sizes[row] = 0
+                        continue
+                    if is_cut:
+                        _native.scatter([keys[row]], spans[row : row + 1], joined[:, 0])
+
+        with self._rooms.borrow(len(keys), size_bytes + _ADDED_BYTES) as rooms:
             sizes = [size and max(0, size - _ADDED_BYTES) for size in read(self._hidden(keys), rooms)]
-            for row, (key, room) in enumerate(zip(keys, views(rooms[:, 0]), strict=True)):
-                if sizes[row] != size_bytes:
-                    continue
-                is_cut = spans.shape[1] > 1
-                [page] = views(joined if is_cut else spans[row])
-                try:
-                    self._cipher(key).decrypt_into(room[:_NONCE_BYTES], room[_NONCE_BYTES:], None, page)
-                except InvalidTag:
-                    sizes[row] = 0
-                    continue
-                if is_cut:
-                    _native.scatter([key], spans[row : row + 1], joined[:, 0])
+            _share([row for row, size in enumerate(sizes) if size == size_bytes], size_bytes, decrypt)
         return sizes
+
+
+def _share(rows: Sequence[int], size_bytes: int, work: Callable[[Iterator[int]], None]) -> None:
+    """Small pages are mostly Python's work, which more threads would only slow down."""
+    worth = len(rows) * size_bytes // _BYTES_WORTH_A_THREAD if size_bytes >= _SMALL_PAGE_BYTES else 1
+    share_rows(rows, min(THREADS, worth), work)
 
 
 @lru_cache(256)
