@@ -59,7 +59,9 @@ class Choice:
             raise InputError("--model is empty; give a name that hicache-store ls shows")
         if salt is not None and tag is not None:
             raise InputError("--salt and --tag each name a tenant; give one of them")
-        written_before_s = math.inf if older_than is None else time.time() - _parse_age(older_than)
+        # An age of 0 takes every page, even where a store's clock is coarse, ahead of ours or missing.
+        age_s = 0 if older_than is None else _parse_age(older_than)
+        written_before_s = time.time() - age_s if age_s else math.inf
         listed_tenant = 0 if tag is None else _parse_tag(tag)
         return cls(
             model, 0 if salt is None else tenant_tag(_read_salt(salt)), listed_tenant, written_before_s

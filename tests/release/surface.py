@@ -17,6 +17,7 @@ from typer.testing import CliRunner
 
 import hicache
 from hicache import HiCache
+from hicache.admin import cli as admin
 from hicache.bench import cli as bench
 from hicache.engine import load_model
 from hicache.engine.server import cli as serve
@@ -131,8 +132,9 @@ def plugin_options():
 
 def commands():
     yield "hicache-serve", typer.main.get_command(serve.program)
-    for name, command in typer.main.get_command(bench.program).commands.items():
-        yield f"hicache-bench {name}", command
+    for program, cli in (("hicache-bench", bench), ("hicache-store", admin)):
+        for name, command in typer.main.get_command(cli.program).commands.items():
+            yield f"{program} {name}", command
 
 
 def flags():
