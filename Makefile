@@ -40,7 +40,8 @@ test-sanitized: setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 HICACHE_SANITIZE=1 \
 	$(ON_EACH_CORE) -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
-	    tests/cache tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py \
+	    tests/cache tests/insight/test_estimate.py tests/insight/test_causes.py \
+	    tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py \
 	    tests/stores/test_pool.py tests/stores/test_codec*.py
 
 # The engines share nothing, so their tests run side by side.

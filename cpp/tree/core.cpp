@@ -30,7 +30,12 @@ Core::Core(const Settings& settings, Arrays arrays)
       admission_(tree_, mover_, leases_, settings.prefetch_policy, settings.layerwise, settings.borrows,
                  settings.clock_stops),
       tables_(tree_, std::move(arrays), settings.lists_table_changes),
-      steps_(tree_, mover_, leases_, admission_, tables_, settings.max_length) {
+      steps_(tree_, mover_, leases_, admission_, tables_, settings.max_length),
+      insight_(tree_, {.page_tokens = settings.page_size,
+                       .costs = costs_of(tree_.components),
+                       .write_policy = mover_.policy,
+                       .learns = settings.eviction_policy == "learned",
+                       .store_is_pool = settings.store_is_pool}) {
   if (settings.makes_events) {
     const auto& components = tree_.components;
     tree_.watched = std::ranges::find(components, Component::kFull, &Component::kind) - components.begin();
@@ -91,6 +96,7 @@ void Core::open(const LeaseRef& lease, const Tokens& prompt, Marks marks, int li
   set_time(now_s);
   const Request request{session ? hints_.use_session(*session, marks.tenant) : 0, priority, output_tokens};
   leases_.open(lease, prompt, std::move(marks), limit_pages, request);
+  lease->first_limit = lease->limit;
   admission_.admit(*lease, follow);
   demotion_.keep_up();
 }
@@ -134,6 +140,7 @@ void Core::close(Lease& lease, double now_s) {
     const auto [device, host, store] = lease.hit->pages_by_tier;
     demotion_.note_request(lease.tip, lease.limit, device + host + store, store);
   }
+  insight_.note_ending(lease, mover_.has_store, demotion_.take_burst());
   steps_.close(lease);
 }
 
@@ -209,6 +216,9 @@ void Core::commit(int64_t step, const std::vector<Tokens>& tokens) {
 void Core::poll(const std::vector<Completion>& completions, double now_s, bool hand_out_room) {
   set_time(now_s);
   holdback_.note_poll();
+  for (const Completion& done : completions) {
+    if (done.room > 0) insight_.note_store_room(done.room);
+  }
   admission_.poll(completions, hand_out_room);
   renewals_.run_if_due();
   if (!closed_) demotion_.keep_up();
@@ -232,6 +242,7 @@ Forgotten Core::forget(Tag wanted, bool link_has_store, double now_s) {
   set_time(now_s);
   const size_t sessions = hints_.sessions(), pins = hints_.pins();
   hints_.forget_tenant(wanted);
+  insight_.forget(wanted);
   const OrderId order = link_has_store ? mover_.forget(wanted) : 0;
   const auto [root, blocks] = tree_.forget(wanted);
   size_t requests = 0;
@@ -256,6 +267,7 @@ void Core::set_identity(const std::string& identity) {
 
 void Core::close_all(double now_s) {
   closed_ = true;
+  insight_.stop();
   tree_.now_s = now_s;
   for (LeaseId id : leases_.ids()) {
     Lease* lease = leases_.find(id);

@@ -2,6 +2,7 @@
 // bytes, and calls nothing outside itself, so no signal or exception can stop a call half-way.
 //
 //   core.hpp     this seam, which is all that Python sees; python/ binds it
+//   insight/     what another size would hit, and why the rest was lost
 //   leases/      leases, their admission, and steps
 //   orders/      what is asked of the tiers, and what their answers change
 //   tree.hpp     nodes, matching and entries; eviction/ puts them in order
@@ -9,6 +10,7 @@
 // Each builds only on those below it. Here, lengths are in tokens unless a name says pages.
 #pragma once
 
+#include "tree/insight/insight.hpp"
 #include "tree/leases/steps.hpp"
 #include "tree/orders/demotion.hpp"
 #include "tree/orders/holdback.hpp"
@@ -128,6 +130,8 @@ class Core {
   void close_all(double now_s);
   std::vector<Event>& events() { return tree_.events; }
   Counts counts();
+  Findings findings() { return insight_.findings(); }
+  void stop_insight() { insight_.stop(); }
   TierCounts tier_counts(Tier tier);
   void audit();
 
@@ -149,6 +153,7 @@ class Core {
   Admission admission_;
   Tables tables_;
   Steps steps_;
+  Insight insight_;
   int64_t open_step_ = 0;
   bool closed_ = false;
 };

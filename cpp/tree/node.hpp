@@ -43,6 +43,7 @@ struct Entry;
 struct Node;
 struct Outlook;
 struct Run;
+struct Segment;
 
 // Each tier has a queue per score, and evicts from the lowest.
 enum Score : uint8_t {
@@ -170,7 +171,8 @@ struct Node : Traits {
   int32_t children = 0, refs = 0;
   Keep keep = Keep::kNo;
 
-  std::span<State> states;  // by component
+  std::span<State> states;           // by component
+  std::shared_ptr<Segment> segment;  // for insight/, once a lease has ended here or below
   std::vector<Token> tokens;
   std::vector<Hint*> hints;
   std::string mark;    // of its first page; no other page has one

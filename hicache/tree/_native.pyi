@@ -90,6 +90,8 @@ class Record:
     hit: Hit | None
     found_pages: int | None
     """The answer to `find`, once it has come."""
+    def count_as_repeat(self) -> None:
+        """An earlier lease has stood for its request in the findings."""
     def note_reply(self, output_tokens: int, /) -> None: ...
 
 class TierCounts:
@@ -137,6 +139,20 @@ class Event:
     parent: bytes
     tokens: list[int]
     mark: bytes
+
+class Parting:
+    from_token: int
+    to_token: int
+    requests: int
+    lost_tokens: int
+    share: float
+
+class Findings:
+    prompt_tokens: int
+    hit_tokens: list[int]
+    memory_hit_tokens: list[int]
+    lost_tokens: list[int]
+    partings: list[Parting]
 
 class Core:
     def __init__(self, settings: Settings, names: tuple[str, ...], arrays: Arrays | int, /) -> None:
@@ -245,6 +261,9 @@ class Core:
         """All since `events_taken`."""
     def events_taken(self) -> None: ...
     def counts(self) -> Counts: ...
+    def findings(self) -> Findings: ...
+    def stop_insight(self) -> None:
+        """From now on, the findings stay as they are and cost nothing."""
     def tier_counts(self, tier: Tier, /) -> TierCounts: ...
     def audit(self) -> None: ...
 

@@ -10,7 +10,7 @@ from hicache.errors import InputError, RankError, require_type
 from hicache.orders import Link
 from hicache.shares import checked_share
 from hicache.spec import require_count
-from hicache.tree import hints
+from hicache.tree import hints, insight
 from hicache.tree._native import Core, Kind, Record, Settings, Tier
 from hicache.tree.dispatcher import BUSY_LEASES, POLL_S, Dispatcher, runs_copies
 from hicache.tree.events import Event, to_events
@@ -370,6 +370,7 @@ class BaseIndex:
             "prompt_tokens": counts.prompt_tokens,
             "hit_tokens": tokens_by_tier(counts.hit_pages, self._geometry),
             "misses": misses_by_reason(counts.misses),
+            **insight.to_stats(self._core.findings()),
             "page_size": self.page_size,
             "leases": counts.leases,
             "nodes": counts.nodes,

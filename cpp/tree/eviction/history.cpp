@@ -29,13 +29,21 @@ int64_t pages_to_remember(int64_t capacity, Costs costs) {
 }  // namespace
 
 History::History(ReuseModel& model, int64_t capacity, Costs costs)
-    : model_(model), costs_(costs), most_pages_(pages_to_remember(capacity, costs)) {
-  trials.emplace_back(kInMemory, capacity, costs, model, stretches_);
+    : model_(model),
+      costs_(costs),
+      most_pages_(pages_to_remember(capacity, costs)),
+      most_stretches_(kMostStretches) {
+  add_trial(kInMemory, capacity);
+}
+
+void History::add_trial(Level level, int64_t capacity) {
+  trials.emplace_back(trials.size(), level, capacity, costs_, model_, stretches_);
+  for (Stretch& stretch : stretches_) stretch.make_standings(trials.size());
 }
 
 // A store may keep pages far longer than memory does, and the history must reach that far.
 void History::note_store_room(int64_t blocks) {
-  if (trials.size() == kInStore) trials.emplace_back(kInStore, blocks, costs_, model_, stretches_);
+  if (trials.size() == kInStore) add_trial(kInStore, blocks);
   int64_t& capacity = trials[kInStore].capacity;
   capacity = std::max(blocks, capacity - capacity / kStepsToShrink - 1);
   most_pages_ = pages_to_remember(std::max(trials[kInMemory].capacity, capacity), costs_);
@@ -46,6 +54,7 @@ Stretch* History::add(Stretch* parent, Tag tenant, std::vector<uint32_t> prints)
   stretch.place = std::prev(stretches_.end());
   stretch.prints = std::move(prints), stretch.parent = parent, stretch.tenant = tenant,
   stretch.id = ++last_id_;
+  stretch.make_standings(trials.size());
   return by_key_[key(parent, stretch.prints[0])] = &stretch;
 }
 
@@ -54,6 +63,7 @@ Stretch* History::split(Stretch* tail, size_t pages) {
   move_front(tail->prints, front, pages);
   Stretch* head = add(tail->parent, tail->tenant, std::move(front));
   head->run = tail->run, head->uses = tail->uses, head->ways_on = 1, head->next = tail;
+  head->known_since_s = tail->known_since_s;
   tail->parent = head;
   by_key_[key(head, tail->prints[0])] = tail;
   for (Trial& trial : trials) trial.split(*head, *tail);
@@ -77,9 +87,9 @@ size_t History::match(std::span<const uint32_t> prints, Tag tenant) {
     Stretch* parent = path_.empty() ? nullptr : path_.back();
     Stretch* stretch = parent ? parent->next : nullptr;
     if (!stretch || stretch->prints[0] != prints[matched]) {
-      auto found = by_key_.find(key(parent, prints[matched]));
-      if (found == by_key_.end() || found->second->parent != parent || found->second->tenant != tenant) break;
-      stretch = found->second;
+      auto entry = by_key_.find(key(parent, prints[matched]));
+      if (entry == by_key_.end() || entry->second->parent != parent || entry->second->tenant != tenant) break;
+      stretch = entry->second;
     }
     fetch_ahead(*stretch);
     const auto rest = prints.subspan(matched);
@@ -93,6 +103,15 @@ size_t History::match(std::span<const uint32_t> prints, Tag tenant) {
     if (!whole) break;
   }
   return matched;
+}
+
+void History::note_found(size_t matched, size_t pages, double arrived_s) {
+  found = {};
+  for (const Stretch* stretch : path_) {
+    if (stretch->known_since_s > arrived_s) break;
+    found.known_pages += stretch->pages();
+  }
+  if (matched < pages && (path_.empty() || path_.back()->ways_on)) found.parts_at = matched;
 }
 
 // A run from before a change of traffic teaches as little as the statistics from then.
@@ -125,6 +144,7 @@ const History::Runs& History::follow(std::span<const uint32_t> prints, Tag tenan
   const bool continues = deepest && (repeats || deepest->ways_on < kWaysOfSharedPrefix);
   const int64_t turn = continues ? deepest->run->turn + 1 : 0;
 
+  note_found(matched, prints.size(), arrived_s);
   for (Trial& trial : trials) trial.judge(path_, prints.size(), arrived_s);
   for (Stretch* stretch : path_) {
     Run& run = *stretch->run;
@@ -138,6 +158,7 @@ const History::Runs& History::follow(std::span<const uint32_t> prints, Tag tenan
   if (!repeats) {
     if (deepest) deepest->ways_on++;
     path_.push_back(add(deepest, tenant, {prints.begin() + matched, prints.end()}));
+    path_.back()->known_since_s = now_s;
     pages_ += prints.size() - matched;
   }
 
@@ -198,8 +219,8 @@ void History::drop(Stretch& stretch, double now_s) {
   count_wait(*stretch.run, now_s);
   stretch.run->pages -= stretch.prints.size(), pages_ -= stretch.prints.size();
   if (stretch.parent && stretch.parent->next == &stretch) stretch.parent->next = nullptr;
-  auto found = by_key_.find(key(stretch.parent, stretch.prints[0]));
-  if (found != by_key_.end() && found->second == &stretch) by_key_.erase(found);
+  auto entry = by_key_.find(key(stretch.parent, stretch.prints[0]));
+  if (entry != by_key_.end() && entry->second == &stretch) by_key_.erase(entry);
   stretches_.erase(stretch.place);
 }
 
@@ -212,7 +233,7 @@ void History::forget(Tag wanted, double now_s) {
 
 // Pages that are never reused must count too, so the waiting runs are visited in rotation.
 void History::tidy(size_t visits, double now_s) {
-  while (pages_ > most_pages_ || stretches_.size() > kMostStretches) drop(stretches_.front(), now_s);
+  while (pages_ > most_pages_ || stretches_.size() > most_stretches_) drop(stretches_.front(), now_s);
   visits = std::min(visits, waiting_.size());
   const std::ranges::subrange due(waiting_.begin(), waiting_.begin() + visits);
   for (const auto& run : due) __builtin_prefetch(&run->kind), __builtin_prefetch(&run->pages);

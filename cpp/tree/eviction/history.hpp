@@ -21,7 +21,18 @@ class History {
 
   std::vector<Trial> trials;  // By level. A store has one once it has told of its room.
 
+  // Of the last request that was followed.
+  struct {
+    int known_pages = 0;          // Requests that had ended by its arrival had gone so far.
+    std::optional<int> parts_at;  // From this page on, earlier requests had gone only other ways.
+  } found;
+
   void note_store_room(int64_t blocks);
+  // These two are for a history that is not the policy's, and has other trials.
+  void add_trial(Level level, int64_t capacity);
+  void remember(int64_t most_pages, size_t most_stretches) {
+    most_pages_ = most_pages, most_stretches_ = most_stretches;
+  }
 
   // Returns the request's runs, each with the page at which it ends.
   using Runs = std::vector<std::pair<int, std::shared_ptr<Run>>>;
@@ -38,6 +49,7 @@ class History {
   Stretch* split(Stretch* tail, size_t pages);
   static void fetch_ahead(const Stretch& stretch);
   size_t match(std::span<const uint32_t> prints, Tag tenant);
+  void note_found(size_t matched, size_t pages, double arrived_s);
   void orphan(Stretch* stretch, double now_s);
   void count_wait(Run& run, double now_s);
   double page_weight(size_t pages);
@@ -49,6 +61,7 @@ class History {
   ReuseModel& model_;
   const Costs costs_;
   int64_t most_pages_;
+  size_t most_stretches_;
   int64_t pages_ = 0;
   double mean_pages_ = 0;  // of the last `averaged_` requests or so
   int averaged_ = 0;

@@ -11,20 +11,6 @@ namespace {
 // A saved verdict holds for a capacity within this share of the one that it was reached at.
 constexpr double kLikeCapacity = 0.125;
 
-int64_t full_blocks(const Tree& tree) {
-  int64_t blocks = 0;
-  for (const Component& c : tree.components) blocks += c.kind == Component::kFull ? c.blocks : 0;
-  return blocks;
-}
-
-int64_t boundary_blocks(const Tree& tree) {
-  int64_t blocks = 0;
-  for (const Component& c : tree.components) {
-    if (c.kind != Component::kFull) blocks += int64_t{c.blocks} * (c.paged() ? c.window : 1);
-  }
-  return blocks;
-}
-
 bool starts_branches(const Node& node) {
   return !node.parent || node.children > 1 || node.keep == Keep::kLandmark;
 }
@@ -107,8 +93,8 @@ class Tails final : public Queue {
 Learned::Learned(Tree& tree, int64_t capacity)
     : tree_(tree),
       hybrid_(tree.hybrid()),
-      page_blocks_(full_blocks(tree)),
-      history_(model_, capacity, {page_blocks_, boundary_blocks(tree)}) {}
+      page_blocks_(costs_of(tree.components).page),
+      history_(model_, capacity, costs_of(tree.components)) {}
 
 std::unique_ptr<Queue> Learned::make_queue(Members members) {
   return std::make_unique<Tails>(*this, members);

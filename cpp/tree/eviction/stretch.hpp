@@ -30,6 +30,12 @@ struct Share {
   double cut_s = 0;  // when it first lost some, since it was last whole
 };
 
+// What one trial knows of a stretch.
+struct Standing {
+  int tail_place = 0;
+  std::array<Share, 2> shares{};
+};
+
 // A node of the history's tree.
 struct Stretch {
   std::vector<uint32_t> prints;
@@ -40,11 +46,18 @@ struct Stretch {
   Stretch* parent = nullptr;
   Tag tenant = 0;
   int64_t uses = 0, ways_on = 0;
+  double known_since_s = 0;  // when its first request ended
 
-  // These belong to the trials.
-  std::array<int, kLevels> tail_places{};
-  std::array<std::array<Share, 2>, kLevels> shares{};
+  // By trial. Those of the policy, which the tree's thread waits for, need no allocation of their own.
+  std::array<Standing, kLevels> first_standings{};
+  std::vector<Standing> more_standings;
 
+  Standing& standing(size_t trial) {
+    return trial < kLevels ? first_standings[trial] : more_standings[trial - kLevels];
+  }
+  void make_standings(size_t trials) {
+    if (trials > kLevels) more_standings.resize(trials - kLevels);
+  }
   int pages() const { return prints.size(); }
 };
 

@@ -15,9 +15,23 @@ bool is_tail(const Share& share) { return share.pages && !share.children; }
 
 }  // namespace
 
+Costs costs_of(std::span<const Component> components) {
+  Costs costs{};
+  for (const Component& c : components) {
+    if (c.kind == Component::kFull) {
+      costs.page += c.blocks;
+    } else {
+      costs.boundary += int64_t{c.blocks} * (c.paged() ? c.window : 1);
+    }
+  }
+  return costs;
+}
+
 void Trial::judge(std::span<Stretch* const> path, int pages, double arrived_s) {
-  const double to_beat = hit(kLru, path, arrived_s) * (level_ == kInStore ? 1 + kStoreHandicap : 1);
-  verdict.count(hit(kModel, path, arrived_s) - to_beat, pages);
+  const int by_lru = hit(kLru, path, arrived_s), by_model = hit(kModel, path, arrived_s);
+  last_hit = {by_lru, verdict.trusts_model() ? by_model : by_lru};
+  const double to_beat = by_lru * (level_ == kInStore ? 1 + kStoreHandicap : 1);
+  verdict.count(by_model - to_beat, pages);
 }
 
 // A request is seen only when it ends. What was cut while it ran, it would have held.
@@ -98,13 +112,13 @@ void Trial::evict(Side side, Stretch& tail, double now_s) {
 void Trial::note_tail(Side side, Stretch& stretch, bool is_tail) {
   blocks_[side] += is_tail ? costs_.boundary : -costs_.boundary;
   if (side != kModel) return;
-  int& place = stretch.tail_places[level_];
+  int& place = stretch.standing(place_).tail_place;
   if (is_tail) {
     place = tails_.size();
     if (shortlist_.size() < 2 * kRunnersUp) shortlist_.push_back(place);
     tails_.push_back({&stretch, density(stretch)});
   } else {
-    tails_.back().stretch->tail_places[level_] = place;
+    tails_.back().stretch->standing(place_).tail_place = place;
     tails_[place] = tails_.back();
     tails_.pop_back();
   }

@@ -10,6 +10,7 @@
 
 #include "tree/eviction/stretch.hpp"
 #include "tree/eviction/verdict.hpp"
+#include "tree/node.hpp"
 
 namespace hicache {
 
@@ -24,11 +25,16 @@ struct Costs {
   int64_t boundary;  // of its windows and snapshots
 };
 
+Costs costs_of(std::span<const Component> components);
+
 class Trial {
  public:
-  // `stretches` is the history's list, of which LRU's cache is always the newest part.
-  Trial(Level level, int64_t capacity, Costs costs, const ReuseModel& model, std::list<Stretch>& stretches)
+  // `place` is among the history's trials. `stretches` is the history's list, of which LRU's cache is always
+  // the newest part.
+  Trial(size_t place, Level level, int64_t capacity, Costs costs, const ReuseModel& model,
+        std::list<Stretch>& stretches)
       : capacity(capacity),
+        place_(place),
         level_(level),
         costs_(costs),
         model_(model),
@@ -37,6 +43,10 @@ class Trial {
 
   int64_t capacity;  // in blocks
   Verdict verdict;
+  struct {
+    int by_lru = 0;
+    int as_judged = 0;  // in the cache that the verdict was for
+  } last_hit;           // in pages
 
   // Counts what each cache had of a request's `pages`, of which `path` is known, when it arrived.
   void judge(std::span<Stretch* const> path, int pages, double arrived_s);
@@ -57,7 +67,7 @@ class Trial {
     float density;
   };
 
-  Share& share_of(Side side, Stretch& stretch) const { return stretch.shares[level_][side]; }
+  Share& share_of(Side side, Stretch& stretch) const { return stretch.standing(place_).shares[side]; }
   int64_t excess(Side side) const { return blocks_[side] - capacity; }
   int hit(Side side, std::span<Stretch* const> path, double arrived_s) const;
   void resize(Side side, Stretch& stretch, int pages);
@@ -67,6 +77,7 @@ class Trial {
   Stretch& choose(Stretch& spared, double now_s);
   float density(const Stretch& tail) const;
 
+  const size_t place_;
   const Level level_;
   const Costs costs_;
   const ReuseModel& model_;

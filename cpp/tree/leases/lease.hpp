@@ -129,11 +129,12 @@ struct Lease {
 
   // Its place in the tree. Both nodes are retained until it is closed.
   Marks marks;
-  Node* goal = nullptr;          // The prompt's last full page.
-  Node* tip = nullptr;           // The last full page that has state.
-  std::vector<Token> open_page;  // The tokens after the tip.
-  int limit = 0;                 // Of its hit.
-  int started_at = 0;            // The boundary at which it began to run.
+  Node* goal = nullptr;            // The prompt's last full page.
+  Node* tip = nullptr;             // The last full page that has state.
+  std::vector<Token> open_page;    // The tokens after the tip.
+  int limit = 0;                   // Of its hit.
+  std::optional<int> first_limit;  // As it was opened. Nothing if it is no request of its own, as a fork.
+  int started_at = 0;              // The boundary at which it began to run.
 
   // What it holds.
   int row = 0;

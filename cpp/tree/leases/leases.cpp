@@ -1,10 +1,13 @@
 // How a lease opens, reserves a boundary, and starts to run.
 #include "tree/leases/leases.hpp"
 
+#include "tree/insight/likeness.hpp"
+
 namespace hicache {
 namespace {
 
 constexpr int kTemplateTokens = 16;  // Chat templates rewrite up to this many of a prompt's last tokens.
+constexpr int kOpeningTokens = 32;   // They also begin every prompt with up to this many.
 constexpr int kSiblingsCompared = 16;
 
 // The node that has the page `page`, on the path to `last`.
@@ -277,18 +280,27 @@ void Leases::explain_miss(const Lease& lease, Hit& hit) {
     return;
   }
   hit.miss = Miss::kNeverSeen;
-  const Node* other = lease.tip->first_child;
+  const int64_t start = int64_t{next->start} * tree_.page_tokens;
+  const Node *other = lease.tip->first_child, *closest = nullptr;
+  int64_t parts_at = 0;
+  int ways = 0;  // That earlier prompts took from there.
   for (int i = 0; other && i < kSiblingsCompared; other = other->next_sibling, i++) {
     if (!other->computed) continue;
-    int64_t position = int64_t{next->start} * tree_.page_tokens;
+    int64_t position = start;
     if (other->mark == next->mark) {
       position += Tokens(next->tokens).common(0, other->tokens.data(), tree_.page_tokens);
     }
-    if (position > hit.diverged_at) {
-      hit.miss = Miss::kDiverged;
-      hit.diverged_at = position;
-    }
+    if (position > parts_at) parts_at = position, closest = other, ways = 0;
+    ways += position == parts_at;
   }
+  if (!closest) return;
+  // Unrelated prompts part where a template's opening ends, or a system prompt that many share.
+  if (parts_at <= kOpeningTokens || ways > 1) {
+    auto rest = [&](const Node* node) { return std::span(node->tokens).subspan(parts_at - start); };
+    if (closest->scope != next->scope || !goes_on_alike(rest(next), rest(closest))) return;
+  }
+  hit.miss = Miss::kDiverged;
+  hit.diverged_at = parts_at;
 }
 
 }  // namespace hicache

@@ -5,8 +5,6 @@
 namespace hicache {
 namespace {
 
-// The headroom is refilled to one part in this many more than it needs, so that few steps order a copy.
-constexpr int kRefillShare = 8;
 // A server cannot see how much of a pool it fills, so this is assumed.
 constexpr int kDevicesInAPool = 4;
 

@@ -21,6 +21,9 @@ namespace hicache {
 
 class Demotion {
  public:
+  // The headroom is refilled to one part in this many more than it needs, so that few steps order a copy.
+  static constexpr int kRefillShare = 8;
+
   Demotion(Tree& tree, Mover& mover, Renewals& renewals, bool store_is_pool);
 
   // Follows each call that may have drawn blocks from the device.
@@ -37,6 +40,7 @@ class Demotion {
   void stop();
   // Some other process is meant to read what this one stores, so a pool keeps all of it from now on.
   void stop_for_readers();
+  int64_t take_burst() { return headroom_.take_burst(); }
   bool owes_store() const { return tree_.is_exclusive_with(kStore); }
 
  private:

@@ -26,14 +26,18 @@ void Headroom::update(OrderId last_copy, int64_t passed) {
     before_last_draw_ = before;
     const int64_t since = copies_.empty() ? before : std::min(before, copies_.front().drawn);
     present.burst = std::max(present.burst, drawn_ - since);
+    untaken_burst_ = std::max(untaken_burst_, drawn_ - since);
   }
   present.was_short |= blocks() > std::min(device_.room_later(), lower_blocks_);
 }
 
 int64_t Headroom::blocks() const {
-  int64_t blocks = (device_.capacity() + lower_blocks_) / kLeastShare;
-  for (const Turnover& turnover : turnovers_) blocks = std::max(blocks, turnover.burst);
-  return blocks;
+  const int64_t burst = std::ranges::max(turnovers_, {}, &Turnover::burst).burst;
+  return blocks_for(device_.capacity() + lower_blocks_, burst);
+}
+
+int64_t Headroom::blocks_for(int64_t both_tiers, int64_t burst) {
+  return std::max(both_tiers / kLeastShare, burst);
 }
 
 }  // namespace hicache

@@ -20,6 +20,9 @@ class Headroom {
   // is how many blocks have ever gone through the tier below.
   void update(OrderId last_copy, int64_t passed);
   int64_t blocks() const;
+  static int64_t blocks_for(int64_t both_tiers, int64_t burst);
+  // The largest since this was last called.
+  int64_t take_burst() { return std::exchange(untaken_burst_, 0); }
   // Whether that was lately more than leases left of the device, or more than either tier has. A lease's
   // pages may then be evicted the moment that it ends.
   bool was_short() const { return std::ranges::any_of(turnovers_, &Turnover::was_short); }
@@ -42,6 +45,7 @@ class Headroom {
   int64_t drawn_ = 0, before_last_draw_ = 0;
   std::array<Turnover, 3> turnovers_{};  // The present one comes first.
   int64_t turnover_began_ = 0;
+  int64_t untaken_burst_ = 0;
 };
 
 }  // namespace hicache

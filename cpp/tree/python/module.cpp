@@ -6,6 +6,7 @@
 
 #include "tree/audit.hpp"
 #include "tree/core.hpp"
+#include "tree/python/insight.hpp"
 #include "tree/python/marks.hpp"
 #include "tree/python/orders.hpp"
 #include "tree/python/room.hpp"
@@ -178,6 +179,7 @@ void bind_results(py::module_& m) {
       .def("note_reply", [](Lease& lease, int64_t tokens) { lease.request.output_tokens = tokens; })
       .def_property_readonly("found_pages",
                              [](const Lease& lease) { return lease.is_open() ? std::nullopt : lease.found; })
+      .def("count_as_repeat", [](Lease& lease) { lease.first_limit.reset(); })
       .def_property_readonly("failed", &Lease::has_failed)
       .def_property_readonly("hit", [](const Lease& lease) { return lease.hit; });
   py::class_<TierCounts>(m, "TierCounts")
@@ -291,6 +293,8 @@ void bind_core(py::module_& m) {
       .def("events", [](Bound& self) { return std::vector(self.core.events()); })
       .def("events_taken", [](Bound& self) { self.core.events().clear(); })
       .def("counts", guarded(&Core::counts))
+      .def("findings", guarded(&Core::findings))
+      .def("stop_insight", guarded(&Core::stop_insight))
       .def("tier_counts", guarded(&Core::tier_counts))
       .def("audit", [](Bound& self) { self.core.audit(); });
 }
@@ -329,6 +333,7 @@ PYBIND11_MODULE(_native, m) {
   pybind11::register_local_exception_translator(hicache::translate);
   hicache::bind_settings(m);
   hicache::bind_results(m);
+  hicache::bind_insight(m);
   hicache::bind_core(m);
   hicache::bind_context_methods(m);
 }

@@ -58,6 +58,8 @@ class Outcome:
     """By lane, for all servers, the `mean` and the `peak` of any minute. None if the trace takes no time."""
     overflowed: dict[str, bool]
     """Whether a host tier and the store ever evicted."""
+    estimates: list[dict[str, Any]]
+    """Each server's own estimate for other sizes, if that was asked for."""
 
 
 def simulate(
@@ -69,6 +71,7 @@ def simulate(
     sessions: bool = False,
     lru_store: bool = False,
     footprint: Footprint | None = None,
+    estimates: bool = False,
     **policies: Any,
 ) -> Outcome:
     """With `sessions`, each request names its session, which is closed after its last one.
@@ -102,6 +105,9 @@ def simulate(
             )
             for server in range(tiers.servers)
         ]
+        if not estimates:
+            for index in indexes:
+                index._core.stop_insight()
         for arrival, server in zip(trace.arrivals, route(trace, tiers.servers, routing), strict=True):
             shared.now_s = arrival.time_s - trace.arrivals[0].time_s
             index, session = indexes[server], names.get(arrival.session)
@@ -121,6 +127,7 @@ def simulate(
         cut_requests,
         {lane: _rates(shared.moved[lane], duration_s) for lane in _LANES} if duration_s else None,
         {"host": any(each["host"]["evicted_bytes"] for each in stats), "store": shared.store.evicted > 0},
+        [each["estimate"] for each in stats if estimates],
     )
 
 
