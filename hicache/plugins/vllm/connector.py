@@ -22,7 +22,7 @@ from vllm.v1.request import Request
 
 from hicache.plugins.vllm.config import log, parse_options, read_options, start_identity
 from hicache.plugins.vllm.messages import Completions, Orders, Pool
-from hicache.plugins.vllm.metrics import GAUGE, Metrics, Stats
+from hicache.plugins.vllm.metrics import GAUGE, Findings, Metrics, Stats
 from hicache.plugins.vllm.naming import Naming
 from hicache.plugins.vllm.scheduler import SchedulerSide
 from hicache.plugins.vllm.weights import WeightWatch
@@ -41,6 +41,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._options = read_options(vllm_config)
         self._open_orders = 0
+        self._findings = Findings()
         self._old_pages_on_device = False
         if role == KVConnectorRole.WORKER:
             self._weights = WeightWatch()
@@ -69,7 +70,7 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, int] | None = None) -> Stats:
+    def build_kv_connector_stats(cls, data: dict[str, float] | None = None) -> Stats:
         return Stats(dict(data or {}))
 
     @classmethod
@@ -162,9 +163,10 @@ class HiCacheConnector(KVConnectorBase_V1, SupportsHMA):
         if self.role != KVConnectorRole.SCHEDULER:
             return None
         counts, open_orders = self.scheduler.counts, self.scheduler.in_flight.open_orders
-        if not counts and open_orders == self._open_orders:
+        found = self._findings.news(self.scheduler.index)
+        if not counts and not found and open_orders == self._open_orders:
             return None
-        stats, self._open_orders = Stats({**counts, GAUGE: open_orders}), open_orders
+        stats, self._open_orders = Stats({**counts, **found, GAUGE: open_orders}), open_orders
         counts.clear()
         return stats
 

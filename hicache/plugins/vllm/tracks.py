@@ -22,6 +22,8 @@ class Track:
     has_run: bool = False
     """Since it was last admitted. Until then, its blocks may await a load."""
     counted: bool = False
+    is_estimated: bool = False
+    """Whether an earlier lease has stood for it in the estimate and the lost tokens."""
 
     @property
     def saved(self) -> int:
@@ -59,9 +61,12 @@ class Prompts:
         }
 
     def open(self, track: Track, limit: int) -> Lease:
+        track.is_estimated |= track.counted or bool(track.lease and track.lease.ready)
         track.close()
         prompt = self.of(track, track.request.num_tokens)
         track.lease = self._index.lease(**prompt, max_hit=limit, **lease_hints(track.request))
+        if track.is_estimated:
+            track.lease._record.count_as_repeat()
         return track.lease
 
     def catch_up(self, track: Track, limit: int) -> Lease:
