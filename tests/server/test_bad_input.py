@@ -146,5 +146,5 @@ def test_a_key_guards_every_route_but_health(model):
         for method, path in routes:
             for header in ("", "Bearer sesam", "Basic sesame", "Bearer sésame"):
                 response = stranger.request(method, path, headers={b"Authorization": header.encode()})
-                assert response.status_code == (200 if path == "/health" else 401)
+                assert response.status_code == (200 if path in ("/health", "/cache/live") else 401)
         assert server.complete("Hi", extra_headers={"Host": "llm.example"}).usage.completion_tokens == 8

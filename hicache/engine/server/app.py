@@ -18,6 +18,7 @@ from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.protocol import CloseSession, Detokenize, Evict, Pin, Prefetch, Tokenize
 from hicache.engine.server.guard import Guard
 from hicache.engine.server.keys import Keys
+from hicache.engine.server.live import add_live_page
 from hicache.engine.server.prefill import Prefill
 from hicache.engine.server.router import Chat, Completion, add_discovery
 from hicache.engine.server.service import Service
@@ -36,6 +37,7 @@ def create_app(service: Service, *, keys: Keys, host: str) -> FastAPI:
     _add_tokenizer(app, service)
     _add_control(app, service)
     add_discovery(app, service)
+    add_live_page(app, service)
     return app
 
 

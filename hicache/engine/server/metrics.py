@@ -35,6 +35,11 @@ class Metrics(Collector):
     def count(self, outcome: str) -> None:
         self._requests.labels(outcome).inc()
 
+    def first_tokens_within(self) -> dict[float, float]:
+        """By each bound of the histogram, in seconds."""
+        samples = (sample for family in self.first_token.collect() for sample in family.samples)
+        return {float(sample.labels["le"]): sample.value for sample in samples if "le" in sample.labels}
+
     def render(self, *, healthy: bool, open_requests: int) -> bytes:
         self._now = {"up": healthy, "open": open_requests}
         return generate_latest(self._registry)
@@ -44,6 +49,7 @@ class Metrics(Collector):
         yield _metric("open_requests", "Requests that count against --max-requests.", self._now["open"])
         if self.stats:
             yield from _cache_metrics(self.stats)
+            yield from _insight_metrics(self.stats)
 
 
 def _cache_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
@@ -89,6 +95,20 @@ def _cache_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
         yield _metric("store_errors_total", "Calls to the store that failed.", store["errors"])
         yield _metric("store_corrupt_pages_total", "Pages with a wrong checksum.", store["corrupt_pages"])
         yield from _chain_metrics(store.get("stores", []))
+
+
+def _insight_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
+    estimate = stats["estimate"]
+    yield _metric("ended_prompt_tokens_total", "Prompt tokens of ended requests.", estimate["prompt_tokens"])
+    for name, text in (
+        ("hit_tokens_total", "Those that would have hit at another size."),
+        ("memory_hit_tokens_total", "Those that memory alone would have served."),
+        ("hit_rate", "The hit rate at another size, since the start."),
+    ):
+        yield _metric(f"estimated_{name}", text, estimate[name.removesuffix("_total")], "size")
+    yield _metric("lost_tokens_total", "Prompt tokens that did not hit.", stats["lost_tokens"], "cause")
+    shares = {f"{each['from_token']}-{each['to_token']}": each["share"] for each in stats["partings"]}
+    yield _metric("parting_share", "Recent requests that part there, and are alike after.", shares, "tokens")
 
 
 def _chain_metrics(stores: list[dict[str, Any]]) -> Iterator[Metric]:
