@@ -3,7 +3,7 @@ import pytest
 from hicache import HiCache
 from tests.rig.executor import SimExecutor
 from tests.rig.model import FakeModel, assert_idle, spec_of
-from tests.rig.store import FaultyStore
+from tests.rig.store import Faults, FaultyStore
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def make():
     def make(spec=None, *, threads=False, **options):
         spec = spec or spec_of()
         store = options.get("store")
-        sim = None if threads else SimExecutor(store=store if isinstance(store, FaultyStore) else None)
+        sim = None if threads else SimExecutor(store=store if isinstance(store, Faults) else None)
         defaults = {"device_size": "1MiB", "host_size": "1MiB", "prefetch_policy": "timeout"}
         if sim:
             defaults |= {"_executor": sim, "clock": sim.now}

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from hicache import CacheFullError, Lease, RankError, Worker
-from hicache.orders import Backup, Completion, Load, Restore
+from hicache.orders import Backup, Completion, Forgotten, Load, Restore
+from hicache.tiers.stores.member import Member
 from hicache.tree import base_index
 from hicache.tree._native import Core
 from hicache.tree.dispatcher import Dispatcher
@@ -18,6 +19,7 @@ def test_a_brief_run_meets_every_tier_and_every_kind_of_miss():
     seen = sum((simulate(seed) for seed in range(12)), Counter())
     tiers, misses = {"device", "host", "store"}, {"diverged", "evicted", "state_missing", "corrupt"}
     assert set(seen) >= tiers | misses | {"store_slow", "store_down", "full", "load_error", "interrupt"}
+    assert set(seen) >= {"forgotten", "forgotten_in_store"}
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -80,6 +82,10 @@ def the_salt_is_ignored(patch):
     patch.setattr(base_index, "page_marks", lambda *_: {})
 
 
+def a_forgotten_tenant_stays_in_the_store(patch):
+    patch.setattr(Member, "forget", lambda self, tag, goes_on: Forgotten(self.name))
+
+
 def new_weights_keep_the_old_pages(patch):
     patch.setattr(Core, "set_identity", lambda self, identity: None)
 
@@ -113,6 +119,7 @@ def a_lease_is_left_open_by_an_exception(patch):
         a_failed_copy_counts_as_good,
         orders_are_forgotten_before_the_link_has_them,
         the_salt_is_ignored,
+        a_forgotten_tenant_stays_in_the_store,
         new_weights_keep_the_old_pages,
         a_row_is_not_zeroed_for_a_new_request,
         a_lease_is_ready_before_its_load_has_ended,
@@ -122,7 +129,7 @@ def a_lease_is_left_open_by_an_exception(patch):
 @pytest.mark.slow
 def test_a_planted_bug_is_caught(plant, monkeypatch):
     plant(monkeypatch)
-    signs = r"wrong bytes|wrong state|leases are open|never ended"
+    signs = r"wrong bytes|wrong state|leases are open|never ended|is in the store"
     if plant is a_lease_is_left_open_by_an_exception:
         signs += "|other leases hold"  # The lost lease may block another before the last audit.
     with pytest.raises((AssertionError, CacheFullError), match=signs):

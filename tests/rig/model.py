@@ -53,7 +53,9 @@ class Request:
     def __init__(self, model, tokens, **options):
         self.tokens = list(tokens)
         self.lease = model.cache.lease(self.tokens, **options)
-        self.scope = repr([model.identity, *(options.get(key) for key in ("salt", "adapter"))]).encode()
+        self.scope = repr(
+            [model.identity, *(options.get(key) for key in ("salt", "tenant", "adapter"))]
+        ).encode()
 
     @property
     def left(self):

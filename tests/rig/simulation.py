@@ -29,11 +29,12 @@ from hicache import (
     RecurrentState,
     SlidingWindow,
 )
+from hicache.tags import covers, tenant_tag
 from tests.rig.executor import SimExecutor
 from tests.rig.interrupts import Interrupt, interrupted
 from tests.rig.model import FakeModel, assert_idle
 from tests.rig.ranks import Lockstep, by_heads, by_layers
-from tests.rig.store import FaultyPool, FaultyStore
+from tests.rig.store import FaultyPool, FaultyStore, ListedStore
 
 OPERATIONS = 5000
 WEIGHTS = {
@@ -57,6 +58,7 @@ WEIGHTS = {
     "interrupt": 50,
     "evict": 3,
     "clear": 0.7,
+    "forget": 4,
     "change_weights": 0.7,
     "restart": 1,
 }
@@ -79,6 +81,9 @@ class Simulation:
         self.history = [[]]
         self.identity = "weights"
         self.pool_is_damaged = False
+        self.tenants = ["first", "second"]
+        self.forgotten = {}
+        """Tenants that never come back, each with what `forget()` returned."""
         row = {"x": ((rng.choice([3, 8]),), torch.uint8)}
         kinds = [
             lambda: FullAttention(layers=rng.randint(1, 2), tensors=row),
@@ -119,6 +124,7 @@ class Simulation:
             max_running=6,
             max_step_tokens=2048,
             layerwise=layerwise,
+            tenant_share=rng.choice([None, 0.05, 0.4]),
             group=self.group,
             clock=self.sim.now,
             _executor=self.sim,
@@ -160,6 +166,7 @@ class Simulation:
             request.lease.close()
         self.sim.settle()
         assert_idle(self.cache)
+        self.check_forgotten()
         self.shut_down()
 
     def shut_down(self):
@@ -176,6 +183,10 @@ class Simulation:
         cut = rng.choice([0, 0, 0, 3, 20, rng.randrange(200)])
         return (base[: max(0, len(base) - cut)] + self.tokens(rng.randint(1, 70)))[: self.longest]
 
+    def some_owner(self):
+        tenant = self.random.choice([None, None, None, None, self.tenants[0], *self.tenants])
+        return {"tenant": tenant, "salt": self.random.choice([tenant, tenant, tenant and "part"])}
+
     def ready(self):
         return [request for request in self.requests if request.lease.ready]
 
@@ -191,16 +202,16 @@ class Simulation:
     def open(self):
         if len(self.requests) < 7:
             rng = self.random
-            options = {"salt": rng.choice([None, None, None, "other"]), "follow": rng.random() < 0.3}
+            options = self.some_owner() | {"follow": rng.random() < 0.3}
             options |= {"session": rng.choice([None, "a", "b", "c"]), "priority": rng.randint(-1, 1)}
             self.requests.append(self.model.open(self.some_prompt(), **options))
 
     def prefetch(self):
-        self.cache.prefetch(self.some_prompt())
+        self.random.choice([self.cache.prefetch, self.cache.find])(self.some_prompt(), **self.some_owner())
 
     def hint(self):
         if self.random.random() < 0.3:
-            self.cache.pin(self.some_prompt(), self.random.choice([0.1, 10]))
+            self.cache.pin(self.some_prompt(), self.random.choice([0.1, 10]), **self.some_owner())
         else:
             self.cache.close_session(self.random.choice("abc"))
 
@@ -366,8 +377,9 @@ class Simulation:
             cut(partial(self.cache.set_identity, self.identity))
             self.cache.set_identity(self.identity)
             return
-        save = partial(self.cache.save, self.some_prompt())
+        save = partial(self.cache.save, self.some_prompt(), **self.some_owner())
         calls = [self.poll] * 4 + [self.prefetch, self.hint, self.evict, self.cache.stats, save]
+        calls.append(partial(self.cache.forget, salt=self.tenants[0], timeout_s=0))
         cut(self.cache.clear if rng.random() < 0.02 else rng.choice(calls))
 
     def damage(self):
@@ -402,6 +414,36 @@ class Simulation:
         self.cache.clear()
         assert not any(self.cache.peek(tokens) for tokens in self.history[-12:])
 
+    def in_memory(self, tenant):
+        salts = (tenant, tenant and "part")
+        return [
+            self.cache.peek(tokens, salt=salt, tenant=tenant)
+            for tokens in self.history[-12:]
+            for salt in salts
+        ]
+
+    def forget(self):
+        """Its leases go on. Half of the time it sends new ones, too, while the store is still at work."""
+        place = self.random.randrange(len(self.tenants))
+        tenant, other = self.tenants[place], self.tenants[1 - place]
+        before = self.in_memory(None), self.in_memory(other)
+        forgetting = self.cache.forget(salt=tenant, timeout_s=0)
+        assert (self.in_memory(None), self.in_memory(other)) == before, "another tenant lost pages"
+        assert not any(self.in_memory(tenant)), "a forgotten tenant is in memory"
+        self.seen["forgotten"] += any(forgetting.memory_bytes.values())
+        if self.random.random() < 0.5:
+            self.forgotten[tenant], self.tenants[place] = forgetting, tenant + "'"
+        self.check_forgotten()
+
+    def check_forgotten(self):
+        for tenant, forgetting in list(self.forgotten.items())[-3:]:
+            assert not any(self.in_memory(tenant)), "a forgotten tenant is in memory"
+            if forgetting.stores and not forgetting.stores[0].problem:
+                assert not covers(tenant_tag(tenant), self.store.tags()).any(), (
+                    "a forgotten tenant is in the store"
+                )
+                self.seen["forgotten_in_store"] += forgetting.stores[0].deleted_pages > 0
+
     def change_weights(self):
         self.identity = self.model.identity = self.random.choice(["weights", "tuned"])
         self.cache.set_identity(self.identity)
@@ -425,7 +467,7 @@ class Crowded(Simulation):
         "copy_fault": 2,
         "restart": 0.2,
     }
-    weights |= {"clear": 0.1, "change_weights": 0.1, "suspend": 2}
+    weights |= {"clear": 0.1, "forget": 0.5, "change_weights": 0.1, "suspend": 2}
     device_requests, host_requests = (6, 10), (3, 8)
     write_policies = ("write_through", "write_through", "write_through", "write_through_selective")
 
@@ -452,10 +494,12 @@ class Crowded(Simulation):
 
 def simulate(seed, operations=OPERATIONS, ranks=1, crowded=False):
     with ExitStack() as stack:
-        store = FaultyStore()
+        store = ListedStore() if seed % 5 else FaultyStore()
         if seed % 5 == 4:
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-            store = stack.enter_context(closing(FaultyPool(f"shm://{folder}?size=2MiB")))
+            store = stack.enter_context(
+                closing(FaultyPool(f"shm://{folder}?size=2MiB&tenant_share=0.2&timeout_s=0.01"))
+            )
         store.any_spans = seed % 2 == 1  # Pages then move without staging.
         return _simulate(Crowded if crowded else Simulation, seed, operations, ranks, store)
 

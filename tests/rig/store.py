@@ -6,6 +6,8 @@ from collections import Counter, deque
 import numpy as np
 
 from hicache.tiers.stores.disk.pool import PoolStore
+from hicache.tiers.stores.envelope import with_checksums
+from hicache.tiers.stores.tagged import with_tenants
 from tests.stores.memory import MemoryStore
 
 
@@ -109,6 +111,24 @@ class FaultyStore(Faults, MemoryStore):
         MemoryStore.delete(self, [key for key in list(self.objects) if key.startswith(prefix)])
 
 
+class ListedStore(FaultyStore):
+    """It can list its keys, so a tenant can be deleted from it."""
+
+    def list_keys(self, prefix):
+        self._enter("list", [prefix])
+        return [key for key in list(self.objects) if key.startswith(prefix)]
+
+    def tags(self):
+        """Of all objects, whatever faults are set."""
+        healthy = ListedStore()
+        healthy.objects = self.objects
+        return _tags_in(with_tenants(with_checksums(healthy)))
+
+
+def _tags_in(store):
+    return np.array([tag for listing in store._list() for tag in listing.tenants], np.uint64)
+
+
 class FaultyPool(Faults, PoolStore):
     """A real pool."""
 
@@ -132,6 +152,12 @@ class FaultyPool(Faults, PoolStore):
         self._enter("write", keys)
         self._written += keys
         return [False] * len(keys) if self.full else super()._write_absent(keys, spans)
+
+    def _remove(self, selection):
+        self._enter("remove", [])
+        return super()._remove(selection)
+
+    tags = _tags_in
 
     def flip(self, key):
         [size_bytes] = PoolStore.read(self, [key], np.array([[[self._scratch.ctypes.data, 1]]]))
