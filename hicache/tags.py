@@ -5,14 +5,11 @@ salts, and are 0 for the salt that is the tenant's own name. Nothing is ever rea
 """
 
 from hashlib import sha256
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hicache.errors import InputError
-
-_Tags = TypeVar("_Tags", int, NDArray[np.uint64])
 
 TAG_BITS = 64
 PART_BITS = 24
@@ -36,14 +33,9 @@ def tag_of_digests(tenant: bytes, part: bytes | None) -> int:
     return upper if part is None else upper | _leading_bits(part, PART_BITS)
 
 
-def owner_of(tags: _Tags) -> _Tags:
-    """The tag of the whole tenant."""
-    return tags >> PART_BITS << PART_BITS
-
-
 def covers(wanted: int, tags: NDArray[np.uint64]) -> NDArray[np.bool_]:
     """A tenant's tag covers those of all its salts, and any other only itself."""
-    return np.equal(tags if wanted & PART_MASK else owner_of(tags), np.uint64(wanted))
+    return np.equal(tags if wanted & PART_MASK else tags & ~np.uint64(PART_MASK), np.uint64(wanted))
 
 
 def _digest(name: str, text: object) -> bytes:

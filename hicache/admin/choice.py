@@ -1,6 +1,7 @@
 """Which pages the operator means: the options that `ls` and `rm` share. No message shows a salt."""
 
 import getpass
+import json
 import math
 import re
 import sys
@@ -98,16 +99,25 @@ def _read_salt(given: str) -> str:
     elif sys.stdin.isatty():
         salt = getpass.getpass("Salt: ")
     else:
-        try:
-            lines = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n").split("\n")
-        except UnicodeError:
-            raise InputError("the salt on standard input is not UTF-8; save it in that encoding") from None
-        if len(lines) > 1:
-            raise InputError(f"standard input has {len(lines)} lines; give one salt, on one line")
-        [salt] = lines
+        salt = _salt_in(sys.stdin.buffer.read())
     if not salt:
         raise InputError(
             "--salt is empty, and pages without a salt have no tenant; use --model or --older-than"
+        )
+    return salt
+
+
+def _salt_in(data: bytes) -> str:
+    """A salt is matched exactly, so a stray space would make a deletion find nothing."""
+    try:
+        lines = list(filter(str.strip, re.split(r"[\r\n]", data.decode(json.detect_encoding(data)))))
+    except UnicodeError:
+        raise InputError("the salt on standard input is not UTF-8; save it in that encoding") from None
+    if len(lines) > 1:
+        raise InputError(f"standard input has {len(lines)} lines; give one salt, on one line")
+    if (salt := "".join(lines)) != salt.strip():
+        raise InputError(
+            "the salt on standard input has a space at one end; remove it, or if it is meant, use --salt TEXT"
         )
     return salt
 

@@ -212,7 +212,8 @@ def test_a_salt_can_come_from_standard_input(places):
     url = filled(places.new("disk"))
     assert "add --yes" in run("rm", url, "--salt", "-", given="zeta\n").err
     assert "2 lines" in run("rm", url, "--salt", "-", "--yes", given="zeta\nacme\n").err and not lost(url)
-    for given in ("zeta", "zeta\n", "\ufeffzeta\r\n"):
+    assert "a space at one end" in run("rm", url, "--salt", "-", "--yes", given="zeta \n").err
+    for given in ("zeta", "zeta\n \n", "zeta\n", "\ufeffzeta\r\n"):
         assert stores("ls", url, "--salt", "-", given=given)[0]["pages"] == 16
     assert stores("rm", url, "--salt", "-", "--yes", given="zeta\n")[0]["deleted_pages"] == 16
 

@@ -10,7 +10,7 @@ A forget waits for no queue. It drops its tenant's orders from all of them, and 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -120,10 +120,10 @@ class WriteQueue:
 
     def _drop(self, tag: int) -> list[Progress]:
         """They stay in their queues, where an order that has begun is passed over."""
-        stretches = [stretch for stretches in self._queues.values() for stretch in stretches]
-        tasks: list[Task[Write | Touch]] = [
-            task for each in stretches for task in (*each.writes, *each.touches)
-        ]
+        tasks: list[Task[Write | Touch]] = []
+        for stretch in chain.from_iterable(self._queues.values()):
+            tasks += stretch.writes
+            tasks += stretch.touches
         rows = np.flatnonzero(covers(tag, np.array([task.order.tenant for task in tasks], np.uint64)))
         return [tasks[row].progress for row in rows if tasks[row].progress.begin()]
 

@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from hicache.errors import InputError
-from hicache.tags import PART_MASK, owner_of, tag_of_digests
+from hicache.tags import PART_MASK, tag_of_digests
 from hicache.tiers import _native
 from hicache.tiers.stores.envelope import with_checksums
 from hicache.tiers.stores.inventory import Listing
@@ -91,7 +91,9 @@ class Encrypted(Layer):
         if not tag:
             return 0
         part = self._secret.digest(b"hicache salt", tag.to_bytes(8, "big")) if tag & PART_MASK else None
-        return tag_of_digests(self._secret.digest(b"hicache tenant", owner_of(tag).to_bytes(8, "big")), part)
+        return tag_of_digests(
+            self._secret.digest(b"hicache tenant", (tag & ~PART_MASK).to_bytes(8, "big")), part
+        )
 
     def _list(self) -> Iterator[Listing]:
         """Only the pages under this secret."""
