@@ -34,6 +34,18 @@ BEGIN, END, CALL, CALL_END, SEP = (
     f"<\uff5ctool\u2581{name}\uff5c>".replace(" ", "\u2581")
     for name in ("calls begin", "calls end", "call begin", "call end", "sep")
 )
+DSML = "\uff5cDSML\uff5c"
+
+
+def dsml(calls, space=""):
+    call = (
+        '\n<@invoke name="get_weather">\n<@parameter name="days" string="false">3</@parameter>\n'
+        '<@parameter name="city" string="true">Oslo</@parameter>\n'
+        '<@parameter name="at" string="false">[{"on": true}]</@parameter>\n</@invoke>'
+    )
+    return [DSML], (f"\n\n<{DSML}{calls}>", call.replace("@", DSML + space), "", f"\n</{DSML}{calls}>")
+
+
 # As each family's chat template writes them: the markers, and a reply as (start, call, between, end).
 FAMILIES = {
     "hermes": (
@@ -84,6 +96,9 @@ FAMILIES = {
         [BEGIN, END, CALL, CALL_END, SEP],
         (BEGIN, f"{CALL}function{SEP}get_weather\n```json\n{JSON}\n```{CALL_END}", "\n", END),
     ),
+    "deepseek_v32": dsml("function_calls"),
+    "deepseek_v4": dsml("tool_calls"),
+    "deepseek_v41": dsml(" calls", " "),
     "llama3": (
         ["<|python_tag|>"],
         ("<|python_tag|>", f'{{"name": "get_weather", "parameters": {JSON}}}', None, ""),

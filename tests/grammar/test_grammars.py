@@ -6,8 +6,9 @@ import pytest
 
 from hicache import InputError
 from hicache.engine import Model
-from hicache.engine.decoding.grammar import grammars
+from hicache.engine.decoding.grammar import grammars, parsers
 from hicache.engine.decoding.grammar import matcher as grammar
+from hicache.engine.decoding.grammar.compiler import _compile
 from tests.engine.models import tiny_model, tiny_tokenizer
 from tests.grammar.rig import END, compiled
 
@@ -43,6 +44,28 @@ def test_a_grammar_that_is_slow_to_match_is_stopped(monkeypatch):
     with pytest.raises(InputError, match="takes over 25 ms a token"):
         for _ in range(4):
             matcher.accept(matcher.allowed().argmax().item())
+
+
+def test_a_grammar_that_needs_too_many_states_is_stopped(monkeypatch):
+    monkeypatch.setitem(parsers._LIMITS, "max_lexer_states", 100)
+    matcher = compiled("regex", "[ab]{1,500}").start()
+    with pytest.raises(InputError, match="needs too many states"):
+        for _ in range(200):
+            matcher.accept(matcher.allowed().argmax().item())
+
+
+def test_a_grammar_that_is_too_large_is_refused(monkeypatch):
+    monkeypatch.setattr(grammars, "MAX_COMPILED_BYTES", 64 << 10)
+    with pytest.raises(InputError, match=r"^regex compiles to over"):
+        _compile([bytes([byte]) for byte in range(256)], {}, "regex", "a", None)
+
+
+def test_the_thought_is_part_of_what_a_grammar_is_known_by(compiler):
+    thought = {"open": "<think>", "close": "</think>", "opened": True}
+    plain, after = (
+        compiler._cache.submit_key(grammars.key_of("regex", "a", t)).result() for t in (None, thought)
+    )
+    assert (plain.start().forced(), after.start().forced()) == ("a", "")
 
 
 def test_a_grammar_is_compiled_once_until_others_push_it_out(compiler, monkeypatch):

@@ -132,6 +132,11 @@ def test_a_random_schema_is_refused_or_gives_only_valid_texts():
             ['{"a": 1}', '{"b": 1}'],
             ["{}", '{"a": 1, "b": 1}'],
         ),
+        (
+            {"oneOf": [{"type": "object", "required": [name]} for name in "ab"]},
+            ['{"a": 1}', '{"b": 1}'],
+            ['{"a": 1, "b": 1}'],
+        ),
         ({"properties": {"a": INTEGER}}, ['{"a": 1}'], ['{"a": 1, "b": 2}']),
         (record(a={"type": "object", "properties": {}}), ['{"a": {"b": 1}}'], ['{"a": 1}']),
         (

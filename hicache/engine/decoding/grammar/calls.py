@@ -40,6 +40,19 @@ def _deepseek(head: str, tail: str, between: str) -> Form:
     )
 
 
+def _dsml(calls: str, space: str = "") -> Form:
+    begin, end = "<\uff5cDSML\uff5c", "</\uff5cDSML\uff5c"
+    key, types = f'{begin}{space}parameter name="%s" string="', ('true">', 'false">')
+    return Form(
+        f"\n?\n?{begin}{calls}>",
+        (f'\n{begin}{space}invoke name="%s">\n',),
+        (f"\n?{end}{space}invoke>",),
+        "",
+        f"\n{end}{calls}>",
+        tagged(key, f"{end}{space}parameter>\n", types=types),
+    )
+
+
 _HARMONY_HEADS = tuple(
     f"{recipient}{content_type}<|message|>"
     for recipient in ("<|channel|>commentary to=functions.%s", " to=functions.%s<|channel|>commentary")
@@ -70,6 +83,9 @@ FORMS = {
     ),
     "deepseek": _deepseek("%s|", "", ""),
     "deepseek_r1": _deepseek("function|%s\n```json\n", "\n```", "\n"),
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
+    "deepseek_v41": _dsml(" calls", " "),
     # These two have no marker that ends free text, so `replies` has a way for each.
     "llama3": Form('{"name": ', ('"%s"',), ("}",)),
     "gpt_oss": Form("", _HARMONY_HEADS, spelling=COMPACT_JSON),

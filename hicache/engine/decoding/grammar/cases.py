@@ -157,6 +157,8 @@ class Schema:
             kind = kinds[0]
             while error := next(kind(kind.META_SCHEMA).iter_errors(schema), None):
                 self._drop(error)
+        self.sealed = False
+        """Whether an object that declares any key gets no others, whatever its keywords allow."""
         self._checked: set[Part] = set()
         # With a registry of its own, a validator fetches nothing.
         self._validator = kind(schema, registry=referencing.Registry())
@@ -168,6 +170,8 @@ class Schema:
 
     def takes_other_keys(self, case: Case) -> bool:
         """Whether an object is given keys that match neither its properties nor its patterns."""
+        if self.sealed and (case.names() or case.given("properties")):
+            return False
         if stated := case.values("additionalProperties"):
             return False not in stated
         # Within another value, empty properties are a common way to say any object.

@@ -103,6 +103,8 @@ class Matcher:
             limit = f"{ALLOWANCE_PER_TOKEN_S * 1000:g} ms"
             raise InputError(f"grammar takes over {limit} a token to match; make it less ambiguous")
         if not allowed.any():
+            if self._parser.is_exhausted():
+                raise InputError("grammar needs too many states to match; leave out its longest counts")
             raise InputError("grammar leads to text that no token can continue; give every rule an end")
         return allowed
 

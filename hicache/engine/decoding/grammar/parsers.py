@@ -42,6 +42,9 @@ class Parser(Protocol):
 
     def is_complete(self) -> bool: ...
 
+    def is_exhausted(self) -> bool:
+        """Whether it has run into a limit of its library, after which it allows nothing."""
+
 
 class _Tokens:
     """What llguidance reads a vocabulary from. It needs an end token, which comes after the model's own."""
@@ -104,6 +107,9 @@ class LarkParser:
     def is_complete(self) -> bool:
         return bool(self._matcher.is_accepting())
 
+    def is_exhausted(self) -> bool:
+        return self._matcher.is_error() and "NoExtension" not in self._matcher.get_error()
+
 
 def ebnf_tokenizer(pieces: Sequence[bytes], specials: Collection[int]) -> Any:
     """Its free text takes any bytes, so it is told of no special token but those that the grammar needs."""
@@ -140,3 +146,6 @@ class EbnfParser:
 
     def is_complete(self) -> bool:
         return bool(self._matcher.is_completed())
+
+    def is_exhausted(self) -> bool:
+        return False

@@ -63,7 +63,8 @@ def _tools(
         )
     if not has_text:
         return f"{lark.frame(form.opening)} {calls}" + (f" | {answer}" if answer else "")
-    marker = re.sub(r"(?s)^.\?|.\?.*", "", form.opening)
+    # Text cannot hold the opening, from its first character that is not optional up to the next that is.
+    marker = re.sub(r"(?s)^(.\?)+|.\?.*", "", form.opening)
     text = lark.terminal(" & ".join([text_without(marker), _unlike(lark, unlike)]))
     return f"{text} | {lark.frame('%s' + form.opening, text)} {calls}"
 

@@ -64,7 +64,7 @@ def string(schema: Schema, case: Case, *, escaped: bool) -> list[str]:
 
 
 def number(schema: Schema, case: Case, kind: str) -> str:
-    """A terminal, or a schema for llguidance to convert, which begins with `%json`."""
+    """A terminal, unless it has `%json`: then it is a rule, with a schema for llguidance to convert."""
     low, high = _bound(case, "inimum", 1, kind), -_bound(case, "aximum", -1, kind)
     steps = [Fraction(str(step)) for step in case.values("multipleOf")] + [Fraction(1)] * (kind == "integer")
     if not steps:
@@ -86,9 +86,15 @@ def number(schema: Schema, case: Case, kind: str) -> str:
     first, last = math.ceil(max(low, -largest) / step), math.floor(min(high, largest) / step)
     if first > last:
         raise Empty(case.parts[-1], "no multiple is within its bounds")
-    multiples = {"type": "number" if places else "integer", "multipleOf": step}
-    multiples |= {"minimum": first * step, "maximum": last * step}
-    return "%json " + json.dumps({"x-guidance": {"whitespace_flexible": False}, **multiples}, default=float)
+    # llguidance 1.7 has no negative multiples.
+    ways = [_multiples(step, max(first, 0), last)] if last >= 0 else []
+    return " | ".join([*ways, f'"-" {_multiples(step, max(-last, 1), -first)}'] if first < 0 else ways)
+
+
+def _multiples(step: Fraction, first: int, last: int) -> str:
+    schema = {"type": "integer" if step.denominator == 1 else "number", "multipleOf": step}
+    schema |= {"minimum": first * step, "maximum": last * step, "x-guidance": {"whitespace_flexible": False}}
+    return f"%json {json.dumps(schema, default=float)}"
 
 
 def _bound(case: Case, name: str, sign: int, kind: str) -> Fraction:

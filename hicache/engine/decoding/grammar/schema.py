@@ -18,7 +18,7 @@ from hicache.engine.decoding.grammar.scalars import Empty
 from hicache.engine.decoding.grammar.spelling import JSON, Spelling
 
 _A_STRING, _AN_OBJECT = Part("a key", {"type": "string"}), Part("the arguments", {"type": "object"})
-_BARE_KEY = r"/[^<>{}:,\s]+/"
+_BARE_KEY = r'/[^<>{}:,"\s]+/'
 # With one spelling for each key, an escape cannot turn a declared key into one that seems to be another.
 _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
 
@@ -26,12 +26,22 @@ _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
 def value_rule(lark: Lark, schema: Any) -> str:
     """Keys come in the schema's order, in which a model is led through them, and most are forced text."""
     checked = Schema(schema, "schema")
-    return _Writer(lark, checked, any_order=False).value([checked.root], JSON)
+    return _write(lark, checked, [checked.root], JSON, any_order=False)
 
 
 def arguments_rule(lark: Lark, schema: Schema, spelling: Spelling) -> str:
     """A tool's arguments, which are an object. Keys come in any order."""
-    return _Writer(lark, schema, any_order=True).value([schema.root, _AN_OBJECT], spelling)
+    return _write(lark, schema, [schema.root, _AN_OBJECT], spelling, any_order=True)
+
+
+def _write(lark: Lark, schema: Schema, parts: list[Part], spelling: Spelling, *, any_order: bool) -> str:
+    try:
+        with lark.undone_on_error():
+            return _Writer(lark, schema, any_order=any_order).value(parts, spelling)
+    except InputError:
+        # Undeclared keys may be all that is in the way, as when they make the branches of a oneOf overlap.
+        schema.sealed = True
+        return _Writer(lark, schema, any_order=any_order).value(parts, spelling)
 
 
 class _Writer:
@@ -108,8 +118,8 @@ class _Writer:
             "integer": lambda: self._number(case, "integer", spelling),
             "number": lambda: self._number(case, "number", spelling),
             "string": lambda: self._delimited(spelling.string, self._text(case, spelling), spelling),
-            "array": lambda: self._ended(self._array(case, spelling), spelling),
-            "object": lambda: self._ended(self._object(case, spelling), spelling),
+            "array": lambda: self._around(self._array(case, spelling), spelling),
+            "object": lambda: self._around(self._object(case, spelling), spelling),
         }
         return self._either(lambda name: writers[name](), [name for name in TYPES if name in types])
 
@@ -124,10 +134,10 @@ class _Writer:
         words = [json.dumps(value) for value in values if not isinstance(value, str | list | dict)]
         words += [str(value) for value in values if spelling.python_words and isinstance(value, bool | None)]
         ways = [self._lark.frame(spelling.string, _any_of(texts))] if texts else []
-        ways += [self._lark.frame("%s" + spelling.end, _any_of(words))] if words else []
+        ways += [self._lark.frame("%s".join(spelling.around), _any_of(words))] if words else []
         for value in values:
             if isinstance(value, list | dict):
-                ways.append(self._ended(self._container(value, spelling), spelling))
+                ways.append(self._around(self._container(value, spelling), spelling))
         return " | ".join(ways)
 
     def _container(self, value: list[Any] | dict[str, Any], spelling: Spelling) -> str:
@@ -142,8 +152,9 @@ class _Writer:
     def _only(self, value: Any, spelling: Spelling) -> str:
         return " " + self._lark.rule(self._listed([value], spelling.inner))
 
-    def _ended(self, body: str, spelling: Spelling) -> str:
-        return f"{body} {self._lark.frame(spelling.end)}" if spelling.end else body
+    def _around(self, body: str, spelling: Spelling) -> str:
+        before, after = map(self._lark.frame, spelling.around)
+        return f"{before} {body} {after}" if any(spelling.around) else body
 
     def _delimited(self, template: str, text: str, spelling: Spelling) -> str:
         if not spelling.escaped:
@@ -154,11 +165,11 @@ class _Writer:
         return self._lark.frame(spelling.key, literal(_spell(name, spelling)))
 
     def _number(self, case: Case, kind: str, spelling: Spelling) -> str:
-        if (numbers := scalars.number(self._schema, case, kind)).startswith("%json"):
-            return self._ended(self._lark.rule(numbers), spelling)
+        if "%json" in (numbers := scalars.number(self._schema, case, kind)):
+            return self._around(self._lark.rule(numbers), spelling)
         if matches_nothing(numbers):
             raise Empty(case.parts[-1], f"no {kind} that can be written is within its bounds")
-        return self._lark.frame("%s" + spelling.end, self._lark.terminal(numbers))
+        return self._lark.frame("%s".join(spelling.around), self._lark.terminal(numbers))
 
     def _text(self, case: Case, spelling: Spelling) -> str:
         shapes = scalars.string(self._schema, case, escaped=spelling.escaped)
@@ -194,8 +205,10 @@ class _Writer:
             if value := (self.value if name in required else self._optional)(parts, spelling.inner):
                 members[f"{self._key(name, spelling)} {value}"] = name in required
         others = self._undeclared(case, spelling) if most is None or most > len(members) else []
+        if least and not (members or others):
+            raise Empty(case.parts[-1], "it needs a property, and can have none")
         # Undeclared keys may repeat, so only one of them is sure to count.
-        sure = max(len(required), 1 if members or others else 0)
+        sure = max(len(required), 1)
         for part in case.given("minProperties"):
             if part.schema > sure:
                 self._schema.cannot_enforce(
@@ -212,7 +225,7 @@ class _Writer:
             members,
             others,
             most_others=None if most is None else most - len(members),
-            may_be_empty=not (least and sure),
+            may_be_empty=not least,
             any_order=self._any_order,
         )
 

@@ -13,8 +13,8 @@ class Spelling:
     escaped: bool = True
     """Whether strings have JSON's escapes. If not, they cannot hold what ends them."""
     braces: tuple[str, str] = ("{", "}")
-    end: str = ""
-    """What follows a value that is not a string."""
+    around: tuple[str, str] = ("", "")
+    """What stands before and after a value that is not a string."""
     python_words: bool = False
     """Whether True, False and None are allowed too."""
     members: "Spelling | None" = None
@@ -34,7 +34,16 @@ def quoted_by(quote: str) -> Spelling:
     return Spelling(comma=",", key="%s:", string=f"{quote}%s{quote}", escaped=False)
 
 
-def tagged(key: str, end: str, *, python_words: bool = False) -> Spelling:
-    """Each argument stands between tags: a string as it is, and any other value as JSON."""
-    value = Spelling(string=f"%s{end}", escaped=False, end=end, python_words=python_words, members=JSON)
+def tagged(key: str, end: str, *, types: tuple[str, str] = ("", ""), python_words: bool = False) -> Spelling:
+    """Each argument stands between tags: a string as it is, and any other value as JSON.
+
+    `types` come before a string and before any other value, where a family tells them apart.
+    """
+    value = Spelling(
+        string=f"{types[0]}%s{end}",
+        escaped=False,
+        around=(types[1], end),
+        python_words=python_words,
+        members=JSON,
+    )
     return Spelling(comma="", key=key, escaped=False, braces=("", ""), members=value)
