@@ -320,6 +320,12 @@ def test_a_call_that_is_only_thought_of_binds_nothing(family, opening, closing, 
     check(grammar, valid, [f"{opening}Hm", thought + call.replace("3", "0")])
 
 
+def test_the_habits_of_some_templates_are_allowed():
+    _, (_, call, _, _) = FAMILIES["qwen_xml"]
+    assert accepts(calling(family="qwen_xml"), f"{call}\n")
+    assert accepts(calling({"f": record(a=NULL)}, family="gemma"), "<|tool_call>call:f{a:None}<tool_call|>")
+
+
 def test_gpt_oss_may_name_the_tool_before_the_channel():
     grammar = calling(family="gpt_oss", markers=FAMILIES["gpt_oss"][0])
     assert accepts(grammar, ANALYSIS + " to=functions.get<|channel|>commentary json<|message|>{}")

@@ -66,7 +66,8 @@ FORMS = {
         ("\n<function=%s>\n",),
         ("</function>\n</tool_call>",),
         f"\n{OPEN}",
-        spelling=tagged("<parameter=%s>\n", "\n</parameter>\n", python_words=True),
+        closing="\n?",  # Nemotron ends each call with a newline, which must not commit it to another.
+        spelling=tagged("<parameter=%s>\n", "\n</parameter>\n", python_words=("True", "False", "None")),
     ),
     "glm": Form(
         f"\n?{OPEN}",

@@ -235,8 +235,9 @@ class Schema:
             if rival.schema is False or not case.written_types() or self.excludes(case, [rival]):
                 continue
             if not keywords or rival in case.parts:
-                opposite: Any = False
+                opposite: Any = False  # Every value satisfies it.
             elif keywords == {"required"} and len(keys := set(asked["required"]) - set(case.required())) <= 1:
+                # It asks for keys alone. If the case requires them all too, no value is left.
                 opposite = bool(keys) and {"type": "object"}
                 case = replace(case, absent=(*case.absent, *keys))
             else:

@@ -132,7 +132,7 @@ class _Writer:
         """Scalars share a terminal, since the parser's work grows with the number of alternatives."""
         texts = [_spell(value, spelling) for value in values if isinstance(value, str)]
         words = [json.dumps(value) for value in values if not isinstance(value, str | list | dict)]
-        words += [str(value) for value in values if spelling.python_words and isinstance(value, bool | None)]
+        words += [repr(value) for value in values if repr(value) in spelling.python_words]
         ways = [self._lark.frame(spelling.string, _any_of(texts))] if texts else []
         ways += [self._lark.frame("%s".join(spelling.around), _any_of(words))] if words else []
         for value in values:

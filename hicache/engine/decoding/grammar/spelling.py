@@ -15,8 +15,8 @@ class Spelling:
     braces: tuple[str, str] = ("{", "}")
     around: tuple[str, str] = ("", "")
     """What stands before and after a value that is not a string."""
-    python_words: bool = False
-    """Whether True, False and None are allowed too."""
+    python_words: tuple[str, ...] = ()
+    """Which of True, False and None are allowed too, since the family's template prints them so."""
     members: "Spelling | None" = None
     """That of the values in an object or an array, if it is another."""
 
@@ -31,10 +31,12 @@ COMPACT_JSON = Spelling(comma=", ?", key='"%s": ?')
 
 def quoted_by(quote: str) -> Spelling:
     """Like JSON, but with bare keys, and strings between two markers."""
-    return Spelling(comma=",", key="%s:", string=f"{quote}%s{quote}", escaped=False)
+    return Spelling(comma=",", key="%s:", string=f"{quote}%s{quote}", escaped=False, python_words=("None",))
 
 
-def tagged(key: str, end: str, *, types: tuple[str, str] = ("", ""), python_words: bool = False) -> Spelling:
+def tagged(
+    key: str, end: str, *, types: tuple[str, str] = ("", ""), python_words: tuple[str, ...] = ()
+) -> Spelling:
     """Each argument stands between tags: a string as it is, and any other value as JSON.
 
     `types` come before a string and before any other value, where a family tells them apart.
