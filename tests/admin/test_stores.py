@@ -281,6 +281,7 @@ def test_a_users_store_takes_part_if_it_lists_its_keys(monkeypatch):
     assert (lost(own["listing"]), lost(own["plain"])) == ({"zeta"}, set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["disk", "shm", "redis"])
 def test_a_live_user_gets_no_wrong_page_and_the_tool_no_false_alarm(places, kind):
     url, stop, rounds = places.new(kind).replace("16MiB", "2MiB"), threading.Event(), []

@@ -17,7 +17,7 @@ from tests.stores.rig import require
 from tests.stores.s3_rig import Minio, missing_for_minio, sealed_environment
 
 KEY, OTHER_KEY = bytes(range(32)).hex(), bytes(range(1, 33)).hex()
-KINDS = ["disk", "shm", "disks", "redis", pytest.param("s3", marks=pytest.mark.slow)]
+KINDS = ["disk", "shm", "redis", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("disks", "s3"))]
 
 
 @dataclass(frozen=True)

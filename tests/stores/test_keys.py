@@ -3,6 +3,7 @@ import hashlib
 import numpy as np
 import pytest
 
+from hicache import InputError
 from hicache.tiers import _native
 from hicache.tiers.stores.keys import Keys
 from hicache.tiers.stores.page_store import PageStore, Result
@@ -24,7 +25,7 @@ def test_hashes_give_the_same_keys_in_every_form():
     table = np.frombuffer(b"".join(chain.hashes), np.uint8).reshape(9, 32)
     assert list(SCOPE._keys(table[::-2])) == chain.keys[::-2]
     assert SCOPE.keys(map(bytearray, chain.hashes)) == SCOPE.keys(map(memoryview, chain.hashes)) == chain.keys
-    with pytest.raises(TypeError, match="a prefix hash is a str; give bytes"):
+    with pytest.raises(InputError, match="a prefix hash is a str; give bytes"):
         SCOPE.keys(["text"])
 
 

@@ -10,7 +10,7 @@ from typing import TypeAlias, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from hicache.errors import require_type, wrong_type
+from hicache.errors import InputError, require_type
 from hicache.tags import PART_BITS, PART_MASK
 from hicache.tiers import _native
 
@@ -107,9 +107,9 @@ class Scope:
     def _keys(self, hashes: Hashes) -> Keys:
         try:
             return Keys(_native.derive_keys(*self._prefix_and_seed, hashes))
-        except TypeError:
-            raise wrong_type(
-                "hashes", hashes, "contains(scope, [digest]), with bytes for each page"
+        except TypeError as error:
+            raise InputError(
+                f"{error}; a right call is contains(scope, [digest]), with bytes for each page"
             ) from None
 
     @cached_property
