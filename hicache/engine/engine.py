@@ -8,6 +8,7 @@ import itertools
 import logging
 from collections.abc import Iterable
 from contextlib import suppress
+from numbers import Integral
 from typing import Any, Literal, Self
 
 import torch
@@ -45,6 +46,12 @@ class Engine:
         speculate: int | None = None,
         jump_forward: bool = True,
     ) -> None:
+        if not isinstance(model, Model):
+            raise InputError(f"model is of type {type(model).__name__}; call Engine(load_model(name), cache)")
+        if not isinstance(cache, HiCache):
+            raise InputError(
+                f"cache is of type {type(cache).__name__}; call Engine(model, model.open_cache())"
+            )
         if order not in ("prefix", "arrival"):
             raise InputError(f"order is {order!r}; use prefix or arrival")
         for name, value in (("max_batch", max_batch), ("step_tokens", step_tokens)):
@@ -102,6 +109,8 @@ class Engine:
 
     def abort(self, id: int, index: int | None = None) -> None:
         """End a request, or one of its replies, without further output. What has ended is ignored."""
+        if not isinstance(id, Integral):
+            raise InputError(f"id is of type {type(id).__name__}; call abort(engine.add(request))")
         for job in list(self._jobs.get(id, ())):
             if job.branches and index is not None:
                 job.branches = [branch for branch in job.branches if branch.index != index]
@@ -145,6 +154,10 @@ class Engine:
 
     def generate(self, requests: Iterable[Request]) -> list[Output]:
         """Run the requests to their end, and return one whole output for each reply or choice, in order."""
+        if not isinstance(requests, Iterable):
+            raise InputError(
+                f"requests is of type {type(requests).__name__}; call generate([Request(prompt=tokens)])"
+            )
         if self.busy:
             raise InputError("generate needs an idle engine; use add and step beside other requests")
         results: dict[tuple[int, int], Output] = {}

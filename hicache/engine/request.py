@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from hicache import Hit, InputError
 from hicache.engine.decoding.grammar.matcher import Grammar
@@ -14,6 +14,14 @@ MAX_BIASES = 1024
 MAX_SESSION_LENGTH = 1024  # The cache would refuse more, but only in the middle of a step.
 
 FinishReason: TypeAlias = Literal["stop", "length", "error"]
+
+
+class ThoughtLimit(NamedTuple):
+    """A reply that begins with `opening` gets the token `closing` after `tokens`, if not sooner."""
+
+    tokens: int
+    opening: Sequence[int]
+    closing: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +51,11 @@ class Request:
     min_p: float = 0.0
     min_tokens: int = 0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[Sequence[int]] = ()
+    thought_limit: ThoughtLimit | None = None
+    tenant: str | None = None
+    background: bool = False
 
     def __post_init__(self) -> None:
         for name, least, most in (
@@ -71,7 +84,7 @@ class Request:
             value = getattr(self, name)
             if not isinstance(value, int | float) or not low <= value <= high:
                 raise InputError(f"{name} is {value!r}; it must be a number from {low:g} to {high:g}")
-        for name in ("salt", "client", "session"):
+        for name in ("salt", "tenant", "client", "session"):
             value = getattr(self, name)
             if not isinstance(value, str) and (value is not None or name == "client"):
                 raise InputError(f"{name} is of type {type(value).__name__}; it must be text")
@@ -85,6 +98,10 @@ class Request:
             self._check_biases(self.logit_bias)
         if self.choices is not None:
             self._check_choices()
+        if self.background and (self.n > 1 or self.choices is not None):
+            raise InputError("background is for one reply; leave out n and choices")
+        if self.thought_limit is not None:
+            object.__setattr__(self, "thought_limit", _checked_limit(self.thought_limit))
 
     def _check_biases(self, biases: object) -> None:
         if not isinstance(biases, Mapping):
@@ -103,6 +120,12 @@ class Request:
             raise InputError(f"choices has {len(self.choices)} entries; give from 1 to {MAX_CHOICES}")
         if self.n > 1 or self.grammar is not None:
             raise InputError("choices are scored, not sampled; leave out n and grammar")
+
+
+def _checked_limit(limit: object) -> ThoughtLimit:
+    if not (isinstance(limit, tuple) and len(limit) == 3 and type(limit[0]) is int):
+        raise InputError(f"thought_limit is {limit!r}; give (tokens, the opening's ids, the closing id)")
+    return ThoughtLimit(*limit)
 
 
 @dataclass(frozen=True, slots=True)

@@ -115,3 +115,9 @@ def closed() -> ClosedError:
 
 def refusal(status: int, message: str) -> HiCacheError:
     return InputError(message) if status in (400, 404, 413, 422) else HiCacheError(message)
+
+
+def refuse_unknown(fields: list[str]) -> None:
+    """The server passes over them, but in a program such a keyword is a slip."""
+    if fields:
+        raise InputError(f"{fields[0]} is not supported; leave it out")

@@ -1,7 +1,7 @@
 """What a program can add to its state, as plain data. Text and expressions are joined with `+`."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -72,6 +72,10 @@ def gen(
     **fields: Any,
 ) -> Expression:
     """Generate text, and keep it under `name`. `fields` are the API's, such as `max_tokens` or `regex`."""
+    if not isinstance(name, str):
+        raise InputError(f'name is of type {type(name).__name__}; call gen("answer")')
+    if not isinstance(stop or (), Iterable):
+        raise InputError(f'stop is of type {type(stop).__name__}; call gen("answer", stop=["."])')
     check_fields(fields)
     fields = {field: value for field, value in fields.items() if value is not None}
     if stop:
@@ -88,6 +92,10 @@ def gen(
 
 def select(name: str, choices: Sequence[str]) -> Expression:
     """Add the choice whose tokens have the highest mean log-probability, and keep it under `name`."""
+    if not isinstance(name, str):
+        raise InputError(f'name is of type {type(name).__name__}; call select("answer", ["yes", "no"])')
+    if not isinstance(choices, Iterable):
+        raise InputError(f'choices is of type {type(choices).__name__}; call select("answer", ["yes", "no"])')
     if isinstance(choices, str) or not choices or not all(isinstance(c, str) and c for c in choices):
         raise InputError(f"choices is {reprlib.repr(choices)}; give a list of texts, none of them empty")
     return Expression((Select(name, list(choices)),))

@@ -11,9 +11,10 @@ from hicache.engine import Engine, load_model
 from hicache.engine.server.apis.body import parse
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.protocol import Chat, Completion
+from hicache.engine.server.apis.replies import completion_writer
 from hicache.engine.server.service import Service
 from hicache.engine.server.transport import Sender
-from hicache.lang.backend import Backend, refusal
+from hicache.lang.backend import Backend, refusal, refuse_unknown
 from hicache.lang.expressions import check_fields
 
 _LAST_STEP_S = 120.0
@@ -42,7 +43,9 @@ class Local(Backend):
     async def _events(self, body: bytes, *, chat: bool) -> AsyncGenerator[dict[str, Any], None]:
         try:
             request = parse(Chat, body) if chat else parse(Completion, body)
-            async with aclosing(self._service.complete(request, Sender())) as events:
+            refuse_unknown(request.unknown_fields)
+            writer = completion_writer(self._service.name, self._service.prompts.codec, request)
+            async with aclosing(self._service.complete(request, Sender(), writer)) as events:
                 async for event in events:
                     yield event
         except ApiError as error:

@@ -18,6 +18,8 @@ Arguments = ParamSpec("Arguments")
 
 class Program(Generic[Arguments]):
     def __init__(self, body: Callable[Concatenate[State, Arguments], Any]) -> None:
+        if not callable(body):
+            raise InputError(f"body is of type {type(body).__name__}; put @function above a def")
         if inspect.iscoroutinefunction(body) or inspect.isgeneratorfunction(body):
             raise InputError(f"{body.__name__} is async or a generator; a program is a plain function")
         functools.update_wrapper(self, body)
@@ -37,6 +39,10 @@ class Program(Generic[Arguments]):
         """Run once for each set of arguments, `parallel` at a time. The first error ends all runs."""
         if type(parallel) is not int or parallel < 1:
             raise InputError(f"parallel is {parallel!r}; it must be a whole number, 1 or more")
+        if not isinstance(batch, Iterable):
+            raise InputError(
+                f'batch is of type {type(batch).__name__}; call run_batch(backend, [{{"question": "Why?"}}])'
+            )
         runs = [(Run(_checked(backend)), arguments) for arguments in batch]
         with ThreadPoolExecutor(parallel, "hicache-program") as threads:
             try:

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from hicache import HiCacheError, InputError
-from hicache.lang.backend import Backend, refusal
+from hicache.lang.backend import Backend, refusal, refuse_unknown
 
 _CONNECTIONS = 256
 _CONNECT_S = 10.0
@@ -60,6 +60,7 @@ class Remote(Backend):
             for pause_s in (*_PAUSES_S, None):
                 async with self._turns, self._http.stream("POST", path, content=body) as response:
                     if response.is_success:
+                        refuse_unknown(response.headers.get_list("x-hicache-ignored", split_commas=True))
                         async for line in response.aiter_lines():
                             if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
                                 yield _event(data)

@@ -8,7 +8,7 @@ from hicache.engine import Request
 from hicache.engine.scheduling.shares import ROUND_STEPS
 from hicache.engine.scheduling.waiting import LEAD_TOKENS, MOST_PASSES
 from tests.engine.models import random_tokens
-from tests.engine.rig import QUICK_KINDS, drain, exact, only, pair, running
+from tests.engine.rig import QUICK_KINDS, drain, exact, only, pair, running, stock_logits
 from tests.rig.executor import SimExecutor
 from tests.stores.memory import MemoryStore
 
@@ -21,6 +21,27 @@ def add(engine, prompt, **fields):
 
 def order_served(engine):
     return [output.id for output in drain(engine)]
+
+
+@pytest.mark.parametrize("family", QUICK_KINDS)
+def test_a_background_request_gives_way_and_takes_little_of_a_step(family):
+    with running(pair(family)[0], engine={"step_tokens": 512}) as engine:
+        prompt = random_tokens(1400, 1)
+        slow = [add(engine, tokens, background=True) for tokens in (prompt, random_tokens(40, 2))]
+        assert engine.step() == []
+        live = add(engine, random_tokens(500, 3), max_tokens=3, ignore_eos=True)
+        computed = [engine.stats()["computed_tokens"]]
+        outputs = []
+        while len(outputs) < 3:
+            outputs += engine.step()
+            computed.append(engine.stats()["computed_tokens"])
+        assert [output.id for output in outputs] == [live] * 3
+        assert computed[1] - computed[0] <= 500 and 1 < computed[-1] - computed[-2] <= 257
+        outputs = drain(engine)
+        assert [output.id for output in outputs] == slow and outputs[0].hit.tokens == 0
+        assert outputs[0].tokens == [stock_logits(pair(family)[1], prompt)[-1].argmax()]
+        engine.abort(add(engine, prompt, background=True))
+        assert not engine.busy
 
 
 @pytest.mark.parametrize(("order", "expected"), [("prefix", [2, 1, 0]), ("arrival", [0, 1, 2])])

@@ -134,8 +134,8 @@ def test_the_router_drops_a_chats_own_salt_and_the_server_says_so_once(router, c
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"skip_special_tokens": False}, "skip_special_tokens is not supported"),
-        ({"no_stop_trim": 0}, "no_stop_trim is not supported"),
+        ({"separate_reasoning": False}, "separate_reasoning is not supported"),
+        ({"return_hidden_states": True}, "return_hidden_states is not supported"),
         ({"cache_salt": "a", "metadata": {"cache_salt": "b"}}, "cache_salt differs from metadata.cache_salt"),
         ({"metadata": {"cache_salt": 7}}, "cache_salt is 7"),
         ({"metadata": {"cache_salt": "a" * 257}}, "at most 256"),

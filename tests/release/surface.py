@@ -21,8 +21,10 @@ from hicache.admin import cli as admin
 from hicache.bench import cli as bench
 from hicache.engine import load_model
 from hicache.engine.server import cli as serve
-from hicache.engine.server import prefill, router
+from hicache.engine.server import prefill
 from hicache.engine.server.apis import protocol
+from hicache.engine.server.apis.anthropic.request import Messages
+from hicache.engine.server.apis.responses.request import Responses
 from tests.engine.models import save_tiny_model
 from tests.server.rig import serving
 
@@ -52,8 +54,12 @@ PLUGIN_OPTIONS = {
     "vllm": ("vllm/config.py", r"class Options:(.*?)\n\n\n", r"\n    (\w+):"),
 }
 BODIES = {
-    "/v1/completions": router.Completion,
-    "/v1/chat/completions": router.Chat,
+    "/v1/completions": protocol.Completion,
+    "/v1/chat/completions": protocol.Chat,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/cache/forget": protocol.Forget,
+    "/cache/warm": protocol.Warm,
     "/cache/close_session": protocol.CloseSession,
     "/cache/evict": protocol.Evict,
     "/cache/pin": protocol.Pin,
@@ -68,6 +74,8 @@ CALLS = {
     "/cache/evict": {"tiers": ["device"]},
     "/cache/pin": {"prompt": "Hello", "ttl_s": 1},
     "/cache/prefetch": {"prompt": "Hello"},
+    "/cache/warm": {"prompt": "Hello"},
+    "/cache/forget": {"cache_salt": "acme"},
     "/cache/clear": {},
 }
 

@@ -108,14 +108,24 @@ class Client:
 
 
 @contextmanager
-def serving(model, *, key=None, keys=None, max_requests=1024, shutdown_timeout_s=20, prefill=None, **options):
+def serving(
+    model,
+    *,
+    key=None,
+    keys=None,
+    max_requests=1024,
+    shutdown_timeout_s=20,
+    prefill=None,
+    service=(),
+    **options,
+):
     options = {"device_size": "16384tok", "host_size": "32768tok", **options}
     with (
         bind("127.0.0.1", 0, guarded=False) as listener,
         model.open_cache(**options) as cache,
         Engine(model, cache) as engine,
     ):
-        service = Service("tiny", model, cache, engine, max_requests, prefill=prefill)
+        service = Service("tiny", model, cache, engine, max_requests, prefill=prefill, **dict(service))
         server = Server(
             create_app(service, keys=keys or Keys(key), host="127.0.0.1"), service, shutdown_timeout_s
         )

@@ -5,7 +5,7 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hicache.engine.server import app
+from hicache.engine.server import control
 from hicache.engine.server.apis import usage
 from tests.engine.models import random_tokens
 from tests.rig.store import FaultyStore
@@ -65,13 +65,18 @@ def test_a_route_that_changes_the_cache_refuses_what_it_does_not_know(server, qu
     bodies = {
         "/cache/clear": {},
         "/cache/evict": {},
+        "/cache/forget": {"cache_salt": "acme"},
         "/cache/close_session": {"session_id": "chat"},
         "/cache/pin": {"prompt": PROMPT, "ttl_s": 60},
         "/cache/prefetch": {"prompt": PROMPT},
         "/cache/prefill": {"prompt": PROMPT, "identity": cache.spec.identity, "page_size": cache.page_size},
     }
     changing = {route.path for route in server.server.config.app.routes if route.methods != {"GET"}}
-    assert changing - bodies.keys() == {"/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"}
+    assert {path for path in changing if path.startswith("/cache")} == {*bodies, "/cache/warm"}
+    if query or "tenant" in fields:  # The other fields may be those of a logged body.
+        bodies["/cache/warm"] = {"prompt": PROMPT}
+    if "tenant" in fields:  # A decode server names its client's.
+        del bodies["/cache/prefill"]
     for path, body in bodies.items():
         refused = server.http.post(path + query, json=body | fields)
         assert (refused.status_code, refused.json()["error"]["param"]) == (400, param)
@@ -153,7 +158,7 @@ def test_clients_text_reaches_no_metric_or_statistic(server):
 
 
 def test_requests_and_control_routes_answer_while_the_store_is_frozen(model, monkeypatch):
-    monkeypatch.setattr(app, "FLUSH_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(control, "FLUSH_TIMEOUT_S", 0.1)
     store = FaultyStore()
     with serving(model, store=store, prefetch_policy="timeout") as server:
         expected = server.complete(PROMPT).choices[0].token_ids

@@ -8,10 +8,9 @@ import threading
 
 import psutil
 import pytest
-from pydantic import ValidationError
 
 from hicache.engine.server import service, transport
-from hicache.engine.server.apis import encoding, protocol
+from hicache.engine.server.apis import encoding
 from hicache.engine.server.apis.body import MAX_NODES, count_nodes
 from hicache.engine.server.apis.messages import MAX_ARGUMENTS_CHARS
 from hicache.engine.server.limits import heap
@@ -46,13 +45,6 @@ def test_a_body_of_too_many_nodes_is_refused_unparsed(shared_server, monkeypatch
     refused = shared_server.http.post("/v1/completions", content=body)
     assert refused.status_code == 413
     assert "limit of 524,288" in refused.json()["error"]["message"]
-
-
-def test_many_unknown_fields_make_one_error():
-    unknown = dict.fromkeys(map(str, range(1000)), 1)
-    with pytest.raises(ValidationError) as errors:
-        protocol.Chat.model_validate({"messages": [{"role": "user", "content": "", **unknown}], **unknown})
-    assert [error["loc"] for error in errors.value.errors()] == [("messages", 0, "0"), ("0",)]
 
 
 def test_a_huge_schema_is_refused_before_a_template_writes_it(shared_server):

@@ -56,6 +56,7 @@ def test_a_tenant_cannot_make_up_names_for_more_shares(server, monkeypatch):
 def statuses(server, key):
     with httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {key}"}) as client:
         routes = [(*route.methods, route.path) for route in server.server.config.app.routes]
+        routes.remove(("GET", "/cache/live"))  # Its shell has no figures, and is open.
         return {path: client.request(method, path, content=b"[]").status_code for method, path in routes}
 
 

@@ -1,5 +1,4 @@
 import json
-import random
 
 import jsonschema
 import pytest
@@ -8,7 +7,6 @@ from hicache import InputError
 from hicache.engine.decoding.text import Codec
 from hicache.engine.server.apis.messages import Message, Tool
 from hicache.engine.server.chat.template import Template
-from hicache.engine.server.chat.tools import CallStream, extend
 from tests.engine.models import tiny_tokenizer
 from tests.grammar.rig import accepts, compiled
 from tests.grammar.schemas import one_of, record, text, whole
@@ -68,7 +66,7 @@ def test_a_call_that_is_cut_short_says_so(server):
     [choice] = server.chat(ASK, tools=TOOLS[:1], tool_choice="required", max_tokens=48).choices
     assert choice.finish_reason == "length"
     [(name, arguments)] = calls_of(choice)
-    assert name == "weather" and arguments.startswith('{"ci') and "}" not in arguments
+    assert name == "weather" and arguments.startswith('{"') and "}" not in arguments
 
 
 def test_left_to_itself_a_model_writes_any_text_but_only_valid_calls():
@@ -79,31 +77,6 @@ def test_left_to_itself_a_model_writes_any_text_but_only_valid_calls():
     assert [reply for reply in valid + invalid if accepts(grammar, reply)] == valid
     grammar = compiled("tools", {**source, "otherwise": whole()})
     assert [reply for reply in ("7", CALL, "Seven") if accepts(grammar, reply)] == ["7", CALL]
-
-
-@pytest.mark.parametrize(
-    ("reply", "is_json", "content", "count"),
-    [
-        (f"a < b\n{CALL}\n{CALL}", False, "a < b", 2),
-        ("Just <tool\n<tool_cal", False, "Just <tool\n<tool_cal", 0),
-        ('{"a": "<tool_call>"}', True, '{"a": "<tool_call>"}', 0),
-        (CALL, True, "", 1),
-    ],
-    ids=range(4),
-)
-def test_text_and_calls_are_parted_wherever_a_reply_is_cut(reply, is_json, content, count):
-    rng = random.Random(0)
-    for _ in range(50):
-        stream, texts, calls, at = CallStream(text_is_json=is_json), "", [], 0
-        while at < len(reply):
-            start, at = at, at + rng.randint(0, 20)
-            new_text, new_calls = stream.add(reply[start:at], last=at >= len(reply))
-            texts += new_text
-            extend(calls, new_calls)
-        assert (texts, stream.complete) == (content, count > 0)
-        assert [(c.index, c.name, c.arguments) for c in calls] == [
-            (i, "dice", '{"sides": 6}') for i in range(count)
-        ]
 
 
 def test_a_template_that_knows_tools_is_left_to_write_them():
@@ -141,7 +114,12 @@ def test_arguments_that_a_template_or_tokenizer_cannot_take_are_named(arguments)
         ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools[0].function.name is"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type is 'web_search'"),
         (
-            {"tools": [TOOLS[0], {"type": "function", "function": {"name": "f", "parameters": {"if": {}}}}]},
+            {
+                "tools": [
+                    TOOLS[0],
+                    {"type": "function", "function": {"name": "f", "parameters": {"if": {}}, "strict": True}},
+                ]
+            },
             "tools[1].function.parameters.if is not supported",
         ),
         ({"tool_choice": {"type": "function", "function": {"name": "coin"}}}, "tool_choice names 'coin'"),

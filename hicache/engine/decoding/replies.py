@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hicache import InputError
 from hicache.engine.decoding.jump import jump
+from hicache.engine.decoding.restrictions import restrict
 from hicache.engine.decoding.sampler import mask, sample, score, take_rows
 from hicache.engine.scheduling.job import Job
 from hicache.engine.scheduling.scheduler import Chunk
@@ -102,7 +103,7 @@ def _score(job: Job, logits: Tensor, end: int) -> None:
 def _pick(turns: list[_Turn], logits: Tensor) -> list[_Pick]:
     jobs = [job for job, _, _ in turns]
     rows = [row + len(job.tokens) - chunk.end for job, chunk, row in turns]
-    return list(map(_Pick, turns, rows, sample(mask(take_rows(logits, rows), jobs), jobs)))
+    return list(map(_Pick, turns, rows, sample(mask(restrict(take_rows(logits, rows), jobs), jobs), jobs)))
 
 
 def _note_logprobs(picks: list[_Pick], logits: Tensor) -> None:

@@ -4,7 +4,7 @@ import codecs
 import inspect
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -39,6 +39,30 @@ class Codec:
         return max(map(len, self._required().get_vocab()))
 
     @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """Those that are never split or joined, which is how a model's markers are held."""
+        return dict(self._tokenizer.get_added_vocab()) if self._tokenizer else {}
+
+    @property
+    def template_source(self) -> str:
+        return str(self._required().chat_template)
+
+    def tokens_named_in(self, *texts: str) -> frozenset[int]:
+        return frozenset(
+            self.added_tokens[name] for text in texts for name in self._added_pattern.findall(text)
+        )
+
+    def find_added_tokens(self, text: str) -> list[int]:
+        """Where each begins."""
+        return [found.start() for found in self._added_pattern.finditer(text)]
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return re.compile(
+            "|".join(map(re.escape, sorted(self.added_tokens, key=len, reverse=True))) or "(?!)"
+        )
+
+    @cached_property
     def _reserved_variables(self) -> set[str]:
         """As keywords they would steer the tokenizer, and one would run a client's own template."""
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
@@ -49,10 +73,11 @@ class Codec:
         messages: Sequence[Mapping[str, Any]],
         *,
         continued: bool = False,
+        asks: bool = True,
         tools: list[dict[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """The text that asks for the assistant's message or, if `continued`, for more of the last one."""
+        """The text that `asks` for the assistant's message or, if `continued`, for more of the last one."""
         if not self._required().chat_template:
             raise InputError("messages need a chat template, and this model has none; use one that has")
         if taken := sorted(self._reserved_variables.intersection(variables or ())):
@@ -63,7 +88,7 @@ class Codec:
             text: str = self._tokenizer.apply_chat_template(
                 list(messages),
                 tokenize=False,
-                add_generation_prompt=not continued,
+                add_generation_prompt=asks and not continued,
                 continue_final_message=continued,
                 tools=tools,
                 **variables or {},
@@ -148,14 +173,23 @@ class Codec:
 class TextStream:
     """Decodes a reply as it grows. Each piece ends on a whole character, and before any stop string.
 
-    Only a window of the last tokens is decoded, so a token costs the same whatever came before it.
+    Only a window of the last tokens is decoded, so a token costs the same whatever came before it. Special
+    tokens are left out, unless `special` asks for all or `shown` has them.
     """
 
     def __init__(
-        self, codec: Codec, stops: Sequence[str] = (), after: Sequence[int] = (), *, special: bool = False
+        self,
+        codec: Codec,
+        stops: Sequence[str] = (),
+        after: Sequence[int] = (),
+        *,
+        special: bool = False,
+        shown: Container[int] = (),
+        keeps_stop: bool = False,
     ) -> None:
-        self._codec, self._special, self._stops = codec, special, stops
-        self._decode = partial(codec.decode, special=special)
+        self._codec, self._special, self._shown = codec, special, shown
+        self._stops, self._keeps_stop = stops, keeps_stop
+        self._decode = partial(codec.decode, special=True)
         # How a token reads depends on those before it, so the last ones that were read stay in the window.
         self._window = self._context(after)
         self._read = len(self._window)
@@ -164,11 +198,12 @@ class TextStream:
         self._held = ""
         self._may_stop = True
         self.decoded_chars = 0
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string that ended it."""
 
     def add(self, token: int, *, may_stop: bool = True) -> str:
         self._may_stop = may_stop
-        if self._codec.skips(token, special=self._special):
+        if self._skips(token):
             return ""
         self._window.append(token)
         new = self._unread()
@@ -190,9 +225,12 @@ class TextStream:
     def end(self) -> str:
         return "" if self.stopped else self._release(self._unread(), last=True)
 
+    def _skips(self, token: int) -> bool:
+        return self._codec.skips(token, special=self._special or token in self._shown)
+
     def _context(self, before: Sequence[int]) -> list[int]:
         """The last few tokens that read as whole characters. With none, a reply may lose its first space."""
-        tokens = [t for t in before[-_SEARCHED_TOKENS:] if not self._codec.skips(t, special=self._special)]
+        tokens = [t for t in before[-_SEARCHED_TOKENS:] if not self._skips(t)]
         for end in range(len(tokens), 0, -1):
             for start in range(max(0, end - _CONTEXT_TOKENS), end):
                 if _BROKEN not in self._decode(tokens[start:end]):
@@ -205,9 +243,9 @@ class TextStream:
     def _release(self, new: str, *, last: bool = False) -> str:
         self.decoded_chars += len(new)
         text = self._held + new
-        if self._may_stop and (found := [at for stop in self._stops if (at := text.find(stop)) >= 0]):
-            self.stopped = True
-            return text[: min(found)]
+        if self._may_stop and (found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]):
+            at, self.stopped = min(found)
+            return text[:at] + (self.stopped if self._keeps_stop else "")
         safe = len(text) if last else self._first_doubt(text)
         self._held = text[safe:]
         return text[:safe]

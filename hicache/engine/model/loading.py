@@ -30,6 +30,8 @@ class Model:
     def __init__(self, module: Any, identity: str, *, name: str | None = None, tokenizer: Any = None) -> None:
         from hicache.engine.model.network import Network  # transformers takes seconds to import.
 
+        if not hasattr(module, "config"):
+            raise InputError(f"module is of type {type(module).__name__}; call load_model(name) instead")
         config = module.config.get_text_config()
         self.name: str = name or config.model_type
         self.tokenizer = tokenizer
@@ -65,6 +67,8 @@ class Model:
 
     def with_draft(self, draft: "Model") -> Self:
         """This model with a smaller one that guesses its tokens. One cache keeps the state of both."""
+        if not isinstance(draft, Model):
+            raise InputError(f"draft is of type {type(draft).__name__}; call with_draft(load_model(name))")
         if self.draft or draft.draft:
             raise InputError(f"draft is {draft.name!r}, but one of the two has a draft already; use just one")
         if draft.device != self.device:
@@ -99,6 +103,8 @@ def load_model(
     name: str | os.PathLike[str], *, device: str | torch.device = "auto", dtype: str | torch.dtype = "auto"
 ) -> Model:
     """Load a hub model or a folder. Raises `InputError` if it is missing or would give wrong answers."""
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f'name is of type {type(name).__name__}; call load_model("a hub name or a folder")')
     name, target = os.fspath(name), _choose_device(device)
     if dtype == "auto":
         dtype = torch.float32 if target.type == "cpu" else "auto"

@@ -25,9 +25,12 @@ class Intake:
 
     def check(self, request: Request) -> tuple[NDArray[np.int32], list[list[int]]]:
         """Copies of the prompt and the choices. Raises `InputError` if the request can never run."""
+        if not isinstance(request, Request):
+            raise InputError(f"request is of type {type(request).__name__}; call add(Request(prompt=tokens))")
         prompt = self._token_ids("prompt", request.prompt)
         self._token_ids("stop_token_ids", request.stop_token_ids)
         self._token_ids("logit_bias", list(request.logit_bias or ()))
+        self._check_restrictions(request)
         if not len(prompt):
             raise InputError("prompt is empty; give at least one token")
         if request.grammar is not None and len(request.grammar.pieces) != self._model.vocab_size:
@@ -66,11 +69,24 @@ class Intake:
             self._constrain(job)
         return job
 
+    def _check_restrictions(self, request: Request) -> None:
+        lists = {f"bad_words[{i}]": word for i, word in enumerate(request.bad_words)}
+        if request.allowed_token_ids is not None:
+            lists["allowed_token_ids"] = request.allowed_token_ids
+        if limit := request.thought_limit:
+            self._token_ids("thought_limit", limit.opening)
+            lists["thought_limit"] = [limit.closing]
+        for name, tokens in lists.items():
+            if not len(self._token_ids(name, tokens)):
+                raise InputError(f"{name} is empty; give at least one token")
+
     def _constrain(self, job: Job) -> Job:
         if job.request.grammar is not None and not job.finish_reason:
             job.matcher = job.request.grammar.start(job.stops)
-            # A token that was not sampled has no row of logits to report from.
-            job.jumps = self._jumps and job.request.logprobs is None
+            # A token that was not sampled has no row of logits to report from, or to restrict.
+            request = job.request
+            restricted = request.allowed_token_ids or request.bad_words
+            job.jumps = self._jumps and request.logprobs is None and not restricted
             if job.jumps:
                 jump(job, self._model.tokenizer)
         return job

@@ -59,6 +59,7 @@ class Job:
         """The position whose logits score the first target."""
         self.scores: list[Logprob] = []
 
+        self.restricted = bool(request.allowed_token_ids or request.bad_words or request.thought_limit)
         self.matcher: Matcher | None = None
         self.jumps = False
         self.final = len(prompt)

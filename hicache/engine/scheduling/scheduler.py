@@ -3,7 +3,7 @@
 A job is waiting (no lease), running (a lease, which may still be loading) or preempted (a suspended lease, or
 none if it could not fork or its tokens changed). Preempted jobs return before any waiting one starts, and the
 youngest running job is the one to be preempted, so the oldest always makes progress. `shares` changes that
-order where one client would keep the others out.
+order where one client would keep the others out. Background jobs run one at a time, while no other job waits.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,8 @@ from hicache.engine.scheduling.waiting import WaitingLine
 _REPLY_TOKENS = 64
 # Every token of a scored prompt has a row of logits, as wide as the vocabulary.
 _SCORED_TOKENS = 256
+# The most that a background job adds to a step that others wait for.
+_BACKGROUND_TOKENS = 256
 # What a generated token costs its client, in prompt tokens.
 _REPLY_WEIGHT = 2
 # Waiting jobs are matched anew after a chunk that adds much to the cache, and else every few steps.
@@ -63,6 +65,8 @@ class Scheduler:
         self.waiting = WaitingLine(fair=fair)
         self.running: dict[Job, Lease] = {}
         self.preempted: dict[Job, None] = {}
+        self.background: dict[Job, None] = {}
+        """All that are open. Only the first may be running, and none counts as waiting or preempted."""
         self.preemptions = 0
         self._loading: dict[Job, Lease] = {}  # Those of `running` that were not ready when last seen.
         self._matches: dict[Job, int] = {}
@@ -71,11 +75,16 @@ class Scheduler:
     def add(self, job: Job) -> None:
         _reserve(job)
         if self._may_hit(job):
-            self._cache.prefetch(job.prompt, salt=job.request.salt)
-        self.waiting.add(job)
+            self._cache.prefetch(job.prompt, salt=job.request.salt, tenant=job.request.tenant)
+        if job.request.background:
+            self.background[job] = None
+            self.waiting.join(job)
+        else:
+            self.waiting.add(job)
 
     def remove(self, job: Job) -> None:
         self.waiting.forget(job)
+        self.background.pop(job, None)
         self._shares.forget(job)
         self.running.pop(job, None)
         self.preempted.pop(job, None)
@@ -110,6 +119,8 @@ class Scheduler:
         self._settle()
         if self._fair and self._shares.count_step():
             self._review_shares()
+        if self.background:
+            self._run_in_background(next(iter(self.background)))
         self._admit()
         budget = self._step_tokens
         while chunks := self._cut(budget):
@@ -178,7 +189,20 @@ class Scheduler:
         """Give up a job's device memory. Its pages stay cached, and move to the host as room is needed."""
         self.running.pop(job).suspend()
         self._loading.pop(job, None)
-        self.preempted[job] = None
+        if not job.request.background:
+            self.preempted[job] = None
+
+    def _run_in_background(self, job: Job) -> None:
+        """Start it, or have it give way. So it is the youngest that runs, and the last to get tokens."""
+        if self.waiting or self.preempted:
+            if job in self.running:
+                self._suspend(job)
+        elif job not in self.running and self._has_room_for(job):
+            self._run(job, self._resume(job) if job.hit or job.lease else self._start(job))
+
+    def _has_room_for(self, job: Job) -> bool:
+        wanted = self._room.to_start(job, self._may_hit(job)) + sum(map(self._room.to_grow, self.running))
+        return not self.running or (len(self.running) < self._max_batch and wanted <= self._cache.free_tokens)
 
     def _start_over(self, failed: Sequence[Lease]) -> None:
         """These leases lost pages that they had hit, so their jobs come back as preempted ones do."""
@@ -193,7 +217,9 @@ class Scheduler:
     def _cached(self, job: Job) -> int:
         if job not in self._matches:
             self._matches[job] = (
-                self._cache.peek(job.prompt, salt=job.request.salt) if self._may_hit(job) else 0
+                self._cache.peek(job.prompt, salt=job.request.salt, tenant=job.request.tenant)
+                if self._may_hit(job)
+                else 0
             )
         return self._matches[job]
 
@@ -256,25 +282,29 @@ class Scheduler:
             if running and promised + self._room.to_start(job, self._may_hit(job)) > self._cache.free_tokens:
                 return next(iter(overdue), None)
             self._shares.forget(job)
-            job.lease = lease = self._resume(job) if job in self.preempted else self._start(job)
-            running[job] = loading[job] = lease
-            job.computed = lease.length
+            self._run(job, self._resume(job) if job in self.preempted else self._start(job))
             promised += self._room.to_grow(job)
-            if lease.ready:
-                self._settle()
+            if job not in loading:
                 budget -= len(job.tokens) - job.computed
         return None
+
+    def _run(self, job: Job, lease: Lease) -> None:
+        job.lease = self.running[job] = self._loading[job] = lease
+        job.computed = lease.length
+        if lease.ready:
+            self._settle()
 
     def _start(self, job: Job) -> Lease:
         reuse = self._may_hit(job)
         lease = self._lease(job, job.prompt, max_hit=None if reuse else 0, follow=reuse)
-        self.waiting.take(job)
+        if not job.request.background:
+            self.waiting.take(job)
         job.charged = max(1, len(job.prompt) - self._cached(job))
         self.waiting.charge(job, job.charged)
         return lease
 
     def _resume(self, job: Job) -> Lease:
-        del self.preempted[job]
+        self.preempted.pop(job, None)
         if job.lease is None:
             return self._lease(job, job.tokens, max_hit=len(job.prompt) if job.targets else None)
         job.lease.resume()
@@ -283,7 +313,12 @@ class Scheduler:
     def _lease(self, job: Job, tokens: Any, **options: Any) -> Lease:
         request = job.request
         return self._cache.lease(
-            tokens, salt=request.salt, session=request.session, priority=request.priority, **options
+            tokens,
+            salt=request.salt,
+            tenant=request.tenant,
+            session=request.session,
+            priority=request.priority,
+            **options,
         )
 
     def _cut(self, budget: int) -> list[Chunk]:
@@ -306,6 +341,8 @@ class Scheduler:
         for job, lease in prompts[: self._max_batch - len(chunks)]:
             start = job.computed
             end = min(len(job.tokens), start + budget, lease.next_boundary or len(job.tokens))
+            if chunks and job.request.background:
+                end = min(end, start + _BACKGROUND_TOKENS)
             if job.targets:
                 end = min(end, start + scored)
                 scored -= end - start

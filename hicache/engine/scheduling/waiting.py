@@ -72,8 +72,8 @@ class WaitingLine:
         self._leave(job)
 
     def join(self, job: Job) -> None:
-        """Count a branch of a job that has had its turn."""
-        self._clients[job.request.client].open += 1
+        """Count a job that needs no turn: a branch of one that has had it, or one in the background."""
+        self._clients.setdefault(job.request.client, _Client()).open += 1
 
     def charge(self, job: Job, tokens: int) -> None:
         self._clients[job.request.client].served += tokens

@@ -1,9 +1,6 @@
-"""The routes."""
+"""The routes that answer clients. Those that manage the cache are in `control`."""
 
-import asyncio
-import reprlib
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,18 +10,27 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
-from hicache.engine.server.apis.body import AnyBody, Command
-from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import CloseSession, Detokenize, Evict, Pin, Prefetch, Tokenize
-from hicache.engine.server.guard import Guard
+from hicache.engine.server.apis.anthropic.reply import MessageWriter
+from hicache.engine.server.apis.anthropic.request import CountTokens, Messages
+from hicache.engine.server.apis.body import AnyBody, Body
+from hicache.engine.server.apis.errors import ANTHROPIC_PATH, ApiError
+from hicache.engine.server.apis.protocol import Chat, Completion, Detokenize, Tokenize
+from hicache.engine.server.apis.replies import Scores, completion_writer
+from hicache.engine.server.apis.responses import stored
+from hicache.engine.server.apis.responses.reply import ResponseWriter
+from hicache.engine.server.apis.responses.request import Responses
+from hicache.engine.server.apis.unknown import Notices
+from hicache.engine.server.apis.writer import Json, Writer
+from hicache.engine.server.control import add_control
+from hicache.engine.server.guard import TENANT, Guard
 from hicache.engine.server.keys import Keys
+from hicache.engine.server.limits.quota import Client
 from hicache.engine.server.live import add_live_page
-from hicache.engine.server.prefill import Prefill
-from hicache.engine.server.router import Chat, Completion, add_discovery
+from hicache.engine.server.router import RoutedChat, add_discovery
 from hicache.engine.server.service import Service
-from hicache.engine.server.transport import BodyClaims, GeneratedResponse, Sender, read_body
+from hicache.engine.server.transport import BodyClaims, GeneratedResponse, Sender, read_body, refuse_query
 
-FLUSH_TIMEOUT_S = 5.0
+_GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", ANTHROPIC_PATH)
 
 
 def create_app(service: Service, *, keys: Keys, host: str) -> FastAPI:
@@ -32,13 +38,43 @@ def create_app(service: Service, *, keys: Keys, host: str) -> FastAPI:
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     app.add_middleware(BodyClaims, quota=service.admission.bodies)
     app.add_middleware(Guard, keys=keys, host=host)
+    exchange = _Exchange(service)
     _add_errors(app, service)
-    _add_openai(app, service)
-    _add_tokenizer(app, service)
-    _add_control(app, service)
+    _add_models(app, service)
+    _add_completions(app, service, exchange)
+    _add_responses(app, service, exchange)
+    _add_messages(app, service, exchange)
+    _add_tokenizer(app, service, exchange)
+    _add_status(app, service)
+    add_control(app, service)
     add_discovery(app, service)
     add_live_page(app, service)
     return app
+
+
+class _Exchange:
+    """How every API's request is read, and its answer sent."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._notices = service, Notices()
+
+    async def read(self, request: Request, kind: type[AnyBody]) -> tuple[AnyBody, Sender]:
+        # Some clients add arguments such as `api-version`. But a salt that was passed over would share pages.
+        refuse_query(name for name in request.query_params if "salt" in name.lower())
+        return await read_body(request, kind, self._service.workers)
+
+    def generate(self, sent: Body, meant: Completion | Chat, sender: Sender, writer: Writer) -> Response:
+        return GeneratedResponse(
+            self._service.complete(meant, sender, writer),
+            stream=meant.stream,
+            count=self._service.metrics.count,
+            writer=writer,
+            headers=self._notices.headers(sent.unknown_fields),
+        )
+
+    def answer(self, sent: Body, value: Json) -> Response:
+        headers = self._notices.headers(sent.unknown_fields)
+        return Response(to_json(value), headers=headers, media_type="application/json")
 
 
 def _add_errors(app: FastAPI, service: Service) -> None:
@@ -50,30 +86,31 @@ def _add_errors(app: FastAPI, service: Service) -> None:
             error = ApiError(error.status_code, f"{request.method} {request.url.path[:128]}: {error.detail}")
         elif not isinstance(error, ApiError):
             error = ApiError(500, f"the server failed with {type(error).__name__}; see its log")
-        if request.url.path.endswith("/completions"):
+        if request.url.path in _GENERATING:
             service.metrics.count("failed" if error.status >= 500 else "refused")
-        return error.response()
+        return error.response(request.url.path)
 
 
-def _add_openai(app: FastAPI, service: Service) -> None:
+def _add_models(app: FastAPI, service: Service) -> None:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "hicache"}
     card["max_model_len"] = service.max_length
 
-    async def respond(request: Request, kind: type[Completion | Chat]) -> Response:
-        # Some clients add arguments such as `api-version`. But a salt that was passed over would share pages.
-        _refuse_query(name for name in request.query_params if "salt" in name.lower())
-        body, sender = await read_body(request, kind, service.workers)
-        items = service.complete(body, sender)
-        return GeneratedResponse(items, stream=body.stream, count=service.metrics.count)
-
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
+    async def models() -> Json:
         return {"object": "list", "data": [card]}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
+    async def model(name: str) -> Json:
         service.check_model(name)
         return card
+
+
+def _add_completions(app: FastAPI, service: Service, exchange: _Exchange) -> None:
+    async def respond(request: Request, kind: type[Completion | Chat]) -> Response:
+        body, sender = await exchange.read(request, kind)
+        return exchange.generate(
+            body, body, sender, completion_writer(service.name, service.prompts.codec, body)
+        )
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -81,41 +118,90 @@ def _add_openai(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await respond(request, Chat)
+        return await respond(request, RoutedChat)
 
 
-def _add_tokenizer(app: FastAPI, service: Service) -> None:
+def _add_responses(app: FastAPI, service: Service, exchange: _Exchange) -> None:
+    @app.post("/v1/responses")
+    async def create(request: Request) -> Response:
+        body, sender = await exchange.read(request, Responses)
+        kept = service.responses.view(body.tenant, body.cache_salt, keeps=body.store)
+        earlier = body.conversation(kept)
+        # A short body may go on from a long conversation.
+        sender = sender._replace(body_bytes=sender.body_bytes + stored.size_bytes(earlier))
+        if sender.body_bytes > stored.MOST_CONVERSATION_BYTES:
+            raise stored.too_long(sender.body_bytes)
+
+        def translate() -> tuple[Chat, Writer]:
+            scores = Scores(service.prompts.codec)
+            return body.to_chat(earlier), ResponseWriter(service.name, scores, body, earlier, kept)
+
+        chat, writer = await service.work(
+            Client(sender.address, body.client_name), sender.body_bytes, translate
+        )
+        return exchange.generate(body, chat, sender, writer)
+
+    @app.get("/v1/responses/{response_id}")
+    async def retrieve(response_id: str, request: Request) -> Response:
+        if not (found := service.responses.find(response_id, request.scope[TENANT])):
+            raise stored.not_found("response_id", response_id)
+        return Response(found.response, media_type="application/json")
+
+    @app.delete("/v1/responses/{response_id}")
+    async def delete(response_id: str, request: Request) -> Json:
+        if not service.responses.delete(response_id, request.scope[TENANT]):
+            raise stored.not_found("response_id", response_id)
+        return {"id": response_id, "object": "response", "deleted": True}
+
+
+def _add_messages(app: FastAPI, service: Service, exchange: _Exchange) -> None:
+    async def read(request: Request, kind: type[CountTokens]) -> tuple[Body, Chat, Sender]:
+        body, sender = await exchange.read(request, kind)
+        translate = partial(service.work, Client(sender.address, body.client_name), sender.body_bytes)
+        return body, await translate(body.to_chat), sender
+
+    @app.post(ANTHROPIC_PATH)
+    async def create(request: Request) -> Response:
+        return exchange.generate(*await read(request, Messages), MessageWriter(service.name))
+
+    @app.post(f"{ANTHROPIC_PATH}/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        body, chat, sender = await read(request, CountTokens)
+        return exchange.answer(body, {"input_tokens": len(await service.tokenize(chat, sender))})
+
+
+def _add_tokenizer(app: FastAPI, service: Service, exchange: _Exchange) -> None:
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        tokens = await service.tokenize(*await read_body(request, Tokenize, service.workers))
-        answer = {"count": len(tokens), "max_model_len": service.max_length, "tokens": tokens}
-        return Response(to_json(answer), media_type="application/json")
+        body, sender = await exchange.read(request, Tokenize)
+        if len(body.prompt) > 1:
+            raise ApiError(400, f"prompt has {len(body.prompt)} texts; give one", "prompt")
+        tokens = await service.tokenize(body, sender)
+        return exchange.answer(
+            body, {"count": len(tokens), "max_model_len": service.max_length, "tokens": tokens}
+        )
 
     @app.post("/detokenize")
-    async def detokenize(request: Request) -> dict[str, Any]:
-        return {"prompt": await service.detokenize(*await read_body(request, Detokenize, service.workers))}
+    async def detokenize(request: Request) -> Response:
+        body, sender = await exchange.read(request, Detokenize)
+        return exchange.answer(body, {"prompt": await service.detokenize(body, sender)})
 
 
-def _add_control(app: FastAPI, service: Service) -> None:
+def _add_status(app: FastAPI, service: Service) -> None:
     loop, cache = service.loop, service.cache
-
-    async def read_command(request: Request, kind: type[AnyBody]) -> tuple[AnyBody, Sender]:
-        _refuse_query(request.query_params)
-        return await read_body(request, kind, service.workers)
 
     def read_stats() -> dict[str, Any]:
         cache.poll()
         prefill = service.remote.stats() if service.remote else None
-        return {**cache.stats(), "engine": service.engine.stats(), "prefill": prefill}
-
-    async def flush(deadline: float) -> bool:
-        # Waiting here, not on the engine's thread, lets other requests go on meanwhile.
-        while not (flushed := await loop.call(partial(cache.flush, 0))) and time.monotonic() < deadline:
-            await asyncio.sleep(0.01)
-        return flushed
+        return {
+            **cache.stats(),
+            "engine": service.engine.stats(),
+            "prefill": prefill,
+            "identity": cache.spec.identity,
+        }
 
     @app.get("/health")
-    async def health() -> dict[str, Any]:
+    async def health() -> Json:
         loop.check()
         return {"status": "ok"}
 
@@ -129,50 +215,5 @@ def _add_control(app: FastAPI, service: Service) -> None:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/cache")
-    async def stats() -> dict[str, Any]:
+    async def stats() -> Json:
         return await loop.call(read_stats)
-
-    @app.post("/cache/evict")
-    async def evict(request: Request) -> dict[str, Any]:
-        body, _ = await read_command(request, Evict)
-        deadline = time.monotonic() + FLUSH_TIMEOUT_S
-        tiers = [tier for tier in ("device", "host") if tier in body.tiers]
-        for tier in tiers:
-            await flush(deadline)
-            await loop.call(partial(cache.evict, [tier], timeout_s=0))
-        return {"evicted": tiers, "flushed": await flush(deadline)}
-
-    @app.post("/cache/clear")
-    async def clear(request: Request) -> dict[str, Any]:
-        await read_command(request, Command)
-        await loop.call(cache.clear)
-        service.sessions.clear()
-        return {"cleared": True, "flushed": await flush(time.monotonic() + FLUSH_TIMEOUT_S)}
-
-    @app.post("/cache/prefetch")
-    async def prefetch(request: Request) -> dict[str, Any]:
-        body, sender = await read_command(request, Prefetch)
-        await service.hint(body, sender, cache.prefetch)
-        return {"prefetching": True}
-
-    @app.post("/cache/prefill")
-    async def prefill(request: Request) -> Response:
-        events = service.prefill(*await read_command(request, Prefill))
-        return GeneratedResponse(events, stream=True, count=service.metrics.count)
-
-    @app.post("/cache/pin")
-    async def pin(request: Request) -> dict[str, Any]:
-        body, sender = await read_command(request, Pin)
-        await service.hint(body, sender, partial(cache.pin, ttl_s=body.ttl_s))
-        return {"pinned": True}
-
-    @app.post("/cache/close_session")
-    async def close_session(request: Request) -> dict[str, Any]:
-        body, _ = await read_command(request, CloseSession)
-        return {"closed": await service.close_session(body)}
-
-
-def _refuse_query(names: Iterable[str]) -> None:
-    for name in names:
-        message = f"the URL has the argument {reprlib.repr(name)}, but only the body is read; leave it out"
-        raise ApiError(400, message, name[:128], "unsupported_parameter")

@@ -21,6 +21,7 @@ from hicache.engine.server.keys import Keys, read_tenants
 from hicache.engine.server.limits.watchdog import STEP_TIMEOUT_S
 from hicache.engine.server.model_settings import read_template, sampling_defaults, use_template
 from hicache.engine.server.recorder import TraceRecorder
+from hicache.engine.server.retention import RETENTION_SHARE
 
 program = new_program()
 _fleet_flag = partial(Option, metavar="URL", rich_help_panel="Several servers")
@@ -52,6 +53,18 @@ def serve(
     generation_config: Annotated[
         str, Option(metavar="none|model", help="With model, sampling defaults to the model's own settings.")
     ] = "none",
+    tenant_share: Annotated[
+        float | None,
+        Option(metavar="PART", help="With --tenants, the part of a tier past which one's pages go first."),
+    ] = None,
+    retention_share: Annotated[
+        float,
+        Option(min=0, max=0.5, metavar="PART", help="The part of memory that a tenant may ask to keep."),
+    ] = RETENTION_SHARE,
+    reuse_reply_tokens: Annotated[
+        bool,
+        Option("--reuse-reply-tokens", help="Give a reply that comes back the tokens it was generated as."),
+    ] = False,
     max_requests: Annotated[
         int,
         Option(
@@ -66,6 +79,10 @@ def serve(
     ] = STEP_TIMEOUT_S,
     record_trace: Annotated[
         Path | None, Option(metavar="FILE", help="Append each request, as hashes, for hicache-bench replay.")
+    ] = None,
+    record_trace_key: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Keep the trace's key here, so that reuse across restarts shows."),
     ] = None,
     speculate: Annotated[
         int | None,
@@ -104,7 +121,7 @@ def serve(
         str | None, _fleet_flag(help="The events' topic. By default kv@HOSTNAME@MODEL, which llm-d reads.")
     ] = None,
 ) -> None:
-    """Serve a model over the OpenAI API, with a device tier, a host tier and a store behind it."""
+    """Serve a model over OpenAI's and Anthropic's APIs, with a tiered KV cache behind it."""
     # The web framework is slow to import, and --help needs none of it.
     from hicache.engine.server.app import create_app
     from hicache.engine.server.prefill import PrefillClient
@@ -121,10 +138,16 @@ def serve(
     if not (name.strip() and name.isprintable()):
         raise InputError(f"--served-model-name is {name!r}; give a printable name")
     template = None if chat_template is None else read_template(chat_template)
+    if record_trace_key and not record_trace:
+        raise InputError("--record-trace-key needs --record-trace; give both")
+    if tenant_share is not None and tenants is None:
+        raise InputError("--tenant-share needs --tenants, since a client could make up salts; give both")
+    if tenant_share is not None and not 0.001 <= tenant_share <= 1:
+        raise InputError(f"--tenant-share is {tenant_share}; give a part from 0.001 to 1, such as 0.25")
     start_logging()
     # uvicorn raises the signal again once it has stopped. Leaving by an exception lets the cache flush.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    arguments = options.cache_arguments()
+    arguments = options.cache_arguments() | {"tenant_share": tenant_share}
     if options.store is None:
         arguments["store"] = [f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"]
     prefill = None
@@ -140,7 +163,9 @@ def serve(
         if events_url is None
         else EventPublisher(events_url, replay_url=events_replay_url, topic=events_topic) as events,
         bind(host, port, guarded=keys.are_required) as listener,
-        TraceRecorder(record_trace, options.page_size) if record_trace else nullcontext() as recorder,
+        TraceRecorder(record_trace, options.page_size, record_trace_key)
+        if record_trace
+        else nullcontext() as recorder,
     ):
         model = load_model(options.model, device=options.device, dtype=options.dtype)
         if template is not None:
@@ -163,6 +188,8 @@ def serve(
                 prefill=prefill,
                 require_salt=require_salt,
                 sampling_defaults=defaults,
+                retention_share=retention_share,
+                reuses_reply_tokens=reuse_reply_tokens,
             )
             app = create_app(service, keys=keys, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.

@@ -14,6 +14,8 @@ from hicache.engine.decoding.grammar.matcher import Grammar
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.messages import NamedTool
 from hicache.engine.server.apis.protocol import Chat, Completion
+from hicache.engine.server.chat.families import HARMONY
+from hicache.engine.server.chat.parser import Expected
 from hicache.engine.server.limits.quota import Client
 
 TURN_TIMEOUT_S = 60.0
@@ -59,10 +61,10 @@ class Constraints:
         future.exception()  # asyncio logs an error that nobody took, and this one quotes a client's text.
 
 
-def grammar_key(body: Completion | Chat) -> Key | None:
+def grammar_key(body: Completion | Chat, expected: Expected) -> Key | None:
     """What a request's grammar is known by, if it has one. It takes long for a large source."""
     with _refusing(body):
-        return key_of(*wanted) if (wanted := _wanted(body)) else None
+        return key_of(*wanted, _thought(expected)) if (wanted := _wanted(body, expected)) else None
 
 
 @contextmanager
@@ -74,14 +76,23 @@ def _refusing(body: Completion | Chat) -> Iterator[None]:
         raise ApiError(400, message, "tools" if message.startswith("tools") else body.forms[0]) from None
 
 
-def _wanted(body: Completion | Chat) -> tuple[str, Any] | None:
+def _thought(expected: Expected) -> dict[str, Any] | None:
+    if (form := expected.thought) is HARMONY:
+        return {"family": "gpt_oss"}
+    return {"open": form.open, "close": form.close, "opened": expected.opened} if form else None
+
+
+def _wanted(body: Completion | Chat, expected: Expected) -> tuple[str, Any] | None:
     schema = body.response_format.to_schema() if body.response_format else None
-    if isinstance(body, Chat) and body.may_call:
+    if isinstance(body, Chat) and expected.calls:
         only = body.tool_choice.function.name if isinstance(body.tool_choice, NamedTool) else None
+        allowed = body.chosen_tools if body.chosen_tools and not only else expected.schemas
         return "tools", {
-            "tools": {tool.function.name: tool.function.to_schema() for tool in body.tools},
+            "family": expected.calls.family,
+            "tools": {name: expected.schemas[name] for name in allowed},
+            "strict": [tool.function.name for tool in body.tools if tool.function.strict],
             "only": only,
-            "required": body.tool_choice != "auto",
+            "required": body.must_call,
             "parallel": body.parallel_tool_calls and not only,
             "otherwise": schema,
         }

@@ -30,7 +30,7 @@ class Guard:
         holder = self._holder(headers)
         scope[TENANT] = holder.tenant if holder else ""
         refusal = None if scope["path"] == "/health" else self._refusal(scope, headers, holder)
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _holder(self, headers: Headers) -> Holder | None:
         scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -159,6 +159,10 @@ class EngineLoop:
             submission.close()
             self._submissions.discard(submission)
 
+    def post(self, work: Callable[[], object]) -> None:
+        """Have `work` run between two steps, and do not wait for it. It must not raise."""
+        self._inbox.put(work)
+
     def abort(self, output: Output) -> None:
         """End the one reply that an output belongs to."""
         self._inbox.put(lambda: self._engine.abort(output.id, output.index))

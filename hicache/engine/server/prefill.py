@@ -12,19 +12,21 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 import httpx
+from pydantic import Field
 
 from hicache import HiCache, Hit, InputError
 from hicache.engine import Request
 from hicache.engine.server.apis.body import Command
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.messages import Label
-from hicache.engine.server.apis.protocol import Addressed, WithPrompts
+from hicache.engine.server.apis.protocol import WithPrompts
 from hicache.engine.server.limits.quota import Claim
 from hicache.engine.server.loop import EngineLoop
+from hicache.engine.server.prompts import pages_of
 
 _BEAT_S = 0.1
 _SILENCE_S = 5.0
@@ -36,11 +38,16 @@ _WRITES_POLL_S = 0.002
 log = logging.getLogger("hicache.serve")
 
 
-class Prefill(Command, Addressed, WithPrompts):
+class Prefill(Command, WithPrompts):
     prompt: list[Any]
     identity: Label
     page_size: int
     user: Label = ""
+    of_tenant: Annotated[Label, Field(alias="tenant")] = ""
+
+    @property
+    def tenant(self) -> str:
+        return self.of_tenant
 
 
 async def compute_into_store(
@@ -62,7 +69,7 @@ async def compute_into_store(
         with suppress(TimeoutError):
             async with asyncio.timeout(_WRITES_S):
                 for request in requests:
-                    written = await loop.call(partial(cache.save, request.prompt, salt=request.salt))
+                    written = await loop.call(partial(cache.save, request.prompt, **pages_of(request)))
                     pause_s = _WRITES_POLL_S
                     while not await loop.call(written):
                         await asyncio.sleep(pause_s)
@@ -140,16 +147,20 @@ class PrefillClient:
             return 0
 
         def is_worthwhile() -> bool:
-            return len(head) - cache.peek(head, salt=request.salt) >= self._min_tokens and _store_is_up(cache)
+            return len(head) - cache.peek(head, **pages_of(request)) >= self._min_tokens and _store_is_up(
+                cache
+            )
 
         if not await loop.call(is_worthwhile):
             return 0
         body = {"prompt": list(head), "identity": cache.spec.identity, "page_size": cache.page_size}
         body |= {"cache_salt": request.salt, "user": request.client}
+        if request.tenant:
+            body["tenant"] = request.tenant
         work = asyncio.ensure_future(asyncio.wait_for(self._ask(body), _LONGEST_S))
         try:
             while not (await asyncio.wait([work], timeout=_BEAT_S))[0]:
-                await loop.call(partial(cache.prefetch, request.prompt, salt=request.salt))
+                await loop.call(partial(cache.prefetch, request.prompt, **pages_of(request)))
         finally:
             work.cancel()
         try:

@@ -1,7 +1,8 @@
 """The bodies of one HTTP exchange: the request's, bounded in size and in time, and the response's."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+import reprlib
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from hicache.engine.server.apis.body import MAX_BODY_BYTES, AnyBody, count_nodes
 from hicache.engine.server.apis.encoding import json_parts
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.protocol import Addressed
+from hicache.engine.server.apis.writer import Writer
 from hicache.engine.server.guard import TENANT
 from hicache.engine.server.limits.quota import Claim, Client, Quota
 from hicache.engine.server.limits.workers import LARGE_BYTES, Workers
@@ -57,6 +59,12 @@ async def read_body(request: Request, kind: type[AnyBody], workers: Workers) -> 
     return body, Sender(address, len(data))
 
 
+def refuse_query(names: Iterable[str]) -> None:
+    for name in names:
+        message = f"the URL has the argument {reprlib.repr(name)}, but only the body is read; leave it out"
+        raise ApiError(400, message, name[:128], "unsupported_parameter")
+
+
 async def _receive(request: Request, claim: Claim) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     data = bytearray()
@@ -95,10 +103,19 @@ class GeneratedResponse(Response):
     """
 
     def __init__(
-        self, items: AsyncGenerator[dict[str, Any], None], *, stream: bool, count: Callable[[str], None]
+        self,
+        items: AsyncGenerator[dict[str, Any], None],
+        *,
+        stream: bool,
+        count: Callable[[str], None] = lambda _outcome: None,
+        writer: Writer | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__()
         self._items, self._stream, self._count = items, stream, count
+        self._named = writer is not None and writer.names_events
+        self._failure = writer.failure if writer else ApiError.body
+        self._added_headers = headers or {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnect() -> None:
@@ -117,35 +134,36 @@ class GeneratedResponse(Response):
     async def _answer(self, send: Send) -> str:
         async with aclosing(self._items) as items:
             first = await anext(items)
+            outlet, outcome = _Outlet(send, self._added_headers), "ok"
             if not self._stream:
-                await _send_whole(_Writer(send), first)
-                return "ok"
-            writer, outcome = _Writer(send), "ok"
-            await writer.start({"content-type": "text/event-stream", "cache-control": "no-cache"})
+                await _send_whole(outlet, first)
+                return outcome
+            await outlet.start({"content-type": "text/event-stream", "cache-control": "no-cache"})
             try:
-                await _send_event(writer, first)
+                await _send_event(outlet, first, named=self._named)
                 async for item in items:
-                    await _send_event(writer, item)
+                    await _send_event(outlet, item, named=self._named)
             except ApiError as error:
                 outcome = "failed"
-                await _send_event(writer, error.body())
-        await writer.add(b"data: [DONE]\n\n")
-        await writer.flush(last=True)
+                await _send_event(outlet, self._failure(error), named=self._named)
+        if not self._named:
+            await outlet.add(b"data: [DONE]\n\n")
+        await outlet.flush(last=True)
         return outcome
 
 
-class _Writer:
+class _Outlet:
     """Gathers a response's bytes. A `send` that need not wait lets nothing else run, so this gives way."""
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
+    def __init__(self, send: Send, headers: Mapping[str, str]) -> None:
+        self._send, self._headers = send, headers
         self._since_pause = 0
         self.started = False
         self.pending = bytearray()
 
     async def start(self, headers: dict[str, str]) -> None:
         self.started = True
-        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        encoded = [(name.encode(), value.encode()) for name, value in {**headers, **self._headers}.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
 
     async def add(self, data: bytes) -> None:
@@ -167,21 +185,21 @@ class _Writer:
                 return
 
 
-async def _send_whole(writer: _Writer, item: dict[str, Any]) -> None:
+async def _send_whole(outlet: _Outlet, item: dict[str, Any]) -> None:
     headers = {"content-type": "application/json"}
     for part in json_parts(item):
-        if not writer.started and len(writer.pending) > _WHOLE_BYTES:
-            await writer.start(headers)
-        await writer.add(part)
-    if not writer.started:
-        await writer.start(headers | {"content-length": str(len(writer.pending))})
-    await writer.flush(last=True)
+        if not outlet.started and len(outlet.pending) > _WHOLE_BYTES:
+            await outlet.start(headers)
+        await outlet.add(part)
+    if not outlet.started:
+        await outlet.start(headers | {"content-length": str(len(outlet.pending))})
+    await outlet.flush(last=True)
 
 
-async def _send_event(writer: _Writer, item: dict[str, Any]) -> None:
-    writer.pending += b"data: "
+async def _send_event(outlet: _Outlet, item: dict[str, Any], *, named: bool) -> None:
+    outlet.pending += f"event: {item['type']}\ndata: ".encode() if named else b"data: "
     # ASCII, since some clients split lines at U+2028 and its like.
     for part in json_parts(item, ensure_ascii=True):
-        await writer.add(part)
-    writer.pending += b"\n\n"
-    await writer.flush()
+        await outlet.add(part)
+    outlet.pending += b"\n\n"
+    await outlet.flush()

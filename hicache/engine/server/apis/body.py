@@ -1,46 +1,43 @@
 """How any request's body is read.
 
-Types are strict, a null is the same as leaving a field out, and a field that is not listed is refused. The
-routes that manage the cache are stricter still: see `Command`.
+Types are strict, and a null is the same as leaving a field out. A field that is not listed is passed over,
+unless it is known to ask for what the server cannot do. The routes that manage the cache are stricter: see
+`Command`.
 """
 
 import functools
 import reprlib
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, WrapValidator, model_validator
 from pydantic_core import from_json
 
 from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.unknown import pass_over
 
 MAX_BODY_BYTES = 8 << 20
 MAX_NODES = 1 << 19
 
-# These change no answer.
-_IGNORED = {
-    "metadata",
-    "parsed",
-    "parsed_arguments",
-    "prompt_cache_key",
-    "safety_identifier",
-    "service_tier",
-    "store",
-}
 # With these values they ask for nothing, so they are allowed even where they are not supported.
 _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "logit_bias": [{}],
     "modalities": [["text"]],
     "response_format": [{"type": "text"}],
+    "separate_reasoning": [True],
+    "spaces_between_special_tokens": [True],
     "suffix": [""],
     "tools": [[]],
     "tool_calls": [[]],
-    "annotations": [[]],
+    "truncation": ["disabled"],
+    **{
+        name: [False]
+        for name in (
+            *("background", "echo", "return_hidden_states", "return_tokens_as_token_ids"),
+            *("use_beam_search", "watermarking"),
+        )
+    },
 }
 
 
@@ -48,23 +45,39 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     passes_over_fields: ClassVar[bool] = True
-    """Whether an unknown field is allowed where it changes no answer."""
+    unused: ClassVar[frozenset[str]] = frozenset({"annotations", "parsed", "parsed_arguments"})
+    """Fields of its API that change no answer here."""
+    refused: ClassVar[dict[str, str]] = {}
+    """Fields that ask for what the server cannot do, each with the way out."""
+
+    _unknown_fields: Iterable[str] = ()
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_says_nothing(cls, data: Any) -> Any:
+    def _keep_known_fields(cls, data: Any, info: ValidationInfo) -> Any:
         if not isinstance(data, dict):
             return data
         known, fields = _field_names(cls), {}
+        unknown = {} if info.context is None else info.context
         for name, value in data.items():
-            says_nothing = value is None or name in _IGNORED or value in _NEUTRAL.get(name, ())
-            if not (says_nothing and (name in known or cls.passes_over_fields)):
-                fields[name] = value
-        # Only the first unknown field is reported, and an error for each of very many would take seconds.
-        first_unknown = next((name for name in fields if name not in known), None)
-        if first_unknown is None:
-            return fields
-        return {name: fields[name] for name in (*known, first_unknown) if name in fields}
+            says_nothing = value is None or value in _NEUTRAL.get(name, ())
+            if name in known:
+                if not says_nothing:
+                    fields[name] = value
+            elif not cls.passes_over_fields:
+                raise _unsupported(name, "leave it out")
+            elif says_nothing or name in cls.unused or name in Body.unused:
+                continue
+            elif name in cls.refused:
+                raise _unsupported(name, cls.refused[name])
+            else:
+                pass_over(name, value, unknown)
+        return fields
+
+    @property
+    def unknown_fields(self) -> list[str]:
+        """Those that were passed over, at any depth."""
+        return list(self._unknown_fields)
 
     @property
     def client_name(self) -> str:
@@ -110,14 +123,48 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ApiError(400, f"the body is {reprlib.repr(value)}; it must be a JSON object")
+    return validate(kind, value)
+
+
+def validate(kind: type[AnyBody], value: dict[str, Any]) -> AnyBody:
+    unknown: dict[str, None] = {}
     try:
-        return kind.model_validate(value)
+        body = kind.model_validate(value, context=unknown)
     except ValidationError as errors:
-        first = errors.errors(include_url=False, include_context=False)[0]
+        raise _refusal(errors) from None
+    body._unknown_fields = unknown
+    return body
+
+
+def one_of(ways: str) -> WrapValidator:
+    """For a union, whose own errors would speak of its first member only."""
+
+    def check(given: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise ValueError(f"give {ways}") from None
+
+    return WrapValidator(check)
+
+
+def _refusal(errors: ValidationError) -> ApiError:
+    first = errors.errors(include_url=False)[0]
     field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:128]
+    given, wanted = (
+        first["input"],
+        first["msg"].removeprefix("Value error, ").replace("Input should", "it must"),
+    )
+    if first["type"] == "union_tag_invalid":
+        field, given, wanted = (
+            f"{field}.type",
+            given["type"],
+            f"only {first['ctx']['expected_tags']} are supported",
+        )
     if first["type"] == "missing":
-        raise ApiError(400, f"{field} is missing", field)
-    if first["type"] == "extra_forbidden":
-        raise ApiError(400, f"{field} is not supported; leave it out", field, "unsupported_parameter")
-    wanted = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-    raise ApiError(400, f"{field} is {reprlib.repr(first['input'])}; {wanted[0].lower()}{wanted[1:]}", field)
+        return ApiError(400, f"{field} is missing", field)
+    return ApiError(400, f"{field} is {reprlib.repr(given)}; {wanted[0].lower()}{wanted[1:]}", field)
+
+
+def _unsupported(name: str, way_out: str) -> ApiError:
+    return ApiError(400, f"{name[:127]} is not supported; {way_out}", name[:127], "unsupported_parameter")

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from hicache import Hit
 from hicache.engine import Logprob, Output, Request
 from hicache.engine.decoding.text import Codec, TextStream
-from hicache.engine.server.chat.tools import Call, CallStream, extend
+from hicache.engine.server.apis.protocol import Chat, Completion
+from hicache.engine.server.chat.calls import Call, Spelling, extend
+from hicache.engine.server.chat.parser import Expected, ReplyParser
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +27,14 @@ class Piece:
     calls: list[Call] = field(default_factory=list)
     score: float | None = None
     finish_reason: str | None = None
+    thought: str = ""
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.text or self.thought or self.calls or self.finish_reason)
 
     def extend(self, later: "Piece") -> None:
+        self.thought += later.thought
         self.text += later.text
         self.tokens += later.tokens
         extend(self.calls, later.calls)
@@ -56,23 +64,41 @@ class Choice:
 
     def __init__(
         self,
+        body: Completion | Chat,
         request: Request,
         codec: Codec,
-        stops: list[str],
-        *,
-        continues_prompt: bool,
+        expected: Expected,
         end_tokens: frozenset[int],
-        calls: CallStream | None,
     ) -> None:
         self.request = request
         self.hit: Hit | None = None
         self.tokens: list[int] = []
         """All that were generated, up to the one that ended the reply."""
+        self.thought_tokens = 0
         self.finished = False
-        self._end_tokens, self._calls = end_tokens.union(request.stop_token_ids), calls
-        self._stream = TextStream(codec, stops, request.prompt if continues_prompt else ())
+        self._end_tokens = end_tokens.union(request.stop_token_ids)
+        self._parser = ReplyParser(expected) if expected.thought or expected.calls else None
+        self._gives_thought = isinstance(body, Chat) and body.include_reasoning
+        # A grammar counts a first token's leading space, which some tokenizers drop from a text's start.
+        continues = not isinstance(body, Chat) or body.continue_final_message or request.grammar is not None
+        self._stream = TextStream(
+            codec,
+            body.stop,
+            request.prompt if continues else (),
+            special=not body.skip_special_tokens,
+            shown=codec.tokens_named_in(expected.markers, *body.stop),
+            keeps_stop=body.include_stop_str_in_output,
+        )
         self._held: deque[Token] = deque()
         self._echoed_chars = self._given_chars = 0
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stream.stopped
+
+    @property
+    def spellings(self) -> dict[str, Spelling]:
+        return self._parser.calls.spellings if self._parser and self._parser.calls else {}
 
     def follow(self, echo: Piece) -> None:
         """Count offsets from the end of an echo."""
@@ -99,8 +125,16 @@ class Choice:
         everything = self.finished and not stream.stopped
         while self._held and (everything or self._held[0].offset < self._given_chars):
             piece.tokens.append(self._held.popleft())
-        if self._calls:
-            piece.text, piece.calls = self._calls.add(piece.text, last=self.finished)
-            if piece.finish_reason == "stop" and self._calls.complete:
-                piece.finish_reason = "tool_calls"
+        if self._parser:
+            self._parse(self._parser, piece, len(output.tokens))
         return piece
+
+    def _parse(self, parser: ReplyParser, piece: Piece, tokens: int) -> None:
+        parts = parser.add(piece.text, last=self.finished)
+        piece.text, piece.calls = parts.text, parts.calls
+        if parts.thought or parser.thinking:
+            self.thought_tokens += tokens
+        if self._gives_thought:
+            piece.thought = parts.thought
+        if piece.finish_reason == "stop" and parser.calls and parser.calls.complete:
+            piece.finish_reason = "tool_calls"

@@ -1,11 +1,11 @@
 """A chat's messages and tools, and the limits on them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
-    field_validator,
     model_validator,
 )
 from pydantic_core import to_json
@@ -34,6 +34,26 @@ Label = Annotated[str, Field(max_length=MAX_LABEL_CHARS)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
 
+def joined_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in content]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("only parts of type text are supported")
+    return "\n".join(texts)  # type: ignore[arg-type]
+
+
+class CacheControl(Body):
+    """Asks to keep a prompt up to here."""
+
+    unused = frozenset({"scope"})
+    type: Literal["ephemeral"]
+    ttl: Literal["5m", "1h"] = "5m"
+
+
+Breakpoint = Annotated[CacheControl | None, Field(exclude=True)]
+
+
 class FunctionName(Body):
     name: Name
 
@@ -41,7 +61,7 @@ class FunctionName(Body):
 class Function(FunctionName):
     description: str | None = None
     parameters: Schema | None = None
-    strict: Annotated[bool, Field(exclude=True)] = True
+    strict: Annotated[bool, Field(exclude=True)] = False
 
     def to_schema(self) -> dict[str, Any]:
         return self.parameters or {"properties": {}}
@@ -50,11 +70,22 @@ class Function(FunctionName):
 class Tool(Body):
     type: Literal["function"]
     function: Function
+    cache_control: Breakpoint = None
 
 
 class NamedTool(Body):
     type: Literal["function"]
     function: FunctionName
+
+
+class Allowed(Body):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
 
 
 class Invocation(FunctionName):
@@ -69,33 +100,29 @@ class ToolCall(Body):
 
 
 class Message(Body):
+    refused: ClassVar[dict[str, str]] = {"function_call": "give tool_calls", "audio": "give text"}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
+    content: Annotated[str, BeforeValidator(joined_parts)]
     name: Label | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_call_id: Label | None = None
+    cache_control: Breakpoint = None
 
     @model_validator(mode="before")
     @classmethod
-    def _let_replies_be_empty(cls, data: Any) -> Any:
-        if (
-            isinstance(data, dict)
-            and data.get("role") in ("assistant", "tool")
-            and data.get("content") is None
-        ):
+    def _read_content(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        content = data.get("content")
+        if content is None and data.get("role") in ("assistant", "tool"):
             return data | {"content": ""}
+        for part in reversed(content) if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("cache_control"):
+                return data | {"cache_control": part["cache_control"]}
         return data
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            raise ValueError("only parts of type text are supported")
-        return "\n".join(part["text"] for part in content)
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role

@@ -1,26 +1,47 @@
 """What each route's request may say. The ranges of the sampling parameters are the engine's."""
 
-from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from hicache.engine.request import MAX_BIASES, MAX_LOGPROBS
-from hicache.engine.server.apis.body import Body, Command
+from hicache.engine.server.apis import dialects
+from hicache.engine.server.apis.body import Body, Command, one_of
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.messages import MAX_LABEL_CHARS, Label, Messages, NamedTool, Schema, Tools
+from hicache.engine.server.apis.messages import (
+    MAX_LABEL_CHARS,
+    AllowedTools,
+    Label,
+    Messages,
+    NamedTool,
+    Schema,
+    Tools,
+)
+from hicache.engine.server.apis.unknown import refuse_salt_in
 from hicache.engine.server.keys import tenants_salt
 
 MAX_CHOICES = 128
 MAX_STOPS = 16
 MAX_SCORED_CHARS = 1 << 18
+MAX_BAD_WORDS = 128
+MAX_ALLOWED_TOKENS = 1 << 16
+
+_SECONDS = {
+    "5m": 300,
+    "in_memory": 600,
+    "in-memory": 600,
+    "30m": 1800,
+    "1h": 3600,
+    "12h": 43200,
+    "24h": 86400,
+}
 
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_LABEL_CHARS)]
+Stops = Annotated[
+    list[Stop],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 Prompt = str | list[int]
@@ -61,11 +82,25 @@ class Addressed(Body):
         self._tenant, self.cache_salt = tenant, tenants_salt(tenant, self.cache_salt)
 
     @property
+    def tenant(self) -> str:
+        return self._tenant
+
+    @property
     def client_name(self) -> str:
         return self._tenant or super().client_name
 
 
-class WithPrompts(Body):
+class Prompted(Addressed):
+    """How a prompt's text becomes its tokens."""
+
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[
+        Annotated[int, Field(ge=1)] | Literal[-1] | None, one_of("a count, or -1 for all that fit")
+    ] = None
+    truncation_side: Literal["left", "right"] = "left"
+
+
+class WithPrompts(Prompted):
     prompt: list[Any] = Field(default_factory=list)
 
     @field_validator("prompt", mode="before")
@@ -91,17 +126,23 @@ class Templated(Body):
     tools: Tools = Field(default_factory=list)
     chat_template_kwargs: Schema = Field(default_factory=dict)
     reasoning_effort: Label | None = None
+    verbosity: Label | None = None
+    documents: Annotated[list[dict[str, str]], Field(fail_fast=True)] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _refuse_salt(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        refuse_salt_in("chat_template_kwargs", variables)
+        return variables
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        if self.reasoning_effort is None:
-            return self.chat_template_kwargs
-        # Some templates take an effort, and others a switch.
-        effort = {
-            "reasoning_effort": self.reasoning_effort,
-            "enable_thinking": self.reasoning_effort != "none",
-        }
-        return effort | self.chat_template_kwargs
+        variables = self.model_dump(include={"reasoning_effort", "verbosity", "documents"}, exclude_none=True)
+        if self.reasoning_effort is not None:  # Some templates take an effort, and others a switch.
+            variables["enable_thinking"] = self.reasoning_effort != "none"
+        return variables | self.chat_template_kwargs
 
 
 class StreamOptions(Body):
@@ -110,11 +151,18 @@ class StreamOptions(Body):
     include_obfuscation: bool = False
 
 
-class Generation(Addressed):
-    """The fields of both kinds of completion."""
+class CacheOptions(Body):
+    unused = frozenset({"mode", "comparison_response_id"})
+    ttl: Literal["30m", "12h"] | None = None
+    prewarm: bool = False
 
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+
+class Controls(Addressed):
+    """The fields that every API takes: how to sample, and what to keep."""
+
+    unused = dialects.UNUSED
+    refused: ClassVar[dict[str, str]] = dialects.REFUSED
+
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
     top_p: float = 1.0
     top_k: Annotated[int, Field(ge=-1)] = 0
@@ -130,14 +178,43 @@ class Generation(Addressed):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int | None = None
-    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS, fail_fast=True)] = Field(default_factory=list)
+    allowed_token_ids: Annotated[list[int], Field(max_length=MAX_ALLOWED_TOKENS, fail_fast=True)] | None = (
+        None
+    )
+    bad_words: Annotated[list[Stop], Field(max_length=MAX_BAD_WORDS, fail_fast=True)] = Field(
+        default_factory=list
+    )
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     priority: int = 0
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
     user: Label = ""
     session_id: Label | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+    prompt_cache_options: CacheOptions | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_metadata(cls, data: Any) -> Any:
+        return dialects.with_metadata(data) if isinstance(data, dict) else data
+
+    @property
+    def retention_s(self) -> float:
+        """How long the whole prompt is to be kept."""
+        wishes = (self.prompt_cache_retention, self.prompt_cache_options and self.prompt_cache_options.ttl)
+        return max((_SECONDS[wish] for wish in wishes if wish), default=0)
+
+
+class Generation(Controls, Prompted):
+    """The fields of both kinds of completion."""
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    stop: Stops = Field(default_factory=list)
+    include_stop_str_in_output: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
     response_format: ResponseFormat | None = None
     regex: str | None = None
     ebnf: str | None = None
@@ -146,10 +223,10 @@ class Generation(Addressed):
         Annotated[list[Text], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True)] | None
     ) = None
 
-    @field_validator("stop", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _list_stops(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
+    def _read_dialects(cls, data: Any) -> Any:
+        return dialects.in_our_words(data) if isinstance(data, dict) else data
 
     @model_validator(mode="after")
     def _check_one_form(self) -> "Generation":
@@ -171,34 +248,80 @@ class Generation(Addressed):
 
 
 class Completion(Generation, WithPrompts):
+    refused: ClassVar[dict[str, str]] = Generation.refused | dict.fromkeys(
+        ("messages", "tools"), "use /v1/chat/completions"
+    )
+
     prompt: list[Any]
     logprobs: Alternatives | None = None
     echo: bool = False
 
 
+ToolChoice = Annotated[
+    Literal["none", "auto", "required"] | NamedTool | AllowedTools,
+    one_of('none, auto, required, {"type": "function", "function": {"name": ...}} or allowed_tools'),
+]
+
+
 class Chat(Generation, Templated):
+    """All three chat APIs come to this."""
+
+    refused: ClassVar[dict[str, str]] = Generation.refused | dict.fromkeys(
+        ("prompt", "echo"), "use /v1/completions"
+    )
+
     messages: Messages
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    continue_final_message: bool = False
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    thinking_token_budget: Annotated[int, Field(ge=0)] | None = None
+
+    _stops_at_context: bool = False
+    _remembered: bool = True
+
+    @property
+    def stops_at_context(self) -> bool:
+        """Whether `max_tokens` may be more than fits."""
+        return self._stops_at_context
+
+    @property
+    def remembered(self) -> bool:
+        """Whether the server may remember how the model wrote the reply."""
+        return self._remembered
+
+    @property
+    def asks_for_thought(self) -> bool:
+        return bool(self.template_variables.get("enable_thinking"))
+
+    @property
+    def breakpoints(self) -> dict[float, int]:
+        """For each time to live, how many messages are to be kept that long, with the tools before them."""
+        marked = [(tool.cache_control, 0) for tool in self.tools]
+        marked += [(message.cache_control, count) for count, message in enumerate(self.messages, 1)]
+        return {_SECONDS[control.ttl]: count for control, count in marked if control}
+
+    @property
+    def chosen_tools(self) -> list[str]:
+        """The names in `tool_choice`."""
+        choice = self.tool_choice
+        named = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else [choice]
+        return [tool.function.name for tool in named if isinstance(tool, NamedTool)]
+
+    @property
+    def must_call(self) -> bool:
+        choice = self.tool_choice
+        return (choice.allowed_tools.mode if isinstance(choice, AllowedTools) else choice) not in (
+            "auto",
+            "none",
+        )
 
     @property
     def may_call(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
-
-    @field_validator("tool_choice", mode="wrap")
-    @classmethod
-    def _name_the_ways(cls, given: Any, check: Callable[[Any], Any]) -> Any:
-        try:
-            return check(given)
-        except ValidationError:
-            raise ValueError(
-                'give none, auto, required or {"type": "function", "function": {"name": ...}}'
-            ) from None
 
     @model_validator(mode="after")
     def _check_tools(self) -> "Chat":
@@ -206,8 +329,8 @@ class Chat(Generation, Templated):
         for i, name in enumerate(names):
             if name in names[:i]:
                 raise ApiError(400, f"tools[{i}] is a second {name!r}; give each its own name", f"tools[{i}]")
-        if isinstance(self.tool_choice, NamedTool) and (name := self.tool_choice.function.name) not in names:
-            raise ApiError(400, f"tool_choice names {name!r}, which is not among tools", "tool_choice")
+        if missing := [name for name in self.chosen_tools if name not in names]:
+            raise ApiError(400, f"tool_choice names {missing[0]!r}, which is not among tools", "tool_choice")
         if self.tool_choice == "required" and not names:
             raise ApiError(400, "tool_choice is required, but there are no tools; give some", "tool_choice")
         if self.may_call and (other := set(self.forms) - {"response_format"}):
@@ -226,7 +349,7 @@ class Chat(Generation, Templated):
         return self
 
 
-class Prefetch(Command, Addressed, WithPrompts, Templated):
+class Prefetch(Command, WithPrompts, Templated):
     messages: Messages | None = None
 
     @model_validator(mode="after")
@@ -242,6 +365,22 @@ class Pin(Prefetch):
 
 class Tokenize(Prefetch):
     passes_over_fields = True
+    unused = dialects.UNUSED
+
+
+class Warm(Prefetch):
+    """It may be a logged body, so the fields that bear only on the reply are allowed."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_the_replys_fields(cls, data: dict[str, Any]) -> dict[str, Any]:
+        fields = dialects.with_metadata(data)
+        return {name: value for name, value in fields.items() if name not in _ONLY_FOR_REPLIES}
+
+
+_ONLY_FOR_REPLIES = dialects.UNUSED.union(Chat.model_fields, Completion.model_fields).difference(
+    Warm.model_fields
+)
 
 
 class Detokenize(Addressed):
@@ -251,6 +390,10 @@ class Detokenize(Addressed):
 class CloseSession(Command, Addressed):
     session_id: Label
     user: Label = ""
+
+
+class Forget(Command, Addressed):
+    cache_salt: Annotated[str, Field(min_length=1, max_length=MAX_LABEL_CHARS)]
 
 
 class Evict(Command):

@@ -6,7 +6,7 @@ request of the client's own session, which this module remembers.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,13 @@ MAX_SESSION_TOKENS = 16 << 20
 
 
 class Sessions:
-    """The last prompt and reply of the most recent sessions."""
+    """The last prompt and reply of the most recent sessions. A key begins with its tenant, or its salt."""
 
     def __init__(self) -> None:
-        self._last: OrderedDict[Hashable, NDArray[np.int32]] = OrderedDict()
+        self._last: OrderedDict[tuple[str, ...], NDArray[np.int32]] = OrderedDict()
         self._tokens = 0
 
-    def advance(self, key: Hashable, prompt: Sequence[int], reply: Sequence[int]) -> int | None:
+    def advance(self, key: tuple[str, ...], prompt: Sequence[int], reply: Sequence[int]) -> int | None:
         """Remember a turn, and return where its prompt differs from the turn before, if it does."""
         new = np.array([*prompt, *reply], np.int32)
         old = self._last.pop(key, new[:0])
@@ -38,9 +38,10 @@ class Sessions:
         differences = np.flatnonzero(old[:shared] != new[:shared])
         return int(differences[0]) if len(differences) else None
 
-    def clear(self) -> None:
-        self._last.clear()
-        self._tokens = 0
+    def forget(self, owner: str | None) -> None:
+        """One owner's sessions, or all."""
+        for key in [key for key in self._last if owner in (None, key[0])]:
+            self._tokens -= len(self._last.pop(key))
 
 
 def token_counts(prompt: int, completion: int) -> dict[str, int]:
@@ -56,7 +57,9 @@ def usage(choices: Sequence[Choice], n: int, diverged_at: int | None, page_size:
     if reason in ("diverged", "never_seen"):
         reason = "diverged" if own else "never_seen"
     prompt_tokens = sum(len(group[0].request.prompt) for group in groups)
+    thought_tokens = sum(choice.thought_tokens for choice in choices)
     return {
+        **({"completion_tokens_details": {"reasoning_tokens": thought_tokens}} if thought_tokens else {}),
         **token_counts(prompt_tokens, sum(len(choice.tokens) for choice in choices)),
         "prompt_tokens_details": {
             "cached_tokens": sum(hit.tokens for hit in hits),

@@ -1,42 +1,47 @@
-"""Messages and tools as a prompt, in which every message stands and a reply keeps its spelling.
+"""Messages and tools as a prompt in which every message stands, and what the reply to it may hold.
 
 Templates pass over what they do not know, without a word. So each is probed once, and what it would drop is
-written into the messages that it keeps. A template that writes calls in our form is given the tools.
+written into the messages that it keeps.
 """
 
 import itertools
 import json
-import re
-import secrets
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from pydantic_core import from_json
-
 from hicache import InputError
-from hicache.engine.decoding.grammar.calls import ARGUMENTS, CLOSE, NAME, OPEN
 from hicache.engine.decoding.text import Codec
 from hicache.engine.server.apis.messages import Message, Tool
+from hicache.engine.server.apis.protocol import Chat, Prefetch
+from hicache.engine.server.chat.families import HERMES, THOUGHTS, CallForm, ThoughtForm
+from hicache.engine.server.chat.history import CallWriter, Spellings, Turn, calls_as_text, find_writer
+from hicache.engine.server.chat.parser import Expected
 
-Turn = dict[str, Any]
+_INSTRUCTIONS = "You can call these tools:\n%s\nTo call one, reply with:\n%s\n\n"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "A probe.", "parameters": {"type": "object", "properties": {}}},
+}
 
-_INSTRUCTIONS = f"""You can call these tools:
-%s
-To call one, reply with:
-{OPEN}{NAME}"its name"{ARGUMENTS}{{"a parameter": "its value"}}{CLOSE}
 
-"""
-# Stands for a call's arguments while a template runs. No client ever sees it, so no text can hold it.
-_MARK = secrets.token_hex(16)
-_MARKED_ARGUMENTS = re.compile(rf'\{{"{_MARK}": (\d+)\}}')
-_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")')
-_SPACING = str.maketrans({",": ", ", ":": ": ", **dict.fromkeys(" \t\r\n")})
+def _unknown(_call_id: str) -> None:
+    return None
 
 
 class Template:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
+
+    def render_chat(self, body: Chat | Prefetch, spellings: Spellings = _unknown) -> str:
+        return self.render(
+            body.messages or [],
+            body.tools,
+            continued=body.continue_final_message,
+            asks=body.add_generation_prompt,
+            variables=body.template_variables,
+            spellings=spellings,
+        )
 
     def render(
         self,
@@ -44,22 +49,80 @@ class Template:
         tools: list[Tool],
         *,
         continued: bool = False,
+        asks: bool = True,
         variables: Mapping[str, Any] | None = None,
+        spellings: Spellings = _unknown,
     ) -> str:
-        render = partial(self._codec.render, continued=continued, variables=variables)
         described = [tool.model_dump(exclude_none=True) for tool in tools]
+        turns = [self._turn(message) for message in messages]
+        render = partial(self._codec.render, continued=continued, asks=asks, variables=variables)
         if not tools and not any(message.tool_calls or message.role == "tool" for message in messages):
-            return render(self._place_instructions([message.for_template() for message in messages]))
-        if self._knows_tools:
-            turns, arguments = _with_marked_calls(messages)
-            text = render(self._place_instructions(turns), tools=described or None)
-            return _MARKED_ARGUMENTS.sub(lambda mark: arguments[int(mark[1])], text)
-        turns = self._place_instructions(_as_text(messages))
-        if tools:
-            # Not every template takes a system message.
-            listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in described)
-            turns[0]["content"] = _INSTRUCTIONS % listing + turns[0]["content"]
-        return render(turns)
+            return render(self._place_instructions(turns))
+
+        def with_tools(turns: list[Turn]) -> str:
+            turns = self._place_instructions(turns)
+            if tools and not (self._writer and self._describes_tools):
+                # Not every template takes a system message.
+                listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in described)
+                instructions = _INSTRUCTIONS % (listing, self.call_form.example)
+                return render([turns[0] | {"content": instructions + turns[0]["content"]}, *turns[1:]])
+            return render(turns, tools=described or None)
+
+        if self._writer:
+            return self._writer.write(turns, spellings, with_tools)
+        return with_tools(calls_as_text(turns, spellings))
+
+    def expect(self, body: Chat, prompt: str) -> Expected:
+        """A thought may come first, unless the prompt has ended it or has begun the answer."""
+        thought, opened = self._thought_form, False
+        if thought and body.continue_final_message:
+            begun = body.messages[-1].content
+            opened = begun.rfind(thought.open) > begun.rfind(thought.close)
+            thought = thought if opened else None
+        elif thought:
+            end = prompt[-256:].rstrip()
+            opened = end.endswith(thought.open.rstrip())
+            # Whoever asks for a word or a pattern expects it in few tokens.
+            is_terse = body.forms not in ([], ["response_format"]) and not body.asks_for_thought
+            if not (opened or thought.framing) and (is_terse or end.endswith(thought.close)):
+                thought = None
+        schemas = {tool.function.name: tool.function.to_schema() for tool in body.tools}
+        calls = self.call_form if body.may_call else None
+        return Expected(thought, opened, calls, schemas, either=bool(body.forms))
+
+    @property
+    def call_form(self) -> CallForm:
+        return self._writer.form if self._writer else HERMES
+
+    def _turn(self, message: Message) -> Turn:
+        turn = message.for_template()
+        if (
+            "reasoning" in turn
+            and (form := self._thought_form)
+            and form.in_content
+            and not self._writes_thoughts
+        ):
+            turn["content"] = form.open + turn["reasoning"] + form.close + turn["content"]
+        return turn
+
+    @cached_property
+    def _thought_form(self) -> ThoughtForm | None:
+        sources = (self._codec.template_source, self._codec.added_tokens)
+        return next((form for source in sources for mark, form in THOUGHTS.items() if mark in source), None)
+
+    @cached_property
+    def _writes_thoughts(self) -> bool:
+        reply = Message(role="assistant", content="Said.", reasoning="Thought.").for_template()
+        question = {"role": "user", "content": "Go."}
+        return "Thought." in self._probe([question, reply, question])
+
+    @cached_property
+    def _writer(self) -> CallWriter | None:
+        return find_writer(partial(self._probe, tools=[_PROBE_TOOL]))
+
+    @cached_property
+    def _describes_tools(self) -> bool:
+        return "A probe." in self._probe([{"role": "user", "content": "Go."}], [_PROBE_TOOL])
 
     def _place_instructions(self, turns: list[Turn]) -> list[Turn]:
         """System messages stay where they are, so that a new one leaves the prefix before it as it was."""
@@ -88,18 +151,6 @@ class Template:
         text = self._probe(turns)
         return all(turn["content"] in text for turn in turns)
 
-    @cached_property
-    def _knows_tools(self) -> bool:
-        tool = {"name": "f", "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
-        call = {"id": "call_0000", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
-        turns: list[Turn] = [
-            {"role": "user", "content": "Go."},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "Done.", "tool_call_id": call["id"]},
-        ]
-        text = self._probe(turns, [{"type": "function", "function": tool}])
-        return all(part in text for part in ("A probe.", _call_text("f", '{"a": 1}'), "Done."))
-
     def _probe(self, turns: list[Turn], tools: list[dict[str, Any]] | None = None) -> str:
         try:
             return self._codec.render(turns, tools=tools)
@@ -109,51 +160,3 @@ class Template:
 
 def _joined(turns: list[Turn], role: str) -> Turn:
     return turns[-1] | {"role": role, "content": "\n\n".join(turn["content"] for turn in turns)}
-
-
-def _call_text(name: str, arguments: str) -> str:
-    return f"{OPEN}{NAME}{json.dumps(name)}{ARGUMENTS}{arguments}{CLOSE}"
-
-
-def _with_marked_calls(messages: list[Message]) -> tuple[list[Turn], list[str]]:
-    """Templates write a call's arguments anew, 19.90 as 19.9. So they get a mark in place of the text."""
-    turns, arguments = [message.for_template() for message in messages], list[str]()
-    for index, turn in enumerate(turns):
-        for number, call in enumerate(turn.get("tool_calls", ())):
-            text = call["function"]["arguments"] or "{}"
-            try:
-                from_json(text)
-            except ValueError as error:
-                field = f"messages[{index}].tool_calls[{number}].function.arguments"
-                raise InputError(
-                    f"{field} is not JSON ({error}); leave out a call that was cut short"
-                ) from None
-            call["function"]["arguments"] = {_MARK: len(arguments)}
-            arguments.append(_spaced(text))
-    return turns, arguments
-
-
-def _spaced(arguments: str) -> str:
-    """Valid JSON with the spaces that the grammar makes a model write, which some clients take out."""
-    parts = _STRING.split(arguments)
-    parts[::2] = [between.translate(_SPACING) for between in parts[::2]]
-    return "".join(parts)
-
-
-def _as_text(messages: list[Message]) -> list[Turn]:
-    turns: list[Turn] = []
-    for i, message in enumerate(messages):
-        if message.role != "tool":
-            calls = [
-                _call_text(call.function.name, call.function.arguments) for call in message.tool_calls or ()
-            ]
-            turn = message.for_template() | {"content": "\n".join(filter(None, [message.content, *calls]))}
-            turn.pop("tool_calls", None)
-            turns.append(turn)
-            continue
-        result = f"<tool_response>\n{message.content}\n</tool_response>"
-        if i and messages[i - 1].role == "tool":
-            turns[-1]["content"] += f"\n{result}"
-        else:
-            turns.append({"role": "user", "content": result})
-    return turns

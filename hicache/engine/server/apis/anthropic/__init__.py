@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: its request as a chat, and a chat's reply in its form."""

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API: its request as a chat, a reply in its form, and the stored responses."""
