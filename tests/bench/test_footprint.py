@@ -3,6 +3,7 @@ import json
 import pytest
 
 from hicache.engine.model.shapes import describe_model, describe_with_latent
+from hicache.sizes import format_bytes
 from tests.bench.traffic import chats, request, save
 from tests.engine.models import tiny_model
 from tests.rig.model import tiers
@@ -67,6 +68,10 @@ def test_recurrent_state_is_divided_further_than_the_heads_and_keeps_its_dtype(c
     result = command(f"{line} --tp 8 --kv-dtype fp8 --device-size 1GiB")
     written = result["runs"][0]["bytes_per_s"]["write"]["mean"]
     assert written == 512 * spec.token_bytes // 4 + spec.state_bytes
+    assert (
+        f"holds {spec.token_bytes // 8:,} bytes a token and {format_bytes(spec.state_bytes // 8)}"
+        in command.err
+    )
 
 
 def test_a_hybrid_keeps_its_state_beside_the_latent(given, tmp_path):
