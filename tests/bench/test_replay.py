@@ -189,3 +189,10 @@ def test_a_replay_draws_its_rates_under_any_file_name(command, tmp_path):
     result = command(f"replay {save(tmp_path / '$^$.jsonl', chats())} --plot {tmp_path}/replay.svg")
     picture = (tmp_path / "replay.svg").read_text()
     assert all(f"{result[key]:.1%}" in picture for key in ("hit_rate", "lru", "belady", "ceiling"))
+
+
+def test_a_windowed_model_takes_a_long_request_in_steps_that_fit_its_device(command, tmp_path):
+    path = save(tmp_path / "trace", [request(i, range(30), extra=99) for i in range(2)])
+    model = config_only(tmp_path / "model", "gemma2")
+    result = command(f"replay {path} --model {model} --device-size {20 * 512}tok")
+    assert (result["hit_tokens"], result["cut_requests"]) == (tiers(device=30 * 512), 0)

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from hicache import Index, ModelSpec
+from hicache import CacheFullError, Index, ModelSpec
 from hicache.bench.planning.footprint import Footprint
 from hicache.bench.planning.routing import Routing, route
 from hicache.bench.traces.trace import Arrival, Trace
@@ -143,9 +143,15 @@ def serve(index: Index, arrival: Arrival, session: str | None = None) -> int:
         tokens[:prompt_tokens], max_hit=arrival.max_hit, session=session, output_tokens=arrival.output_tokens
     ) as lease:
         lease.wait()
+        step_tokens = _STEP_TOKENS
         while (start := lease.length) < end:
-            stop = min(end, start + _STEP_TOKENS, lease.next_boundary or end)
-            index.prepare([lease], [stop - start]).commit([tokens[start:stop]])
+            stop = min(end, start + step_tokens, lease.next_boundary or end)
+            try:
+                index.prepare([lease], [stop - start]).commit([tokens[start:stop]])
+            except CacheFullError:
+                # A step holds a window's pages for all of its tokens, so a shorter one takes less room.
+                if not (step_tokens := (stop - start) // index.page_size // 2 * index.page_size):
+                    raise
         return lease.hit.tokens
 
 
