@@ -15,7 +15,7 @@ _COUNTS = ("prompts", "tokens", "cached_tokens")
 _CONNECT_S = 10.0
 _PAUSES_S = (1, 2, 4, 8, 15, 30, 60)
 """Between the tries of a server that is busy or starting."""
-_KEY_HINT = "give the server's --admin-key, or else its --api-key, with --api-key or in HICACHE_ADMIN_KEY"
+_KEY_HINT = "give the key with --api-key, or in HICACHE_ADMIN_KEY or HICACHE_API_KEY"
 
 
 class RefusedError(HiCacheError):
