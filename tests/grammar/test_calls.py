@@ -245,6 +245,7 @@ def test_a_loose_tool_that_allows_no_value_takes_any_object(schema):
     check(calling({"f": schema}), [hermes('{"z": 1}')], [hermes("1")])
 
 
+@pytest.mark.slow
 def test_the_arguments_of_a_strict_tool_are_valid_and_a_loose_one_is_never_refused():
     schemas = [record(a=schema) for schema in SCHEMAS.values() if "$ref" not in str(schema)]
     for rng in map(random.Random, range(60)):

@@ -92,7 +92,7 @@ def number(schema: Schema, case: Case, kind: str) -> str:
 
 
 def _multiples(step: Fraction, first: int, last: int) -> str:
-    schema = {"type": "integer" if step.denominator == 1 else "number", "multipleOf": step}
+    schema: dict[str, object] = {"type": "integer" if step.denominator == 1 else "number", "multipleOf": step}
     schema |= {"minimum": first * step, "maximum": last * step, "x-guidance": {"whitespace_flexible": False}}
     return f"%json {json.dumps(schema, default=float)}"
 
