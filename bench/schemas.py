@@ -1,6 +1,6 @@
 """How many real schemas the grammars get wholly right: all valid values allowed, and no invalid one.
 
-    python -m bench.schemas FILE
+    python bench/schemas.py FILE
 
 Each line of FILE has a `name`, a `schema` and `tests`, each with `valid` and `data`, as JSONSchemaBench's
 maskbench does. Values are written as `json.dumps` writes them.
