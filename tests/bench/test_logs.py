@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from hicache import InputError
 from hicache.bench.planning.bounds import ceiling_tokens
@@ -37,6 +38,7 @@ LOOP = [QUESTION, calls("5" * 40), said("tool", "6" * 30), calls("8", "9"), *[sa
 def tokenizer():
     made = tiny_tokenizer()
     made.chat_template = TEMPLATE
+    made.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return made
 
 
@@ -78,6 +80,10 @@ def test_a_replay_counts_what_the_server_counts_whatever_field_is_given(model, c
         {"cache_salt": "two"},
         {"chat_template_kwargs": {"mood": "Be calm."}},
         {"reasoning_effort": "low"},
+        {"add_generation_prompt": False},
+        {"add_special_tokens": True},
+        {"truncate_prompt_tokens": 90},
+        {"truncate_prompt_tokens": 90, "truncation_side": "right"},
         {"messages": [SYSTEM | {"role": "developer"}, QUESTION | {"name": "Ann"}]},
         {"messages": [SYSTEM, said("user", [{"type": "text", "text": "2" * 20}] * 2)]},
         {"messages": [QUESTION, REPLY | {"reasoning_content": "Hm."}, QUESTION]},
@@ -86,7 +92,8 @@ def test_a_replay_counts_what_the_server_counts_whatever_field_is_given(model, c
         {"messages": LOOP[:-1], "tools": TOOLS},
     ]
     bodies = [plain | variant | {"tool_choice": "none"} for variant in variants]
-    bodies += [{"prompt": "1" * 64}] * 2 + [{"prompt": "1" * 64, "echo": True, "logprobs": 0}]
+    bodies += [{"prompt": "1" * 63}] * 2 + [{"prompt": "1" * 63, "echo": True, "logprobs": 0}]
+    bodies += [{"prompt": "1" * 63, "add_special_tokens": False}]
     bodies += [{"prompt": [list(range(3, 43)), list(range(50, 70))]}, {"prompt": list(range(3, 60))}]
     with serving(model) as server:
         for body in bodies:
@@ -103,7 +110,7 @@ def test_a_replay_counts_what_the_server_counts_whatever_field_is_given(model, c
 
 
 def test_the_servers_replies_hit_whether_they_are_logged_or_only_repeated(model, read):
-    [seven] = tokenizer().encode("7")
+    [seven] = tokenizer().encode("7", add_special_tokens=False)
     responses = []
     with serving(model) as server:
         for body, length in zip(BODIES, (50, 60, 1), strict=True):
@@ -123,10 +130,38 @@ def test_the_servers_replies_hit_whether_they_are_logged_or_only_repeated(model,
         assert ceiling_tokens(read(records, caches_replies=False)) <= expected[2] - 96
 
 
+def test_the_responses_api_and_anthropics_count_as_in_the_server(model, read):
+    [seven] = tokenizer().encode("7", add_special_tokens=False)
+    sevens = {"logit_bias": {seven: 100}, "tool_choice": "none"}
+    function, log = TOOLS[0]["function"], []
+    use = {"type": "tool_use", "id": "a", "name": "read", "input": {"path": "5" * 40}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "6" * 30}
+    anthropic = [QUESTION, REPLY, QUESTION, said("assistant", [use]), said("user", [result])]
+    with serving(model) as server:
+
+        def post(url, **body):
+            log.append({"url": url, "body": body, "response": server.post(url, **body)})
+            return log[-1]["response"]
+
+        first = {"instructions": "1" * 70, "tools": [{"type": "function", **function}], **sevens}
+        previous = post("/v1/responses", input="2" * 40, max_output_tokens=50, **first)["id"]
+        post("/v1/responses", input="3", previous_response_id=previous, max_output_tokens=1, **first)
+        for end, length in ((1, 50), (3, 1), (5, 1)):
+            system = f"x-anthropic-billing-header: {end}\n" + "8" * 70
+            fields = {"tools": [function | {"input_schema": {}}], "tool_choice": {"type": "none"}}
+            post(
+                "/v1/messages", messages=anthropic[:end], system=system, max_tokens=length, **sevens | fields
+            )
+        expected = counts_of(server)
+    assert counts(read(log)) == counts(read([record | {"url": None} for record in log])) == expected
+    whole = read([log[-1]["body"]], read_as="conversations")
+    assert [a.input_tokens for a in whole.arrivals] == [a.input_tokens for a in read(log).arrivals[2:]]
+
+
 def test_a_reply_that_was_cut_short_lacks_its_last_token(read):
     def pages(reason):
         response = {"choices": [{"text": "7" * 16, "finish_reason": reason}]}
-        return read([{"prompt": "1" * 16, "response": response}]).distinct_pages
+        return read([{"prompt": "1" * 15, "response": response}]).distinct_pages
 
     assert (pages("stop"), pages("length")) == (2, 1)
 
@@ -222,6 +257,8 @@ def test_what_was_not_served_is_left_out_and_counted(read):
         ({"prompt": "\ud800"}, "half a surrogate pair"),
         ({"prompt": "a", "cache_salt": 5}, "cache_salt is 5"),
         ({"body": BODIES[0] | {"tools": [{"type": "function"}]}}, r"tools\[0\].function is missing"),
+        ({"prompt": "a", "extra_body": {"cache_salt": "a"}}, "if it means cache_salt"),
+        ({"input": "a", "previous_response_id": "resp_1"}, "is not found"),
         ({"prompt": "a", "status": 500}, "a served request"),
     ],
 )

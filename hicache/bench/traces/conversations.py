@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hicache import InputError
+from hicache.bench.traces.envelopes import has_anthropic_blocks
 from hicache.bench.traces.files import read_records
 from hicache.bench.traces.records import Record
 from hicache.bench.traces.source import Hints, Source
@@ -46,8 +47,10 @@ class Conversation:
 
     def turns(self, renderer: "Renderer") -> Iterator[tuple[list[int], list[int]]]:
         """A prompt and its reply for each user message, and for the results of each reply's calls."""
+        from hicache.bench.traces.bodies import openai_chat
+
         with _naming(self.place):
-            chat = renderer.chat(self.fields | {"messages": self.messages})
+            chat = openai_chat(self.fields | {"messages": self.messages})
         for end, (last, after) in enumerate(zip(chat.messages, [*chat.messages[1:], None], strict=True), 1):
             if last.role == "user" or (last.role == "tool" and not (after and after.role == "tool")):
                 history = chat.messages[:end]
@@ -68,7 +71,9 @@ def trace_conversations(source: Source, hints: Hints, renderer: "Renderer", numb
     for number, record in enumerate(source):
         conversation, time_s = to_conversation(record), timeline.time_s(record)
         for prompt, reply in conversation.turns(renderer):
-            pages = numbers.of_tokens(prompt + reply * hints.caches_replies, record.value.get("cache_salt"))
+            pages = numbers.of_tokens(
+                prompt + reply * hints.caches_replies, record.value.get("cache_salt") or ""
+            )
             arrivals.append(Arrival(time_s, len(prompt), len(reply), pages, number, recomputed_tokens=1))
             time_s += pauses.expovariate(1 / _PAUSE_S)
     notes = [
@@ -81,6 +86,8 @@ def trace_conversations(source: Source, hints: Hints, renderer: "Renderer", numb
 
 
 def to_conversation(record: Record) -> Conversation:
+    if has_anthropic_blocks(record.value):
+        return _from_anthropic(record)
     key = next((key for key in LISTS if record.has(key)), LISTS[0])
     items = record.value.get(key)
     if not isinstance(items, list):
@@ -91,9 +98,18 @@ def to_conversation(record: Record) -> Conversation:
     fields = {name: value for name, value in record.value.items() if name not in LISTS}
     if isinstance(system := fields.pop("system", None), str) and system:
         messages.insert(0, {"role": "system", "content": system})
-    if fields.get("tools") is not None:
-        fields["tools"] = _tools(fields["tools"])
+    if tools := fields.pop("functions", None) or fields.get("tools"):
+        fields["tools"] = _tools(tools)
     return Conversation(messages, record.place, fields | {"continue_final_message": False})
+
+
+def _from_anthropic(record: Record) -> Conversation:
+    from hicache.bench.traces.bodies import anthropic_chat
+
+    with _naming(record.place):
+        chat = anthropic_chat(record.value)
+    fields = chat.model_dump(include={"messages", "tools", "chat_template_kwargs", "reasoning_effort"})
+    return Conversation(fields.pop("messages"), record.place, fields)
 
 
 def _message(record: Record, name: str, item: Any) -> dict[str, Any]:

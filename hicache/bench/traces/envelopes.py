@@ -13,6 +13,7 @@ PROMPTS = ("messages", "prompt", "input", "prompt_token_ids", "input_ids", "text
 
 _URLS = ("url", "path", "endpoint")
 _RESPONSES = ("response", "response_body")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
 _DEEPEST = 3
 
 
@@ -63,6 +64,11 @@ def unwrap(record: Record) -> Logged:
         body, around = inner, body | around
     response = next(filter(None, (_object((body | around).get(key)) for key in _RESPONSES)), {})
     answer = _object(response.get("body")) or response
+    texts = (
+        value for key in ("completion", "response") if isinstance(value := (body | around).get(key), str)
+    )
+    if not answer and (text := next(texts, None)):
+        answer = {"choices": [{"text": text}]}
     metadata = _object(around.get("metadata"))
     implied = {
         "created": answer.get("created") or answer.get("created_at"),
@@ -74,6 +80,21 @@ def unwrap(record: Record) -> Logged:
     url = next((value for key in _URLS if isinstance(value := fields.get(key), str)), "")
     body = _with_prompt(body | _object(fields.get("extra")))
     return Logged(Record(fields, record.place), body, url.partition("?")[0].rstrip("/"), answer)
+
+
+def has_anthropic_blocks(body: dict[str, Any]) -> bool:
+    messages, tools = _objects(body.get("messages")), _objects(body.get("tools"))
+    kinds = [block.get("type") for message in messages for block in _objects(message.get("content"))]
+    return any(kind in _ANTHROPIC_BLOCKS for kind in kinds) or any("input_schema" in tool for tool in tools)
+
+
+def is_anthropic(body: dict[str, Any]) -> bool:
+    """For a log that has no URLs. A plain chat means the same in both APIs."""
+    return not body.keys().isdisjoint(("system", "stop_sequences")) or has_anthropic_blocks(body)
+
+
+def _objects(items: Any) -> list[dict[str, Any]]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def _with_prompt(body: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ taken from there, and given to the request that had just the messages before it.
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from pathlib import PurePath
@@ -14,14 +15,16 @@ from typing import Any
 from pydantic_core import to_json
 
 from hicache import InputError
+from hicache.bench.traces.bodies import Bodies, was_cut_short
 from hicache.bench.traces.envelopes import Logged, unwrap
 from hicache.bench.traces.records import Record, unquoted
-from hicache.bench.traces.rendering import Renderer, to_body, validated
+from hicache.bench.traces.rendering import Renderer
 from hicache.bench.traces.source import Hints, Source
 from hicache.bench.traces.times import Timeline, busy_s
 from hicache.bench.traces.trace import Arrival, PageNumbers, Trace
 from hicache.engine.server.apis.messages import Message
 from hicache.engine.server.apis.protocol import Chat, Completion
+from hicache.engine.server.prompts import session_of
 
 _ROUTES = ("/completions", "/responses", "/messages", "/generate")
 _LONGEST_STAND_IN_TOKENS = 1 << 20
@@ -77,6 +80,7 @@ class _Reader:
         self.unserved = 0
         self._appends_replies = appends_replies
         self._hints, self._renderer, self._numbers = hints, renderer, numbers
+        self._bodies = Bodies()
         self._models: dict[str, int] = {}
         self._salts: set[str] = set()
         self._replies: Counter[str] = Counter()
@@ -88,16 +92,15 @@ class _Reader:
             self.unserved += 1
             return []
         is_turn = self._hints.read_as == "turns" or (logged.is_turn and not self._hints.read_as)
-        fields, answer = logged.body, _logged_reply(logged)
+        fields, response = logged.body, logged.response
         if is_turn and session is not None and isinstance(fields.get("messages"), list):
-            fields, answer = self._after_history(logged, session)
-        body = to_body(fields, logged.url)
-        if isinstance(body, Chat) and self._appends_replies and _ends_with_reply(logged) and not is_turn:
-            appended = body.messages.pop()
-            answer = answer or appended.model_dump()
+            fields, response = self._after_history(logged, session)
+        elif self._appends_replies and _ends_with_reply(logged):
+            *messages, appended = fields["messages"]
+            fields, response = fields | {"messages": messages}, _response_with(appended) | response
+        body, reply = self._bodies.read(fields, logged.url, response)
         scope = self._scope(body)
-        if session is None and body.session_id:
-            session = (body.session_id,)
+        session = session_of(body) if session is None else (body.cache_salt, session)
         prompts, requests = self._renderer.prompts(body), []
         for prompt in prompts:
             pages = self._numbers.of_tokens(prompt, scope)
@@ -108,17 +111,18 @@ class _Reader:
                 len(prompt),
                 _output_tokens(logged),
                 pages,
-                None if session is None else (body.cache_salt, session),
+                session,
                 recomputed_tokens=len(prompt) if scores_prompt else 1,
             )
             requests.append(_Request(arrival, scope, prompt[len(pages) * self._numbers.page_size :]))
         if isinstance(body, Chat) and logged.was_sent and not is_turn:
             self._find_last_reply(requests[0], body)
-        if answer is not None and len(prompts) == 1:
-            tokens = self._reply_tokens(body, answer)
-            # A reply's last token is never computed. That is its end mark, unless it was cut short.
-            was_cut = _first_choice(logged).get("finish_reason") == "length"
-            self._give_reply(requests[0], tokens, "stood in for" if is_turn else "logged", was_cut)
+        if reply and len(prompts) == 1:
+            with suppress(InputError):  # The template takes the chat, but not this reply after it.
+                tokens = self._renderer.reply(body, body.messages if isinstance(body, Chat) else [], reply)
+                # A reply's last token is never computed. That is its end mark, unless it was cut short.
+                origin = "stood in for" if is_turn else "logged"
+                self._give_reply(requests[0], tokens, origin, was_cut_short(response))
         return requests
 
     def link(self, requests: list[_Request]) -> None:
@@ -154,7 +158,8 @@ class _Reader:
 
     def _scope(self, body: Chat | Completion) -> Hashable:
         """The server takes a model's name with or without its owner, or none."""
-        model = self._models.setdefault(PurePath(body.model).name, len(self._models)) if body.model else 0
+        is_named = body.model and body.model != "unknown"  # That is sglang-router's word for none.
+        model = self._models.setdefault(PurePath(body.model or "").name, len(self._models)) if is_named else 0
         self._salts.add(body.cache_salt)
         return model, body.cache_salt
 
@@ -166,7 +171,7 @@ class _Reader:
         name = blake2b(repr(session).encode(), digest_size=2).hexdigest()
         reply = {"role": "assistant", "content": name + " a" * (words - len(name))}
         self._histories[session] = fields | {"messages": [*fields["messages"], reply]}
-        return fields, reply
+        return fields, _response_with(reply)
 
     def _find_last_reply(self, request: _Request, chat: Chat) -> None:
         messages = chat.messages
@@ -179,15 +184,6 @@ class _Reader:
             except InputError:  # The template takes the whole chat, but not this part of it.
                 return
 
-    def _reply_tokens(self, body: Chat | Completion, answer: dict[str, Any]) -> list[int]:
-        try:
-            reply = validated(Message, answer | {"role": "assistant"})
-            if isinstance(body, Chat) and not body.continue_final_message:
-                return self._renderer.reply(body, body.messages, reply)
-            return self._renderer.codec.encode(reply.content, rendered=True)
-        except InputError:  # The request was served all the same, such as with a call that was cut short.
-            return []
-
     def _give_reply(self, request: _Request, tokens: list[int], origin: str, was_cut: bool = False) -> None:
         arrival, computed = request.arrival, tokens[: len(tokens) - was_cut] * self._hints.caches_replies
         pages = self._numbers.of_tokens(request.tail + computed, request.scope, arrival.pages)
@@ -199,7 +195,12 @@ class _Reader:
 def _was_served(logged: Logged) -> bool:
     statuses = (unquoted(logged.record.value.get(field)) for field in ("status", "status_code"))
     has_failed = any(isinstance(status, int) and status >= 400 for status in statuses)
-    return not has_failed and (not logged.url or logged.url.endswith(_ROUTES))
+    if logged.url:
+        return not has_failed and logged.url.endswith(_ROUTES)
+    # The Responses API shares the field `input` with that for embeddings.
+    return not has_failed and not (
+        "input" in logged.body and "embed" in str(logged.body.get("model")).lower()
+    )
 
 
 def _ends_with_reply(logged: Logged) -> bool:
@@ -209,20 +210,9 @@ def _ends_with_reply(logged: Logged) -> bool:
     return False
 
 
-def _first_choice(logged: Logged) -> dict[str, Any]:
-    match logged.response:
-        case {"choices": [dict(choice), *_]}:
-            return choice
-    return {}
-
-
-def _logged_reply(logged: Logged) -> dict[str, Any] | None:
-    match _first_choice(logged), logged.record.value:
-        case {"message": dict(message)}, _:
-            return message
-        case ({"text": str(text)}, _) | (_, {"completion": str(text)} | {"response": str(text)}):
-            return None if logged.response and not _first_choice(logged) else {"content": text}
-    return None
+def _response_with(message: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's shape and Anthropic's at once."""
+    return {"choices": [{"message": message}], "content": message.get("content")}
 
 
 def _output_tokens(logged: Logged) -> int:

@@ -16,6 +16,7 @@ TIME_FIELDS = (
     *("@timestamp", "start_time", "startTime", "created_at", "created", "ts", "time"),
 )
 
+_OF_THE_RESPONSE = "created"  # Not every response has one, so a record without it takes the last.
 _UNITS: dict[TimeUnit, tuple[int, str]] = {
     "s": (1, "seconds"),
     "ms": (10**3, "milliseconds"),
@@ -40,6 +41,7 @@ class Timeline:
         self._starts = count()
         self._has_delays = source.has("delay")
         self._ends_s: dict[Hashable, float] = {}
+        self._last_timed = next((r for r in source.sample if r.has(_OF_THE_RESPONSE)), source.sample[0])
         stamps = [unquoted(r.value[self.field]) for r in source.sample if self.field and r.has(self.field)]
         self._numbers = [s for s in stamps if isinstance(s, int | float) and abs(s) < _LARGEST]
         # AIPerf's generator starts every session at 0, and leaves it to the run to spread them.
@@ -50,8 +52,10 @@ class Timeline:
             self._refuse_fractions(source)
 
     def time_s(self, record: Record, session: Hashable = None, lasts_s: float = 0.0) -> float:
-        if self.field and (record.has(self.field) or not self._has_delays):
-            time_s = self._own_time_s(record, self.field)
+        if self.field == _OF_THE_RESPONSE and not record.has(self.field):
+            time_s = self._own_time_s(self._last_timed, self.field)
+        elif self.field and (record.has(self.field) or not self._has_delays):
+            time_s, self._last_timed = self._own_time_s(record, self.field), record
         elif session in self._ends_s:
             time_s = self._ends_s[session] + self._delay_s(record)
         else:
