@@ -1,4 +1,4 @@
-"""How often a reply's text tokenizes differently from how it was generated, and what the next turn then misses.
+"""How often a reply tokenizes differently from how it was generated, and what the next turn then misses.
 
 See docs/agents.md.
 """
