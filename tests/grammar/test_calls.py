@@ -321,6 +321,15 @@ def test_a_call_that_is_only_thought_of_binds_nothing(family, opening, closing, 
     check(grammar, valid, [f"{opening}Hm", thought + call.replace("3", "0")])
 
 
+def test_keys_have_escapes_in_json_between_tags_and_no_brackets_where_they_are_bare():
+    tools = {"f": record(a={"properties": {'"': NULL}, "additionalProperties": INTEGER})}
+    call = "<tool_call>f<arg_key>a</arg_key><arg_value>{%s}</arg_value></tool_call>"
+    valid, invalid = [r'"\"": null', '"a: b": 1'], ['""": null', '"\x01": 1']
+    check(calling(tools, family="glm"), [call % each for each in valid], [call % each for each in invalid])
+    call = "<|tool_call>call:f{a:{%s:1}}<tool_call|>"
+    check(calling(tools, family="gemma"), [call % "b"], [call % "]"])
+
+
 def test_the_habits_of_some_templates_are_allowed():
     _, (_, call, _, _) = FAMILIES["qwen_xml"]
     assert accepts(calling(family="qwen_xml"), f"{call}\n")

@@ -18,7 +18,7 @@ from hicache.engine.decoding.grammar.scalars import Empty
 from hicache.engine.decoding.grammar.spelling import JSON, Spelling
 
 _A_STRING, _AN_OBJECT = Part("a key", {"type": "string"}), Part("the arguments", {"type": "object"})
-_BARE_KEY = r'/[^<>{}:,"\s]+/'
+_BARE_KEY = r'/[^<>{}\[\]:,"\s]+/'
 # With one spelling for each key, an escape cannot turn a declared key into one that seems to be another.
 _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\bfnrt])*/'
 
@@ -118,8 +118,8 @@ class _Writer:
             "integer": lambda: self._number(case, "integer", spelling),
             "number": lambda: self._number(case, "number", spelling),
             "string": lambda: self._delimited(spelling.string, self._text(case, spelling), spelling),
-            "array": lambda: self._around(self._array(case, spelling), spelling),
-            "object": lambda: self._around(self._object(case, spelling), spelling),
+            "array": lambda: self._around(self._array(case, spelling.container), spelling),
+            "object": lambda: self._around(self._object(case, spelling.container), spelling),
         }
         return self._either(lambda name: writers[name](), [name for name in TYPES if name in types])
 
@@ -137,7 +137,7 @@ class _Writer:
         ways += [self._lark.frame("%s".join(spelling.around), _any_of(words))] if words else []
         for value in values:
             if isinstance(value, list | dict):
-                ways.append(self._around(self._container(value, spelling), spelling))
+                ways.append(self._around(self._container(value, spelling.container), spelling))
         return " | ".join(ways)
 
     def _container(self, value: list[Any] | dict[str, Any], spelling: Spelling) -> str:

@@ -24,6 +24,11 @@ class Spelling:
     def inner(self) -> "Spelling":
         return self.members or self
 
+    @property
+    def container(self) -> "Spelling":
+        """That of an object or an array itself, which between tags is its members'."""
+        return self.inner if any(self.around) else self
+
 
 JSON = Spelling()
 COMPACT_JSON = Spelling(comma=", ?", key='"%s": ?')
