@@ -2,6 +2,9 @@
 
 Only tokens that were computed with finite results are committed. A request that fails ends alone: when a
 whole step raises, each of its jobs is tried again by itself.
+
+A GPU computes while the host goes on. So an engine that runs ahead launches the next step before it gives out
+the news of this one, and the news, the cache's completions and the caller's own work all overlap with it.
 """
 
 import itertools
@@ -9,7 +12,7 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from numbers import Integral
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
@@ -31,6 +34,14 @@ _IDLE_WAIT_S = 0.005
 logger = logging.getLogger(__name__)
 
 
+class _Launched(NamedTuple):
+    """A step whose forward has begun."""
+
+    step: Step
+    chunks: list[Chunk]
+    logits: torch.Tensor | Exception
+
+
 class Engine:
     """Continuous batching of one model on one cache, which the caller owns. One thread uses it at a time."""
 
@@ -45,6 +56,7 @@ class Engine:
         step_tokens: int = 2048,
         speculate: int | None = None,
         jump_forward: bool = True,
+        run_ahead: bool = False,
     ) -> None:
         if not isinstance(model, Model):
             raise InputError(f"model is of type {type(model).__name__}; call Engine(load_model(name), cache)")
@@ -81,6 +93,8 @@ class Engine:
         self._counts = dict.fromkeys(
             ("steps", "computed_tokens", "generated_tokens", "forced_tokens", "failures"), 0
         )
+        self._runs_ahead = run_ahead
+        self._launched: _Launched | None = None
         self._stuck = False
         self._closed = False
 
@@ -118,39 +132,34 @@ class Engine:
                     self._end(job)
             elif index in (None, job.index):
                 self._end(job)
+        # A step ends with the last of its leases.
+        if self._launched and not any(
+            chunk.job in self._scheduler.running for chunk in self._launched.chunks
+        ):
+            self._launched = None
 
     def step(self) -> list[Output]:
         """Run one batch, and return the news of each reply that has any."""
         self.cache.poll()
         try:
-            plan = self._scheduler.schedule(self._runner.pad_to, self._speculator.propose)
-            if plan is None:
+            launched, self._launched = self._launched or self._launch(), None
+            if launched is None:
                 self._wait()
                 return []
         except CacheFullError as error:
-            # Transfers may have held the room. If it is still lacking after they have ended, others do.
-            self.cache.flush(_IDLE_WAIT_S)
-            stuck, self._stuck = self._stuck, self.cache.flush(0)  # A chain's queues hold no room.
-            if not (stuck and self._stuck):
-                return []
-            self._stuck = False
-            job = next(iter(self._scheduler.running))
-            job.fail(error)
-            return self._report([job])
+            return self._fail_if_stuck(error)
         self._stuck = False
-        step, chunks = plan
-        try:
-            reached = self._compute(step, chunks)
-        except torch.AcceleratorError:
-            raise  # The device is lost to this process, whichever request runs next.
-        except LoadError:
-            reached = []
-            for chunk in chunks:
-                chunk.kept = 0
-        except Exception as error:
-            reached = _isolate(chunks, error)
-        self._scheduler.commit(step, chunks)
-        return self._report(reached)
+        reached = self._finish(launched)
+        if not (self._runs_ahead and self._overlap):
+            return self._report(reached)
+        # Only what changes the batch comes before the next launch.
+        going = [job for job in reached if not (job.finish_reason or job.branches)]
+        outputs = self._report([job for job in reached if job.finish_reason or job.branches])
+        if self._scheduler.awaits_the_cache:
+            self.cache.poll()
+        with suppress(CacheFullError):  # The next call meets it again.
+            self._launched = self._launch()
+        return outputs + self._report(going)
 
     def generate(self, requests: Iterable[Request]) -> list[Output]:
         """Run the requests to their end, and return one whole output for each reply or choice, in order."""
@@ -161,6 +170,7 @@ class Engine:
         if self.busy:
             raise InputError("generate needs an idle engine; use add and step beside other requests")
         results: dict[tuple[int, int], Output] = {}
+        ran_ahead, self._runs_ahead = self._runs_ahead, True
         try:
             for request in requests:
                 self.add(request)
@@ -173,6 +183,7 @@ class Engine:
                     whole.hit, whole.score = news.hit, news.score
                     whole.finish_reason, whole.error = news.finish_reason, news.error
         finally:
+            self._runs_ahead = ran_ahead
             for id in list(self._jobs):
                 self.abort(id)
         return [results[key] for key in sorted(results)]
@@ -205,9 +216,27 @@ class Engine:
             with suppress(LoadError):  # The next schedule starts it over.
                 next(iter(leases)).wait()
 
+    def _fail_if_stuck(self, error: CacheFullError) -> list[Output]:
+        """Transfers may have held the room. If it is still lacking after they have ended, others do."""
+        self.cache.flush(_IDLE_WAIT_S)
+        stuck, self._stuck = self._stuck, self.cache.flush(0)  # A chain's queues hold no room.
+        if not (stuck and self._stuck):
+            return []
+        self._stuck = False
+        job = next(iter(self._scheduler.running))
+        job.fail(error)
+        return self._report([job])
+
+    def _launch(self) -> _Launched | None:
+        if (plan := self._scheduler.schedule(self._runner.pad_to, self._speculator.propose)) is None:
+            return None
+        try:
+            return _Launched(*plan, self._forward(*plan))
+        except Exception as error:
+            return _Launched(*plan, error)
+
     @torch.inference_mode()
-    def _compute(self, step: Step, chunks: list[Chunk]) -> list[Job]:
-        """If it raises, the jobs keep what was sampled, and their chunks can be computed again."""
+    def _forward(self, step: Step, chunks: list[Chunk]) -> torch.Tensor:
         overlap = self._overlap if self._scheduler.waiting or self._scheduler.preempted else None
         if overlap:
             overlap.forward_begins()
@@ -222,6 +251,31 @@ class Engine:
         if overlap:
             with overlap.beside_the_forward():
                 self._scheduler.look_ahead(chunks)
+        return logits
+
+    def _finish(self, launched: _Launched) -> list[Job]:
+        """Sample and commit. Returns the open jobs that have failed or computed all their tokens."""
+        step, chunks, logits = launched
+        try:
+            if isinstance(logits, Exception):
+                raise logits
+            reached = self._sample(step, chunks, logits)
+        except torch.AcceleratorError:
+            raise  # The device is lost to this process, whichever request runs next.
+        except LoadError:
+            reached = []
+            for chunk in chunks:
+                chunk.kept = 0
+        except Exception as error:
+            reached = _isolate(chunks, error)
+        running = self._scheduler.running
+        reached = [job for job in reached if job in running]
+        self._scheduler.commit(step, chunks)
+        return reached
+
+    @torch.inference_mode()
+    def _sample(self, step: Step, chunks: list[Chunk], logits: torch.Tensor) -> list[Job]:
+        """If it raises, the jobs keep what was sampled, and their chunks can be computed again."""
         step.check_loads()  # No token may be sampled from pages that did not arrive.
         reached = advance(chunks, logits, self.model.tokenizer)
         if self._drafter:

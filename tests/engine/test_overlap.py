@@ -5,7 +5,6 @@ import random
 
 import pytest
 import torch
-import transformers.modeling_utils  # noqa: F401  (Its annotations name the real torch.cuda.Stream.)
 
 from hicache.engine import Request
 from hicache.engine.execution.overlap import Overlap
@@ -42,7 +41,11 @@ def log(monkeypatch):
             log.append(f"{len(transfer.orders)} loads after {streams[-1].name}")
         launch(copies, transfer, computed)
 
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream("beside", log))
+    class Beside(Stream):  # A class, since modules that are imported later name it in annotations.
+        def __init__(self, device):
+            super().__init__("beside", log)
+
+    monkeypatch.setattr(torch.cuda, "Stream", Beside)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams[-1])
     monkeypatch.setattr(torch.cuda, "stream", use)
     monkeypatch.setattr(Overlap, "on", Overlap)
@@ -78,6 +81,8 @@ def replies(engine, requests, aborts):
         outputs += engine.step()
         if step in aborts:
             engine.abort(ids[aborts[step]])
+        if step % 7 == 6:  # As a server's routes do, between two steps.
+            engine.cache.evict(["device"], timeout_s=0) if step % 2 else engine.cache.clear()
     for output in outputs + drain(engine):
         assert output.error is None
         tokens.setdefault((ids.index(output.id), output.index), []).extend(output.tokens)
@@ -101,10 +106,35 @@ def test_looking_ahead_changes_no_reply_under_aborts_preemption_grammars_and_sto
     results = []
     for overlap in (Overlap, lambda device: None):
         monkeypatch.setattr(Overlap, "on", overlap)
-        with running(speaking(family), device_size="256tok", engine={"step_tokens": 24}) as engine:
-            results.append(replies(engine, requests, {1: 1, 4: 8}))
+        with running(
+            speaking(family), device_size="256tok", engine={"step_tokens": 24, "run_ahead": True}
+        ) as engine:
+            results.append(replies(engine, requests, {1: 1, 4: 8, 30: 0}))
             assert engine.stats()["preemptions"]
     assert results[0] == results[1] and "model waits for beside" in log
+
+
+@pytest.mark.parametrize("family", QUICK_KINDS)
+def test_the_next_step_is_launched_before_the_news_and_survives_aborts_and_failures(log, monkeypatch, family):
+    model, stock = pair(family)
+    with running(model, engine={"run_ahead": True}) as engine:
+        prompts = [random_tokens(14, seed) for seed in range(3)]
+        expected = exact(engine, stock, prompts, 6)
+        ids = [engine.add(Request(prompt=prompt, max_tokens=6, ignore_eos=True)) for prompt in prompts]
+        log.clear()
+        outputs = engine.step()
+        assert log.count("forward") == 2 and len(outputs) == 3
+        engine.abort(ids[0])
+        with monkeypatch.context() as broken:
+            broken.setattr(Runner, "forward", lambda *_: 1 / 0)
+            outputs += engine.step()
+        outputs += drain(engine)
+        replies = [[token for output in outputs if output.id == id for token in output.tokens] for id in ids]
+        assert replies == [expected[0].tokens[:1], expected[1].tokens, expected[2].tokens]
+        last = engine.add(Request(prompt=prompts[0]))
+        engine.step()
+        engine.abort(last)
+        assert engine.step() == [] and exact(engine, stock, prompts[:1], 6)[0].tokens == expected[0].tokens
 
 
 def test_a_step_reads_its_tokens_and_their_soundness_with_one_wait(monkeypatch):

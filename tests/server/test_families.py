@@ -121,7 +121,7 @@ def test_a_marker_is_text_where_it_marks_nothing(reply, fields, thought, text):
         ({"type": "string"}, "true", "true"),
         ({"type": "string"}, '"a"\n', '"a"\n'),
         ({"$ref": "#/$defs/name"}, "[1]", "[1]"),
-        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "7", "7"),
         ({"type": ["string", "integer"]}, "7", 7),

@@ -103,7 +103,7 @@ def _score(job: Job, logits: Tensor, end: int) -> None:
 def _pick(turns: list[_Turn], logits: Tensor) -> list[_Pick]:
     jobs = [job for job, _, _ in turns]
     rows = [row + len(job.tokens) - chunk.end for job, chunk, row in turns]
-    return list(map(_Pick, turns, rows, sample(mask(restrict(take_rows(logits, rows), jobs), jobs), jobs)))
+    return list(map(_Pick, turns, rows, sample(restrict(mask(take_rows(logits, rows), jobs), jobs), jobs)))
 
 
 def _note_logprobs(picks: list[_Pick], logits: Tensor) -> None:

@@ -17,13 +17,13 @@ _OPENING_TOKENS = 8
 
 
 def restrict(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
-    """The logits without what each job's request forbids."""
+    """The logits without what each job's request forbids. Its grammar has been applied."""
     restricted = [(row, job) for row, job in enumerate(jobs) if job.restricted]
     if not restricted:
         return logits
     logits = logits.clone()
     for row, job in restricted:
-        if allowed := _allowed(job):
+        if allowed := _allowed(job, logits[row]):
             tokens = upload(list(allowed), logits.device)
             logits[row] = torch.full_like(logits[row], -torch.inf).index_copy(0, tokens, logits[row, tokens])
         elif job.request.bad_words and (banned := _banned(job)):
@@ -31,10 +31,11 @@ def restrict(logits: Tensor, jobs: Sequence[Job]) -> Tensor:
     return logits
 
 
-def _allowed(job: Job) -> Sequence[int] | None:
+def _allowed(job: Job, logits: Tensor) -> Sequence[int] | None:
     request = job.request
     if request.thought_limit and (closing := _closing_token(job, request.thought_limit)) is not None:
-        return [closing]
+        # A grammar ends no thought inside a character.
+        return [closing] if logits[closing].isfinite() else None
     if request.allowed_token_ids is None:
         return None
     return sorted(set(request.allowed_token_ids).difference(_banned(job))) or request.allowed_token_ids

@@ -72,6 +72,11 @@ class Scheduler:
         self._matches: dict[Job, int] = {}
         self._match_age = 0
 
+    @property
+    def awaits_the_cache(self) -> bool:
+        """Whether a transfer that has ended could let a job start."""
+        return bool(self.waiting or self.preempted or self._loading)
+
     def add(self, job: Job) -> None:
         _reserve(job)
         if self._may_hit(job):
@@ -166,9 +171,9 @@ class Scheduler:
             step.commit([c.tokens if c.kept == len(c.tokens) else c.tokens[: c.kept] for c in chunks])
         except LoadError as error:
             self._start_over(error.leases)
-            chunks = [chunk for chunk in chunks if chunk.job in self.running]
         for chunk in chunks:
-            job = chunk.job
+            if (job := chunk.job) not in self.running:  # It lost a load, or was aborted during the step.
+                continue
             if job.stale:
                 self._suspend(job)
                 chunk.lease.close()

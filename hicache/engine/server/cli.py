@@ -175,7 +175,7 @@ def serve(
             model = model.with_draft(load_model(draft_model, device=options.device, dtype=options.dtype))
         with (
             model.open_cache(listener=events, **arguments) as cache,
-            Engine(model, cache, speculate=speculate) as engine,
+            Engine(model, cache, speculate=speculate, run_ahead=True) as engine,
         ):
             log_tiers(cache.stats(), arguments.get("store", []))
             service = Service(

@@ -55,6 +55,8 @@ def _punctuated(found: re.Match[str]) -> str:
 
 
 def _typed(text: str, schemas: list[dict[str, Any]]) -> str:
+    if any(isinstance(listed := schema.get("enum"), list) and text in listed for schema in schemas):
+        return _quoted(text)
     written = _CONSTANTS.get(text, text)
     try:
         value = from_json(written, allow_inf_nan=False)
