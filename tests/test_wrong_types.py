@@ -51,9 +51,10 @@ CALLS = {
     "Index": lambda _: (hicache.Index, {"spec": SPEC, "link": Mailbox(), "device_blocks": 8}),
     **{
         f"HiCache.{name}": lambda t, name=name: (getattr(t.cache(), name), {"tokens": TOKENS})
-        for name in ("lease", "peek", "save", "prefetch")
+        for name in ("lease", "peek", "save", "prefetch", "find")
     },
     "HiCache.pin": lambda t: (t.cache().pin, {"tokens": TOKENS, "ttl_s": 1}),
+    "HiCache.forget": lambda t: (t.cache().forget, {"salt": "a"}),
     "HiCache.unpin": lambda t: (t.cache().unpin, {"name": "a"}),
     "HiCache.close_session": lambda t: (t.cache().close_session, {"session": "a"}),
     "HiCache.poll": lambda t: (t.cache().poll, {}),

@@ -166,6 +166,13 @@ def test_a_reply_that_was_cut_short_lacks_its_last_token(read):
     assert (pages("stop"), pages("length")) == (2, 1)
 
 
+def test_a_replys_length_is_that_of_its_usage(read):
+    trace = read(
+        [{"prompt": "1", "response": {"usage": {"completion_tokens": n}}} for n in (7, "7", 7.0, None)]
+    )
+    assert [a.output_tokens for a in trace.arrivals] == [7, 7, 7, 0]
+
+
 @pytest.mark.parametrize(
     "records",
     [

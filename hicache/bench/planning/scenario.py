@@ -54,8 +54,9 @@ class Scenario:
                 f"no request in {flags.trace} fills a page of {trace.page_size} tokens, so nothing could "
                 "hit; check --page-size and --block-size"
             )
+        count = len(trace.arrivals)
         report.say(
-            f"{len(trace.arrivals):,} requests over {timedelta(seconds=round(trace.duration_s))}, with "
+            f"{count:,} request{'s' * (count > 1)} over {timedelta(seconds=round(trace.duration_s))}, with "
             f"{trace.input_tokens:,} input tokens and {trace.distinct_pages:,} distinct pages"
         )
         if footprint.name:

@@ -218,9 +218,10 @@ def _response_with(message: dict[str, Any]) -> dict[str, Any]:
 def _output_tokens(logged: Logged) -> int:
     if logged.record.has("output_length"):
         return logged.record.whole("output_length")
-    match logged.response.get("usage"):
-        case {"completion_tokens": int(tokens)} | {"output_tokens": int(tokens)}:
-            return Record({"usage": tokens}, logged.record.place).whole("usage")
+    if isinstance(usage := logged.response.get("usage"), dict):
+        for field in ("completion_tokens", "output_tokens"):
+            with suppress(InputError):
+                return Record(usage, logged.record.place).whole(field)
     return 0
 
 
