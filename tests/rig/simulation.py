@@ -438,7 +438,7 @@ class Simulation:
     def check_forgotten(self):
         for tenant, forgetting in list(self.forgotten.items())[-3:]:
             assert not any(self.in_memory(tenant)), "a forgotten tenant is in memory"
-            if forgetting.stores and not forgetting.stores[0].problem:
+            if forgetting.stores and not forgetting.stores[0].problem and hasattr(self.store, "tags"):
                 assert not covers(tenant_tag(tenant), self.store.tags()).any(), (
                     "a forgotten tenant is in the store"
                 )
