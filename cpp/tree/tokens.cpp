@@ -2,12 +2,7 @@
 
 #include <limits>
 
-// These loops pass over whole prompts, so they are also built for AVX2, which the loader picks if it can.
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define WIDE_LOOP __attribute__((target_clones("avx2", "default"), flatten))
-#else
-#define WIDE_LOOP
-#endif
+#include "tree/wide_loop.hpp"
 
 namespace hicache {
 namespace {

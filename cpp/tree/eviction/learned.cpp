@@ -94,6 +94,7 @@ Learned::Learned(Tree& tree, int64_t capacity)
     : tree_(tree),
       hybrid_(tree.hybrid()),
       page_blocks_(costs_of(tree.components).page),
+      printer_(tree.page_tokens),
       history_(model_, capacity, costs_of(tree.components)) {}
 
 std::unique_ptr<Queue> Learned::make_queue(Members members) {
@@ -106,16 +107,9 @@ void Learned::forget(Tag wanted) {
 }
 
 void Learned::observe(const Visit& visit) {
-  const size_t size = tree_.page_tokens, second = std::min<size_t>(1, size - 1);
   prints_.resize(visit.last->end);
-  for (const Node* node = visit.last; node->parent; node = node->parent) {
-    const Token* page = node->tokens.data();
-    for (int i = node->start; i < node->end; i++, page += size) {
-      uint32_t ends = uint32_t(page[0]) * 0x9e3779b1u + uint32_t(page[size - 1]) * 0x85ebca6bu;
-      prints_[i] =
-          ends + uint32_t(page[second]) * 0xc2b2ae35u + uint32_t(page[size / 2]) * 0x27d4eb2fu + node->scope;
-    }
-  }
+  for (const Node* node = visit.last; node->parent; node = node->parent)
+    printer_.print(*node, &prints_[node->start]);
   const History::Runs& runs =
       history_.follow(prints_, visit.last->tenant, visit.arrived_s, tree_.now_s, visit.output_tokens);
   Node* node = visit.last;

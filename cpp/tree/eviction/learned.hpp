@@ -11,6 +11,7 @@
 
 #include "tree/eviction/history.hpp"
 #include "tree/eviction/policy.hpp"
+#include "tree/prints.hpp"
 
 namespace hicache {
 
@@ -38,6 +39,7 @@ class Learned final : public Policy {
   Tree& tree_;
   const bool hybrid_;
   const int64_t page_blocks_;  // of full attention
+  const Printer printer_;
   ReuseModel model_;
   History history_;
   std::vector<uint32_t> prints_;
