@@ -9,7 +9,8 @@ import argparse
 import json
 import statistics
 import time
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from hicache.bench.planning.simulation import Tiers, simulate
 from hicache.bench.traces.reading import read_trace
 
 SCALES = {"half": 0.5, "same": 1, "double": 2, "quadruple": 4}
+_TIMED_REQUESTS, _TIMED_BLOCKS = 3000, 2978
 _SHAPE = {"layers": 1, "tensors": {"kv": ((16,), torch.uint8)}}
 WINDOWED = ModelSpec("trace", {"kv": FullAttention(**_SHAPE), "local": SlidingWindow(window=1024, **_SHAPE)})
 # By trace: the blocks of the device, the host and a disk, and what differs from the defaults.
@@ -43,7 +45,7 @@ CACHES = {
         ((2978, 0, 0), ""),
         ((5956, 0, 0), ""),
         ((2978, 0, 0), "lru"),
-        ((2978, 0, 0), "windows"),
+        ((5956, 0, 0), "windows"),
         ((2978, 4466, 0), ""),
         ((2978, 4466, 0), "write_back"),
         ((2978, 4466, 14890), ""),
@@ -57,12 +59,17 @@ VARIANTS = {
 }
 
 
-def accuracy(arguments):
+def _traces(arguments):
     for name in arguments.traces:
         if not (path := arguments.folder / TRACES[name][0]).exists():
             print(f"{path} is absent, and is skipped. It is from {TRACES[name][1]}.")
             continue
-        yield from _accuracy_on(name, read_trace(path, codec=None), arguments.rows)
+        yield name, read_trace(path, codec=None)
+
+
+def accuracy(arguments):
+    for name, trace in _traces(arguments):
+        yield from _accuracy_on(name, trace, arguments.rows)
 
 
 def _accuracy_on(name, trace, rows):
@@ -97,42 +104,51 @@ def _index(page, capacity, policy, is_on):
     return ours
 
 
-def _times_us(requests, *settings):
-    """For each request: of the scheduler's thread in the index's calls, and of all other threads."""
-    ours = _index(*settings)
-    others_ns = time.process_time_ns() - time.thread_time_ns()
-    own_ns = sum(ours.serve(prompt, whole)[1] for prompt, whole in requests)
-    others_ns = time.process_time_ns() - time.thread_time_ns() - others_ns
-    ours.index.close()
-    return own_ns / len(requests) / 1000, others_ns / len(requests) / 1000
+def _serve(requests, page, capacity, policy, is_on):
+    """Returns the time in the index's calls."""
+    ours = _index(page, capacity, policy, is_on)
+    with ours.index:
+        return sum(ours.serve(prompt, whole)[1] for prompt, whole in requests)
+
+
+def _replay(trace, is_on):
+    began = time.thread_time_ns()
+    simulate(trace, SPEC, Tiers(_TIMED_BLOCKS), estimates=is_on)
+    return time.thread_time_ns() - began
+
+
+def _workloads(arguments):
+    """Each with its name, its number of requests, and a run that returns the scheduler's time."""
+    for name, trace in _traces(arguments):
+        start = replace(trace, arrivals=trace.arrivals[:_TIMED_REQUESTS])
+        yield f"{name} trace", len(start.arrivals), partial(_replay, start)
+    texts = conversations(200)
+    chats, capacity = list(turns(texts)), int(len(texts) * CONTEXT * CACHED_SHARE)
+    unrelated = [(text[at : at + 2048],) * 2 for text in texts for at in range(1024, 30_000, 2048)]
+    for name, requests, policy in (
+        ("index alone", chats, "learned"),
+        ("index alone, lru", chats, "lru"),
+        ("index alone, no hits", unrelated, "learned"),
+    ):
+        yield name, len(requests), partial(_serve, requests, 16, capacity, policy)
 
 
 def cost_in_time(arguments):
-    """The conversations of bench/index.py, and prompts of 2,048 tokens that never hit."""
-    texts = conversations(200)
-    chats = list(turns(texts))
-    unrelated = [(text[at : at + 2048],) * 2 for text in texts for at in range(1024, 30_000, 2048)]
-    capacity = int(len(texts) * CONTEXT * CACHED_SHARE)
-    for workload, requests, page, policy in (
-        ("chats", chats, 16, "learned"),
-        ("chats", chats, 64, "learned"),
-        ("chats", chats, 16, "lru"),
-        ("never hit", unrelated, 16, "learned"),
-    ):
-        rounds = []
+    for name, requests, run in _workloads(arguments):
+        own_ns, others_ns = {False: [], True: []}, []
         for number in range(arguments.rounds):
-            order = (False, True) if number % 2 else (True, False)
-            rounds.append({is_on: _times_us(requests, page, capacity, policy, is_on) for is_on in order})
-        added = [100 * (each[True][0] / each[False][0] - 1) for each in rounds]
+            for is_on in (False, True) if number % 2 else (True, False):
+                before_ns = time.process_time_ns() - time.thread_time_ns()
+                own_ns[is_on].append(run(is_on))
+                if is_on:
+                    others_ns.append(time.process_time_ns() - time.thread_time_ns() - before_ns)
+        added = [100 * (on / off - 1) for off, on in zip(*own_ns.values(), strict=True)]
         low, middle, high = statistics.quantiles(added)
+        columns = {"without, µs": own_ns[False], "with, µs": own_ns[True], "its own thread, µs": others_ns}
         yield {
-            "workload": workload,
-            "page": page,
-            "policy": policy,
-            "without, µs": round(statistics.median(each[False][0] for each in rounds), 1),
-            "with, µs": round(statistics.median(each[True][0] for each in rounds), 1),
+            "workload": name,
             "added, %": f"{middle:.1f} ({low:.1f} to {high:.1f})",
-            "its own thread, µs": round(statistics.median(each[True][1] for each in rounds), 1),
+            **{title: round(statistics.median(ns) / requests / 1000, 1) for title, ns in columns.items()},
         }
 
 
@@ -158,7 +174,7 @@ def main():
     parser.add_argument("--part", choices=PARTS, default="accuracy")
     parser.add_argument("--traces", choices=CACHES, nargs="+", default=list(CACHES))
     parser.add_argument("--rows", type=int, nargs="+", help="Of each trace's table, from 1.")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=13)
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     if rows := list(PARTS[arguments.part](arguments)):

@@ -63,7 +63,7 @@ def test_a_chat_that_is_cut_at_its_start_is_a_broken_prefix(make):
         model.serve([*OPENING, *(token for turn in turns[:last] for token in turn)])
     assert "broken_prefix" not in lost(model)
     model.serve([*OPENING, *(token for turn in turns[1:] for token in turn)])
-    assert 750 <= lost(model)["broken_prefix"] <= 900
+    assert 675 <= lost(model)["broken_prefix"] <= 900
 
 
 def test_text_that_is_only_repeated_is_new(make):

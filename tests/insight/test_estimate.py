@@ -135,3 +135,29 @@ print(index.stats()["estimate"]["prompt_tokens"])  # It is left open, and the pr
 def test_a_forked_process_counts_afresh_and_waits_for_no_thread_of_its_parent():
     result = subprocess.run([sys.executable, "-c", _FORK], capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout.split()) == (0, ["160", str(2000 * 161)]), result.stderr
+
+
+def test_the_policy_is_not_fooled_by_a_clock_in_the_middle_of_a_page():
+    """Prompts that differ in one token never hit, and the policy must not take them for one that does."""
+    rates = {}
+    for policy in ("lru", "learned"):
+        rng, chats, now_s, text = random.Random(0), [], [0], prompt(400)
+        with Index(
+            spec_of(),
+            Mailbox(),
+            device_blocks=400,
+            eviction_policy=policy,
+            clock=lambda now_s=now_s: now_s[0],
+        ) as index:
+            for now_s[0] in range(1500):
+                if now_s[0] % 5 == 0:
+                    serve(index, [*text[:20], now_s[0], *text[20:]])
+                    chats.append([])
+                else:
+                    chat = rng.choice(chats[-12:])
+                    chat += rng.choices(range(50_000), k=80)
+                    serve(index, chat)
+            stats = index.stats()
+        rates[policy] = stats["hit_tokens"]["device"] / stats["prompt_tokens"]
+        assert rates[policy] == pytest.approx(stats["estimate"]["hit_rate"]["same"], abs=0.03)
+    assert rates["learned"] > rates["lru"]

@@ -106,12 +106,12 @@ size_t History::match(std::span<const uint32_t> prints, Tag tenant) {
 }
 
 void History::note_found(size_t matched, size_t pages, double arrived_s) {
-  found = {};
+  found = {.matched_pages = int(matched),
+           .parts = matched < pages && (path_.empty() || path_.back()->ways_on)};
   for (const Stretch* stretch : path_) {
     if (stretch->known_since_s > arrived_s) break;
     found.known_pages += stretch->pages();
   }
-  if (matched < pages && (path_.empty() || path_.back()->ways_on)) found.parts_at = matched;
 }
 
 // A run from before a change of traffic teaches as little as the statistics from then.

@@ -23,8 +23,9 @@ class History {
 
   // Of the last request that was followed.
   struct {
-    int known_pages = 0;          // Requests that had ended by its arrival had gone so far.
-    std::optional<int> parts_at;  // From this page on, earlier requests had gone only other ways.
+    int matched_pages = 0;
+    int known_pages = 0;  // Those of them that were known when it arrived.
+    bool parts = false;   // Earlier requests had gone other ways from there.
   } found;
 
   void note_store_room(int64_t blocks);

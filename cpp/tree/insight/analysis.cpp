@@ -3,6 +3,8 @@
 namespace hicache {
 namespace {
 
+constexpr uint32_t kEpochWeight = 0x85ebca6b;
+
 // Why pages that were seen before did not hit.
 Cause cause_of(Miss miss) {
   switch (miss) {
@@ -22,39 +24,40 @@ Cause cause_of(Miss miss) {
 }  // namespace
 
 void Analysis::take(const Batch& batch) {
-  std::span<const Token> tokens = batch.tokens;
+  size_t taken = 0;
   for (const Ending& ending : batch.endings) {
-    const size_t fresh = ending.last ? (ending.last->end - ending.fresh_from) * page_tokens_ : 0;
-    take(ending, tokens.first(fresh));
-    tokens = tokens.subspan(fresh);
+    take(ending, std::span(batch.prints).subspan(taken, ending.fresh_pages),
+         std::span(batch.sketch).subspan(taken * page_tokens_, ending.fresh_pages * page_tokens_));
+    taken += ending.fresh_pages;
   }
 }
 
-void Analysis::take(const Ending& ending, std::span<const Token> fresh_tokens) {
-  gather(ending, fresh_tokens);
+void Analysis::take(const Ending& ending, std::span<const uint32_t> fresh_prints,
+                    std::span<const uint8_t> sketch) {
+  if (ending.fresh_pages) ending.last->prints.assign(fresh_prints.begin(), fresh_prints.end());
+  gather(ending);
   const Curve::Point point = curve_.follow(ending, prints_);
-  const Likeness::Verdict verdict =
-      likeness_.follow(ending.tenant, prints_, pieces_, point.parts_at, ending.limit.value_or(0));
+  // Pages that the tree had evicted are fresh to it, but the history has them, and they were looked at then.
+  const int unseen_pages = std::min(ending.fresh_pages, ending.pages - point.matched);
+  const Likeness::Verdict verdict = likeness_.follow({.tenant = ending.tenant,
+                                                      .scope = ending.scope + ending.epoch,
+                                                      .prints = prints_,
+                                                      .sketch = sketch.last(unseen_pages * page_tokens_),
+                                                      .matched = point.matched,
+                                                      .limit = point.parts ? ending.limit.value_or(0) : 0});
   if (ending.limit) count(ending, point, verdict);
 }
 
-// Prints the fresh segments, and lists the prints of the whole path.
-void Analysis::gather(const Ending& ending, std::span<const Token> fresh_tokens) {
-  prints_.assign(ending.last ? ending.last->end : 0, 0);
-  pieces_.clear();
-  for (Segment* segment = ending.last.get(); segment; segment = segment->before.get()) {
-    if (segment->start >= ending.fresh_from) {
-      const auto tokens = fresh_tokens.subspan((segment->start - ending.fresh_from) * page_tokens_,
-                                               (segment->end - segment->start) * page_tokens_);
-      segment->prints.resize(segment->end - segment->start);
-      for (size_t page = 0; page < segment->prints.size(); page++) {
-        segment->prints[page] = print_of(segment->scope, tokens.subspan(page * page_tokens_, page_tokens_));
-      }
-      pieces_.push_back({segment->start * page_tokens_, segment->scope, tokens});
-    }
-    std::ranges::copy(segment->prints, prints_.begin() + segment->start);
+// Lists the prints of the whole path. A segment has none if it was still queued when the process forked.
+void Analysis::gather(const Ending& ending) {
+  prints_.assign(ending.pages, 0);
+  int end = ending.pages;
+  for (const Segment* segment = ending.last.get(); segment; segment = segment->before.get()) {
+    const size_t pages = std::min<size_t>(end - segment->start, segment->prints.size());
+    std::copy_n(segment->prints.begin(), pages, prints_.begin() + segment->start);
+    end = segment->start;
   }
-  std::ranges::reverse(pieces_);
+  if (ending.pages) prints_[0] += ending.epoch * kEpochWeight;
 }
 
 void Analysis::count(const Ending& ending, const Curve::Point& point, const Likeness::Verdict& verdict) {

@@ -24,8 +24,8 @@ class Analysis {
   Findings findings() const;
 
  private:
-  void take(const Ending& ending, std::span<const Token> fresh_tokens);
-  void gather(const Ending& ending, std::span<const Token> fresh_tokens);
+  void take(const Ending& ending, std::span<const uint32_t> fresh_prints, std::span<const uint8_t> sketch);
+  void gather(const Ending& ending);
   void count(const Ending& ending, const Curve::Point& point, const Likeness::Verdict& verdict);
 
   const int64_t page_tokens_;
@@ -34,7 +34,6 @@ class Analysis {
   Partings partings_;
   Findings totals_;
   std::vector<uint32_t> prints_;  // Of the present request's whole path.
-  std::vector<Likeness::Piece> pieces_;
 };
 
 }  // namespace hicache

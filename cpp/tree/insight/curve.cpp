@@ -26,7 +26,8 @@ Curve::Point Curve::follow(const Ending& ending, std::span<const uint32_t> print
 
   resize(ending.sizes);
   history_.follow(prints, ending.tenant, ending.arrived_s, ending.ended_s, ending.output_tokens);
-  point.parts_at = history_.found.parts_at;
+  point.matched = history_.found.matched_pages;
+  point.parts = history_.found.parts;
   const int known = std::min(history_.found.known_pages, ending.limit.value_or(0));
   note_flow(ending, prints.size());
 

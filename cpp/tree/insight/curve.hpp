@@ -27,7 +27,8 @@ class Curve {
   // In pages.
   struct Point {
     BySize hit{}, memory_hit{};
-    std::optional<int> parts_at;  // Where it went one way, and an earlier request another.
+    int matched = 0;     // How far any request that has ended went its way.
+    bool parts = false;  // Whether one went another way from there.
   };
 
   explicit Curve(const Setup& setup);

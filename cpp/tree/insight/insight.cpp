@@ -12,10 +12,10 @@
 namespace hicache {
 namespace {
 
-constexpr std::chrono::milliseconds kRound(20);
-constexpr int kIdleRoundsBeforeSleep = 100;
+constexpr std::chrono::milliseconds kRound(10);
+constexpr int kIdleRoundsBeforeSleep = 200;
 // If the thread gets no processor for this long, the tree's thread does its work, to keep memory bounded.
-constexpr size_t kMostTokens = 1 << 22, kMostEndings = 1 << 13;
+constexpr size_t kMostTokens = 1 << 23, kMostEndings = 1 << 13;
 
 // A child process has none of its parent's threads, and the locks that they held stay locked.
 int forks() {
@@ -38,7 +38,7 @@ class Insight::Desk {
   void add(Fill fill) {
     std::unique_lock lock(queue_lock_);
     fill(queue_);
-    const bool is_full = queue_.tokens.size() > kMostTokens || queue_.endings.size() > kMostEndings;
+    const bool is_full = queue_.sketch.size() > kMostTokens || queue_.endings.size() > kMostEndings;
     const bool must_wake = std::exchange(is_asleep_, false);
     lock.unlock();
     if (must_wake) wake();
@@ -59,7 +59,8 @@ class Insight::Desk {
       has_failed_ = true;  // The counts stand still, and the cache goes on.
     }
     taken_.endings.clear();
-    taken_.tokens.clear();
+    taken_.prints.clear();
+    taken_.sketch.clear();
     return had_work;
   }
 
@@ -68,9 +69,11 @@ class Insight::Desk {
     const std::scoped_lock lock(work_lock_, queue_lock_);
     if (!has_failed_) analysis_.forget(wanted, now_s);
     // A cleared vector still has its bytes.
-    for (std::vector<Token>* tokens : {&queue_.tokens, &taken_.tokens}) {
-      tokens->assign(tokens->capacity(), 0);
-      tokens->clear();
+    for (Batch* batch : {&queue_, &taken_}) {
+      batch->prints.assign(batch->prints.capacity(), 0);
+      batch->sketch.assign(batch->sketch.capacity(), 0);
+      batch->prints.clear();
+      batch->sketch.clear();
     }
   }
 
@@ -125,7 +128,7 @@ class Insight::Desk {
   bool has_failed_ = false;
 };
 
-Insight::Insight(Tree& tree, const Setup& setup) : tree_(tree), setup_(setup) {}
+Insight::Insight(Tree& tree, const Setup& setup) : tree_(tree), setup_(setup), printer_(setup.page_tokens) {}
 
 Insight::~Insight() { stop(); }
 
@@ -158,26 +161,33 @@ void Insight::note_ending(const Lease& lease, bool has_store, int64_t burst_bloc
   // A prompt that was not all committed counts whole, since a larger cache may have had room for it.
   Node* last = lease.tip->end < lease.goal->end ? lease.goal : lease.tip;
   desk().add([&](Batch& batch) {
-    if (!tree_.is_void(last)) hand_over(last, ending, batch.tokens);
+    if (!tree_.is_void(last)) hand_over(last, ending, batch);
     batch.endings.push_back(std::move(ending));
   });
 }
 
-void Insight::hand_over(Node* last, Ending& ending, std::vector<Token>& tokens) {
-  fresh_.clear();
+void Insight::hand_over(Node* last, Ending& ending, Batch& batch) {
   Node* known = last;
-  for (; known->parent && !known->segment; known = known->parent) fresh_.push_back(known);
-  for (auto next = fresh_.rbegin(); next != fresh_.rend(); ++next) {
-    Node& node = **next;
-    node.segment = std::make_shared<Segment>();
-    node.segment->before = node.parent->segment;
-    node.segment->start = node.start;
-    node.segment->end = node.end;
-    node.segment->scope = node.scope + node.epoch;
-    tokens.insert(tokens.end(), node.tokens.begin(), node.tokens.end());
+  while (known->parent && !known->segment) known = known->parent;
+  ending.epoch = last->epoch;
+  ending.pages = last->end;
+  ending.fresh_pages = last->end - known->end;
+  ending.last = known->segment;
+  if (known == last) return;
+
+  ending.last = std::make_shared<Segment>();
+  ending.last->before = known->segment;
+  ending.last->start = known->end;
+  batch.prints.resize(batch.prints.size() + ending.fresh_pages);
+  batch.sketch.resize(batch.sketch.size() + size_t(ending.fresh_pages) * tree_.page_tokens);
+  uint32_t* prints = std::to_address(batch.prints.end());
+  uint8_t* bytes = std::to_address(batch.sketch.end());
+  for (Node* node = last; node != known; node = node->parent) {
+    node->segment = ending.last;
+    printer_.print(*node, prints -= node->pages());
+    sketch(node->tokens, bytes -= node->tokens.size());
+    ending.scope = node->scope;
   }
-  ending.last = last->segment;
-  ending.fresh_from = known->end;
 }
 
 void Insight::forget(Tag wanted) {

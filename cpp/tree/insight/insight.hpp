@@ -2,17 +2,18 @@
 // depends on its answers.
 //
 //   insight.hpp    hands each closed lease to a thread of its own
-//   analysis.hpp   there, turns tokens into prints, and counts
+//   analysis.hpp   there, asks the three below, and counts
 //   curve.hpp      imaginary caches of other sizes
 //   likeness.hpp   whether a prompt that parts from another goes on alike
 //   partings.hpp   where recent prompts did so
 //
-// The tree's thread only copies the tokens that are new to the tree, so its cost follows what is new in a
-// request. It never wakes the other thread while traffic flows, since that would cost more than the copy.
+// The tree's thread only digests the tokens that are new to the tree, so its cost follows what is new in a
+// request. It never wakes the other thread while traffic flows, since that would cost more than the digests.
 // Every request is analysed, in order, by whichever thread gets to it. So findings do not depend on timing.
 #pragma once
 
 #include "tree/insight/curve.hpp"
+#include "tree/prints.hpp"
 
 namespace hicache {
 
@@ -24,7 +25,7 @@ class Insight {
   // Before the lease gives up its place in the tree.
   void note_ending(const Lease& lease, bool has_store, int64_t burst_blocks);
   void note_store_room(int64_t blocks) { store_blocks_ = blocks; }
-  // Leaves neither tokens nor hashes of the prompts that this tag covers. They stay in the counts.
+  // Leaves no digest of the prompts that this tag covers. They stay in the counts.
   void forget(Tag wanted);
   Findings findings();
   // Ends the thread, and notes no more.
@@ -34,12 +35,12 @@ class Insight {
   class Desk;
 
   Desk& desk();
-  void hand_over(Node* last, Ending& ending, std::vector<Token>& tokens);
+  void hand_over(Node* last, Ending& ending, Batch& batch);
 
   Tree& tree_;
   const Setup setup_;
+  const Printer printer_;
   std::unique_ptr<Desk> desk_;
-  std::vector<Node*> fresh_;
   int64_t store_blocks_ = 0;
   bool is_stopped_ = false;
 };

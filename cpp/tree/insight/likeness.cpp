@@ -1,6 +1,8 @@
 #include "tree/insight/likeness.hpp"
 
 #include <bit>
+#include <cstring>
+#include <string_view>
 
 #include "tree/insight/partings.hpp"
 
@@ -22,6 +24,12 @@ uint64_t mix(uint64_t state, uint64_t value) {
   return state ^ (state >> 29);
 }
 
+uint64_t word_at(const uint8_t* bytes) {
+  uint64_t word;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
 template <class Value>
 Value* zeroed(size_t count) {
   void* memory = std::calloc(count, sizeof(Value));
@@ -30,13 +38,6 @@ Value* zeroed(size_t count) {
 }
 
 }  // namespace
-
-// Each token is mixed with its place and not with the others, so that the multiplications overlap.
-uint32_t print_of(uint64_t scope, std::span<const Token> tokens) {
-  uint64_t sum = 0;
-  for (size_t i = 0; i < tokens.size(); i++) sum += mix(i << 32, uint32_t(tokens[i]));
-  return mix(mix(scope, sum), 0) >> 32;
-}
 
 bool goes_on_alike(std::span<const Token> ours, std::span<const Token> theirs) {
   constexpr size_t kProbes = 4, kProbeTokens = 8, kSpan = 128, kMostShift = 64;
@@ -55,25 +56,21 @@ Likeness::Likeness(int page_tokens)
       sightings_(zeroed<Sighting>(kSightings), &std::free),
       sources_(zeroed<Source>(kRecentRequests), &std::free) {}
 
-Likeness::Verdict Likeness::follow(Tag tenant, std::span<const uint32_t> prints,
-                                   std::span<const Piece> pieces, std::optional<int> parts_at, int limit) {
-  if (pieces.empty()) return {};
-  Heads& heads = (sources_[++request_ % kRecentRequests] = {tenant, {}}).heads;
-  uint64_t sum = 0;
-  for (size_t pages = 1, level = 0; pages <= prints.size() && level < heads.size(); pages++) {
-    sum += mix(pages << 32, prints[pages - 1]);
-    if (std::has_single_bit(pages)) heads[level++] = mix(sum, 0) >> 32;
+Likeness::Verdict Likeness::follow(const Path& path) {
+  if (path.sketch.empty()) return {};
+  Heads& heads = (sources_[++request_ % kRecentRequests] = {path.tenant, {}}).heads;
+  uint32_t sum = 0;
+  for (size_t level = 0, page = 0; level < heads.size() && path.prints.size() >> level; level++) {
+    for (; page < size_t{1} << level; page++) sum += path.prints[page];
+    heads[level] = sum;
   }
-  find_anchors(pieces);
+  const int64_t first_token = std::ssize(path.prints) * page_tokens_ - std::ssize(path.sketch);
+  find_anchors(path, first_token);
 
-  Verdict verdict;
-  if (pieces[0].first_token == 0) verdict.parts_at_token = follow_first_page(pieces[0]);
-  if (parts_at) {
-    verdict.parts_at_token = std::max(verdict.parts_at_token, *parts_at * page_tokens_);
-    const int64_t alike = count_alike(heads, *parts_at, limit * page_tokens_);
-    const int64_t rest = (limit - *parts_at) * page_tokens_;
-    if (alike >= std::max(kLeastAlikeTokens, rest / kLeastAlikeShare)) verdict.alike_tokens = alike;
-  }
+  Verdict verdict{.parts_at_token = first_token ? path.matched * page_tokens_ : follow_first_page(path)};
+  const int64_t alike = count_alike(heads, path.matched, path.limit * page_tokens_);
+  const int64_t rest = (path.limit - path.matched) * page_tokens_;
+  if (alike >= std::max(kLeastAlikeTokens, rest / kLeastAlikeShare)) verdict.alike_tokens = alike;
   // Only now, or a text that repeats itself would hide the request that had it before.
   for (const Anchor& anchor : anchors_) remember(anchor.hash, anchor.position);
   return verdict;
@@ -92,53 +89,53 @@ void Likeness::forget(Tag wanted) {
   anchors_.assign(anchors_.capacity(), {});
 }
 
-void Likeness::find_anchors(std::span<const Piece> pieces) {
+void Likeness::find_anchors(const Path& path, int64_t first_token) {
+  static_assert(kAnchorTokens == 2 * sizeof(uint64_t));
   anchors_.clear();
-  uint64_t rolling = 0;  // A token has been shifted out of it after so many more as an anchor has.
-  const int64_t first_whole = pieces[0].first_token;
-  for (const Piece& piece : pieces) {
-    int64_t position = piece.first_token - (kAnchorTokens - 1);
-    for (Token token : piece.tokens) {
-      rolling = (rolling << 64 / kAnchorTokens) + mix(mix(kOdd, token), 0);
-      const int bits = position < kDenseTokens ? kDenseBits : kSparseBits;
-      if (rolling >> (64 - bits) == 0 && position >= first_whole) {
-        const uint64_t hash = mix(mix(piece.scope, rolling), 0);
-        __builtin_prefetch(&sightings_[hash % kSightings]);
-        anchors_.push_back({hash, position});
-      }
-      position++;
-    }
+  for (size_t at = 0; at + kAnchorTokens <= path.sketch.size(); at++) {
+    const int64_t position = first_token + at;
+    const uint64_t front = word_at(&path.sketch[at]);
+    const int zeros = std::countl_zero(front * kOdd | 1);
+    if (zeros < (position < kDenseTokens ? kDenseBits : kSparseBits)) continue;
+    const uint64_t back = word_at(&path.sketch[at + sizeof front]);
+    if (front == back) continue;  // One token over and over, as for an image, says nothing.
+    const uint64_t hash = mix(mix(mix(mix(path.scope, 0), front), back), 0);
+    __builtin_prefetch(&sightings_[hash % kSightings]);
+    anchors_.push_back({hash, position, zeros >= kSparseBits});
   }
 }
 
 int64_t Likeness::count_alike(const Heads& heads, int parts_at, int64_t limit_token) const {
   const int64_t from_token = parts_at * page_tokens_;
   const int level = std::min<int>(std::bit_width(unsigned(parts_at)), heads.size()) - 1;
-  auto is_old = [&](const Anchor& anchor) {
+  auto recall_old = [&](const Anchor& anchor) -> const Sighting* {
     const Sighting* seen = recall(anchor.hash);
     // Text that is also in the shared prefix is only repeated, as when an agent reads a file again.
-    return seen && seen->position >= from_token &&
-           (level < 0 || sources_[seen->request % kRecentRequests].heads[level] == heads[level]);
+    if (!seen || seen->position < from_token) return nullptr;
+    return level < 0 || sources_[seen->request % kRecentRequests].heads[level] == heads[level] ? seen
+                                                                                               : nullptr;
   };
   int64_t alike = 0, counted_to = from_token;
-  bool follows_old = false;
+  const Sighting* last = nullptr;
   for (const Anchor& anchor : anchors_) {
-    if (anchor.position < from_token) continue;
     if (anchor.position >= limit_token) break;
-    const bool both_are_old = std::exchange(follows_old, is_old(anchor)) && follows_old;
-    if (!follows_old) continue;
-    const int64_t end = std::min(anchor.position + kAnchorTokens, limit_token);
-    alike += end - (both_are_old ? counted_to : std::max(counted_to, anchor.position));
-    counted_to = end;
+    if (const Sighting* seen = recall_old(anchor)) {
+      const int64_t end = std::min(anchor.position + kAnchorTokens, limit_token);
+      alike += end - (last ? counted_to : std::max(counted_to, anchor.position));
+      counted_to = end, last = seen;
+    } else if (last && (anchor.is_sparse || last->position < kDenseTokens)) {
+      last = nullptr;  // Any other was no anchor where this text lay before.
+    }
   }
   return alike;
 }
 
 // Returns the longest power of two within the first page that an earlier prompt began with too, or 0.
-int64_t Likeness::follow_first_page(const Piece& piece) {
+int64_t Likeness::follow_first_page(const Path& path) {
   int64_t shared = 0;
   for (int64_t tokens = Partings::kFirstEdge; tokens < page_tokens_; tokens *= 2) {
-    const uint64_t hash = mix(mix(tokens, print_of(piece.scope, piece.tokens.first(tokens))), 0);
+    const std::string_view start(reinterpret_cast<const char*>(path.sketch.data()), tokens);
+    const uint64_t hash = mix(mix(path.scope, std::hash<std::string_view>()(start)), 0);
     if (recall(hash)) shared = tokens;
     remember(hash, 0);
   }

@@ -9,7 +9,6 @@
 #include <array>
 #include <cstdlib>
 #include <memory>
-#include <optional>
 #include <span>
 
 #include "tags.hpp"
@@ -17,17 +16,17 @@
 
 namespace hicache {
 
-uint32_t print_of(uint64_t scope, std::span<const Token> tokens);
-
 // A quick look, for the tree's thread: whether much of the start of `ours` is near its place in `theirs`.
 bool goes_on_alike(std::span<const Token> ours, std::span<const Token> theirs);
 
 class Likeness {
  public:
-  struct Piece {
-    int64_t first_token;
+  struct Path {
+    Tag tenant;
     uint64_t scope;
-    std::span<const Token> tokens;
+    std::span<const uint32_t> prints;
+    std::span<const uint8_t> sketch;  // Of its last pages, from `matched` on at the earliest.
+    int matched, limit;               // The pages between these are judged.
   };
   struct Verdict {
     int64_t parts_at_token = 0;  // Rounded down to a page or, within the first, to a power of two.
@@ -36,10 +35,8 @@ class Likeness {
 
   explicit Likeness(int page_tokens);
 
-  // Remembers a request. `pieces` lie side by side in memory, and are the end of the path that has `prints`.
-  // If it parts from others at some page, the pages from there to `limit` are judged.
-  Verdict follow(Tag tenant, std::span<const uint32_t> prints, std::span<const Piece> pieces,
-                 std::optional<int> parts_at, int limit);
+  // Judges a request, and then remembers it.
+  Verdict follow(const Path& path);
   void forget(Tag wanted);
 
  private:
@@ -55,14 +52,15 @@ class Likeness {
   struct Anchor {
     uint64_t hash;
     int64_t position;  // Of its first token.
+    bool is_sparse;    // It would be one anywhere, and not only near the start of a prompt.
   };
   // Memory from calloc is not touched until it is used, so a cache that serves little pays little.
   template <class Value>
   using Table = std::unique_ptr<Value[], decltype(&std::free)>;
 
-  void find_anchors(std::span<const Piece> pieces);
+  void find_anchors(const Path& path, int64_t first_token);
   int64_t count_alike(const Heads& heads, int parts_at, int64_t limit_token) const;
-  int64_t follow_first_page(const Piece& piece);
+  int64_t follow_first_page(const Path& path);
   const Sighting* recall(uint64_t hash) const;
   void remember(uint64_t hash, int64_t position);
 

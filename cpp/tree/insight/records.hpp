@@ -9,17 +9,16 @@
 
 namespace hicache {
 
-// A node's pages as 32-bit prints. The node keeps it, so its tokens are handed over once, however many
-// requests pass through. A node that is split off has none, and gets its own when it is next used.
+// The prints of the pages that some lease was the first to end on. Their nodes keep it, so they are handed
+// over once, however many requests pass through. A node that is split off has none, until it is next used.
 struct Segment {
   ~Segment() {
     // A long chat is a long chain, and recursion would overflow the stack.
     for (auto last = std::move(before); last && last.use_count() == 1;) last = std::move(last->before);
   }
 
-  std::shared_ptr<Segment> before;  // It ends where this one starts.
-  int start = 0, end = 0;
-  uint64_t scope = 0;            // Pages are alike only within one: a digest of the marks and of the clears.
+  std::shared_ptr<Segment> before;  // It reaches at least to where this one starts.
+  int start = 0;
   std::vector<uint32_t> prints;  // Only the analysis touches these.
 };
 
@@ -36,7 +35,10 @@ struct Sizes {
 struct Ending {
   std::shared_ptr<Segment> last;  // Null if it leaves no page.
   Tag tenant = 0;
-  int fresh_from = 0;        // The tokens from this page on are in the batch.
+  int pages = 0;
+  int fresh_pages = 0;       // These, at its end, are the whole of `last`, and are in the batch.
+  uint64_t scope = 0;        // Of the first of those.
+  uint32_t epoch = 0;        // Pages from before a clear match none after it.
   std::optional<int> limit;  // Of its hit. Nothing if it takes room but is no request, as a fork.
   Hit hit;
   int64_t prompt_tokens = 0, output_tokens = 0;
@@ -47,9 +49,16 @@ struct Ending {
   int hit_pages() const { return memory_pages() + hit.pages_by_tier[kStore]; }
 };
 
+// A vector with this grows without first writing zeros, which would cost as much as filling it does.
+template <class Value>
+struct Uncleared : std::allocator<Value> {
+  void construct(Value*) {}
+};
+
 struct Batch {
   std::vector<Ending> endings;
-  std::vector<Token> tokens;
+  std::vector<uint32_t, Uncleared<uint32_t>> prints;
+  std::vector<uint8_t, Uncleared<uint8_t>> sketch;
 };
 
 // The sizes that are tried, as multiples of the real one. Counts by size have one more, for no limit.
