@@ -15,6 +15,7 @@ import transformers
 from gpu import DENSE, EXPERTS, FULL, HYBRID, PAGE_SIZE
 from rich.console import Console
 from rich.table import Table
+from torch._inductor.scheduler import NopKernelSchedulerNode
 
 from hicache import HiCache
 from hicache.bench.workloads.chats import RandomClients
@@ -55,6 +56,41 @@ def count_step(path: ForwardPath, counts: list[int]) -> tuple[Counter[str], int]
                 work(batch, *inputs)
     # A replay for each stretch, and a copy of each work's result.
     return launches, launches.total() - captured + 2 * len(works) + 1
+
+
+def count_fused(counts: list[int]) -> tuple[int, int]:
+    """The dense model's launches with fused layers, and those of one layer's program.
+
+    The program is counted as the compiler schedules it for a CPU, since it needs a GPU to schedule for one.
+    """
+
+    def config(layers: int, **changes: int) -> transformers.PretrainedConfig:
+        return transformers.AutoConfig.for_model(DENSE, **FULL.models[DENSE] | {"num_hidden_layers": layers} | changes)
+
+    def split(layers: int) -> tuple[int, int]:
+        launches, calls = count_step(on_meta(config(layers)), counts)
+        on_cache = calls - 2 * layers - 1
+        return launches.total() - on_cache, on_cache
+
+    programs: list[list[object]] = []
+    module = transformers.AutoModelForCausalLM.from_config(config(1, vocab_size=64), dtype=torch.bfloat16)
+    model = Model(module.eval(), "one layer")
+    with (
+        model.open_cache(device_size="1024tok", host_size=0) as cache,
+        torch._inductor.config.patch(
+            _post_fusion_custom_pass=lambda nodes: (programs.append(nodes), nodes)[1], force_disable_caches=True
+        ),
+        torch.inference_mode(),
+    ):
+        buffers = {name: cache.buffers(name) for name in model.network.components}
+        path = ForwardPath(model.network, buffers, cache.device, PAGE_SIZE, fused=True)
+        model.network(torch.zeros(sum(counts), dtype=torch.int64), path.made_up_batch(counts))
+    [nodes] = programs
+    for node in nodes: print(type(node).__name__, getattr(getattr(node,"node",None),"python_kernel_name",None))
+    program = sum(not isinstance(node, NopKernelSchedulerNode) for node in nodes) - 1  # Without the cache's work.
+    layers = FULL.models[DENSE]["num_hidden_layers"]
+    (one, _), (two, _), (_, on_cache) = split(1), split(2), split(layers)
+    return 2 * one - two + layers * program + on_cache, program
 
 
 def first_layers_share(*, merged: bool) -> float:
@@ -106,6 +142,8 @@ def main() -> None:
             calls = 1 if max(counts) == 1 else calls  # A whole graph.
             table.add_row(name, step, *(f"{n:,}" for n in (launches.total(), launches["products"], calls)))
     Console(width=110).print(table)
+    total, program = count_fused(STEPS["32 decodes"])
+    print(f"With {program} launches in a fused layer's program, the dense model's 32 decodes launch {total}.")
     for label, merged in (("each lease's load by itself", False), ("merged loads", True)):
         print(
             f"With {label}, the first layer waits for {first_layers_share(merged=merged):.1%} of the bytes."

@@ -1,4 +1,4 @@
-"""guidellm and aiperf each run against hicache-serve, and no request may fail. See docs/agents.md.
+"""guidellm and aiperf each run against hicache-serve, and no request may fail. See docs/benchmarks/agents.md.
 
 Each is installed into an environment of its own, and runs where there is no network but loopback.
 """
@@ -34,7 +34,8 @@ def guidellm(url, model, folder, route):
         GUIDELLM,
         folder,
         f"run --backend kind=openai_http,target={url},request_format={route}"
-        f" --tokenizer kind=hf_auto,model={model} --data kind=synthetic_text,prompt_tokens=64,output_tokens=16"
+        f" --tokenizer kind=hf_auto,model={model}"
+        " --data kind=synthetic_text,prompt_tokens=64,output_tokens=16"
         f" --profile kind=concurrent,streams=4 --constraint kind=max_requests,count={REQUESTS}"
         " --output kind=json,path=report.json --disable-console",
     )

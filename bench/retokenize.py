@@ -1,6 +1,6 @@
 """How often a reply tokenizes differently from how it was generated, and what the next turn then misses.
 
-See docs/agents.md.
+See docs/benchmarks/agents.md.
 """
 
 import argparse

@@ -17,16 +17,16 @@ def send(server, path=CHAT, **fields):
 
 def test_an_unknown_field_is_named_in_each_response_and_once_in_the_log(server, caplog):
     plain = send(server, temperature=0)
-    messages = [BODIES[CHAT]["messages"][0] | {"mood": 1}]
+    messages = [BODIES[CHAT]["messages"][0] | {"score": 1}]
     for _ in range(2):
         odd = send(
             server, temperature=0, messages=messages, **{"new\r\nthing é": 1, "nothing": None, "store": True}
         )
-        assert odd.headers[HEADER] == "new%0D%0Athing%20%C3%A9, mood"
+        assert odd.headers[HEADER] == "new%0D%0Athing%20%C3%A9, score"
     assert odd.json()["choices"] == plain.json()["choices"] and HEADER not in plain.headers
     assert [record.args for record in caplog.records if "Passing" in record.msg] == [
         ("new%0D%0Athing%20%C3%A9",),
-        ("mood",),
+        ("score",),
     ]
     for path in BODIES:
         assert send(server, path, stream=True, novel=1).headers[HEADER] == "novel"

@@ -5,7 +5,6 @@ Past its limit, a tenant's newest wish takes the place of its oldest. It all run
 
 import itertools
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -27,9 +26,9 @@ class _Kept(NamedTuple):
 
 
 class Retention:
-    def __init__(self, cache: HiCache, share: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, cache: HiCache, share: float) -> None:
         stats = cache.stats()
-        self._cache, self._clock = cache, clock
+        self._cache = cache
         self._most_tokens = int(share * sum(stats[tier]["capacity_tokens"] for tier in ("device", "host")))
         self._kept: dict[str, dict[str, _Kept]] = {}  # By owner, and then by the pin's name, oldest first.
         self._numbers = itertools.count()
@@ -39,12 +38,12 @@ class Retention:
         page_size = self._cache.page_size
         if not (length := min(length, self._most_tokens) // page_size * page_size):
             return
-        owner, now_s = request.tenant or request.salt or "", self._clock()
+        owner, now_s = request.tenant or request.salt or "", time.monotonic()
         new = _Kept(np.array(request.prompt[:length], np.int32), request.salt, now_s + ttl_s)
         # A turn of a conversation takes the place of the turn before.
-        for name, old in list(self._kept.get(owner, {}).items()):
-            if old.ends_s <= now_s or _covers(new, old):
-                self._release(owner, name)
+        for each, pins in list(self._kept.items()):
+            for name in [name for name, old in pins.items() if old.ends_s <= now_s or _covers(new, old)]:
+                self._release(each, name)
         own = self._kept.setdefault(owner, {})
         held = sum(len(old.tokens) for old in own.values())
         while held + length > self._most_tokens:

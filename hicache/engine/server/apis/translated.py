@@ -15,9 +15,12 @@ from hicache.engine.server.apis.writer import Json
 class Translated(Controls):
     chat_template_kwargs: Schema = Field(default_factory=dict)
 
-    def _chat(self, max_tokens: int | None, **fields: Any) -> Chat:
+    def _chat(self, max_tokens: int | None, messages: list[Json], **fields: Any) -> Chat:
+        for turn in messages:
+            if turn["role"] == "assistant":
+                turn |= {name: "".join(turn[name]) for name in ("content", "reasoning_content")}
         shared = self.model_dump(include=self.model_fields_set.intersection(Translated.model_fields))
-        chat = validate(Chat, shared | fields)
+        chat = validate(Chat, shared | fields | {"messages": messages})
         # An agent asks for as many tokens as its usual model could give, or for none, to fill the cache.
         chat.max_tokens = max_tokens
         chat._tenant, chat._stops_at_context = self._tenant, True
@@ -46,10 +49,13 @@ def deltas(piece: Piece, open_kind: str | None) -> Iterator[Delta]:
 
 
 def assistant_turn(turns: list[Json], *, thinks: bool = False) -> Json:
-    """The message that a part of an earlier reply joins. A thought comes first in its own."""
+    """The message that a part of an earlier reply joins. A thought comes first in its own.
+
+    Its texts are lists of parts until `_chat` joins them.
+    """
     last = turns[-1] if turns else {}
     if last.get("role") != "assistant" or (thinks and (last["content"] or last["tool_calls"])):
-        turns.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+        turns.append({"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []})
     return turns[-1]
 
 

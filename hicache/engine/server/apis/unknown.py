@@ -17,7 +17,7 @@ HEADER = "x-hicache-ignored"
 MOST_FIELDS = 64
 _NAME_CHARS = 48
 _MOST_LOGGED = 256
-_LIKENESS = 0.8
+_LIKENESS = 0.85
 # By their letters alone. The second is SGLang's name for a salt.
 _GUARDS = {"cachesalt": "cache_salt", "extrakey": "cache_salt", "store": "store"}
 

@@ -179,9 +179,9 @@ def _add(turns: list[Json], message: Message, field: str) -> None:
 def _add_to_reply(turn: Json, block: TextBlock | Thinking | ToolUse) -> None:
     turn["cache_control"] = block.cache_control or turn.get("cache_control")
     if isinstance(block, TextBlock):
-        turn["content"] += block.text
+        turn["content"].append(block.text)
     elif isinstance(block, Thinking):
-        turn["reasoning_content"] += block.thinking
+        turn["reasoning_content"].append(block.thinking)
     else:
         turn["tool_calls"].append(call(block.id, block.name, json.dumps(block.input, ensure_ascii=False)))
 

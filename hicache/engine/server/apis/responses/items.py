@@ -74,7 +74,7 @@ def _as_items(given: Any) -> Any:
 
 Said = Message | Reasoning | FunctionCall | CustomCall | CallOutput
 AnyItem = Annotated[Said | Reference, Field(discriminator="type"), BeforeValidator(_typed)]
-# A reply is up to three items and more, and one message.
+# One message of the assistant is several items.
 Items = Annotated[
     list[AnyItem], Field(max_length=4 * MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_items)
 ]
@@ -86,12 +86,12 @@ def as_messages(items: Iterable[Said]) -> list[Json]:
         if isinstance(item, CallOutput):
             turns.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif isinstance(item, Reasoning):
-            assistant_turn(turns, thinks=True)["reasoning_content"] += item.content or item.summary
+            assistant_turn(turns, thinks=True)["reasoning_content"].append(item.content or item.summary)
         elif not isinstance(item, Message):
             assistant_turn(turns)["tool_calls"].append(call(item.call_id, item.name, item.arguments))
         elif item.role == "assistant":
-            turn = assistant_turn(turns)
-            turn["content"] = "\n".join(filter(None, [turn["content"], item.content]))
+            parts = assistant_turn(turns)["content"]
+            parts += ["\n", item.content] if parts else [item.content]
         else:
             turns.append({"role": item.role, "content": item.content})
     return turns
