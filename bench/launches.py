@@ -15,7 +15,7 @@ import transformers
 from gpu import DENSE, EXPERTS, FULL, HYBRID, PAGE_SIZE
 from rich.console import Console
 from rich.table import Table
-from torch._inductor.scheduler import NopKernelSchedulerNode
+from torch._inductor.scheduler import BaseSchedulerNode, NopKernelSchedulerNode
 
 from hicache import HiCache
 from hicache.bench.workloads.chats import RandomClients
@@ -58,39 +58,52 @@ def count_step(path: ForwardPath, counts: list[int]) -> tuple[Counter[str], int]
     return launches, launches.total() - captured + 2 * len(works) + 1
 
 
-def count_fused(counts: list[int]) -> tuple[int, int]:
-    """The dense model's launches with fused layers, and those of one layer's program.
+def dense_config(layers: int, **changes: int) -> transformers.PretrainedConfig:
+    changes["num_hidden_layers"] = layers
+    return transformers.AutoConfig.for_model(DENSE, **FULL.models[DENSE] | changes)
 
-    The program is counted as the compiler schedules it for a CPU, since it needs a GPU to schedule for one.
+
+def count_program(counts: list[int]) -> Counter[str]:
+    """The launches of one fused layer, without its work on the cache.
+
+    They are counted as the compiler schedules them for a CPU, since it needs a GPU to schedule for one.
     """
+    launches: Counter[str] = Counter()
 
-    def config(layers: int, **changes: int) -> transformers.PretrainedConfig:
-        return transformers.AutoConfig.for_model(DENSE, **FULL.models[DENSE] | {"num_hidden_layers": layers} | changes)
+    def note(nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
+        for node in nodes:
+            if not node.is_extern():
+                launches["generated"] += not isinstance(node, NopKernelSchedulerNode)
+            elif (name := node.node.python_kernel_name) and "on_cache" not in name:
+                launches["products"] += 1
+        return nodes
 
-    def split(layers: int) -> tuple[int, int]:
-        launches, calls = count_step(on_meta(config(layers)), counts)
-        on_cache = calls - 2 * layers - 1
-        return launches.total() - on_cache, on_cache
-
-    programs: list[list[object]] = []
-    module = transformers.AutoModelForCausalLM.from_config(config(1, vocab_size=64), dtype=torch.bfloat16)
-    model = Model(module.eval(), "one layer")
+    config = dense_config(1, vocab_size=64, intermediate_size=64)
+    model = Model(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval(), "one")
     with (
         model.open_cache(device_size="1024tok", host_size=0) as cache,
-        torch._inductor.config.patch(
-            _post_fusion_custom_pass=lambda nodes: (programs.append(nodes), nodes)[1], force_disable_caches=True
-        ),
+        torch._inductor.config.patch(_post_fusion_custom_pass=note, fx_graph_cache=False),
         torch.inference_mode(),
     ):
         buffers = {name: cache.buffers(name) for name in model.network.components}
+        model.network.allow_fusion()
         path = ForwardPath(model.network, buffers, cache.device, PAGE_SIZE, fused=True)
         model.network(torch.zeros(sum(counts), dtype=torch.int64), path.made_up_batch(counts))
-    [nodes] = programs
-    for node in nodes: print(type(node).__name__, getattr(getattr(node,"node",None),"python_kernel_name",None))
-    program = sum(not isinstance(node, NopKernelSchedulerNode) for node in nodes) - 1  # Without the cache's work.
+    return launches
+
+
+def count_fused(counts: list[int], program: int) -> int:
+    """The dense model's launches, with that many in each layer's program."""
+
+    def split(layers: int) -> tuple[int, int]:
+        launches, calls = count_step(on_meta(dense_config(layers)), counts)
+        on_cache = calls - 2 * layers - 1
+        return launches.total() - on_cache, on_cache
+
     layers = FULL.models[DENSE]["num_hidden_layers"]
     (one, _), (two, _), (_, on_cache) = split(1), split(2), split(layers)
-    return 2 * one - two + layers * program + on_cache, program
+    outside_layers = 2 * one - two
+    return outside_layers + layers * program + on_cache
 
 
 def first_layers_share(*, merged: bool) -> float:
@@ -142,8 +155,11 @@ def main() -> None:
             calls = 1 if max(counts) == 1 else calls  # A whole graph.
             table.add_row(name, step, *(f"{n:,}" for n in (launches.total(), launches["products"], calls)))
     Console(width=110).print(table)
-    total, program = count_fused(STEPS["32 decodes"])
-    print(f"With {program} launches in a fused layer's program, the dense model's 32 decodes launch {total}.")
+    program = count_program(STEPS["32 decodes"])
+    print(
+        f"A fused layer launches {program['products']} products and {program['generated']} other kernels. "
+        f"With them, the dense model's 32 decodes launch {count_fused(STEPS['32 decodes'], program.total())}."
+    )
     for label, merged in (("each lease's load by itself", False), ("merged loads", True)):
         print(
             f"With {label}, the first layer waits for {first_layers_share(merged=merged):.1%} of the bytes."

@@ -43,5 +43,8 @@ def _stock(layer: nn.Module, *arguments: Any, **options: Any) -> Any:
 
 @functools.cache
 def _compiled() -> Callable[..., Any]:
-    # A few small kernels compile sooner than a pool of processes starts.
-    return torch.compile(_stock, fullgraph=True, options={"compile_threads": 1})
+    options: dict[str, Any] = {
+        "compile_threads": 1,  # A few small kernels compile sooner than a pool of processes starts.
+        "force_pointwise_cat": True,  # Or the two halves of a rotary embedding may take a launch each.
+    }
+    return torch.compile(_stock, fullgraph=True, options=options)
