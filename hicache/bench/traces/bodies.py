@@ -14,7 +14,6 @@ from hicache.engine.server.apis.body import Body, validate
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.messages import Message
 from hicache.engine.server.apis.protocol import Chat, Completion, Prefetch
-from hicache.engine.server.apis.responses.items import as_messages
 from hicache.engine.server.apis.responses.request import Responses
 from hicache.engine.server.apis.responses.stored import Stored
 from hicache.engine.server.memory import View
@@ -52,10 +51,11 @@ class Bodies:
             chat = body.to_chat(earlier)
         if response.get("output"):
             with suppress(InputError), _refusing():
-                output = _validated(Responses, {"input": response["output"]}).conversation(None)
+                answer = _validated(Responses, {"input": response["output"]})
+                output = answer.conversation(None)
                 if isinstance(response.get("id"), str) and body.store:
                     self._responses[response["id"]] = Stored(earlier, output, b"")
-                reply = _validated(Message, as_messages(output)[0])
+                reply = answer.to_chat(output).messages[0]
         return chat, reply
 
 
