@@ -1,6 +1,7 @@
 import contextlib
 import os
 import re
+import signal
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,8 @@ torch.set_num_threads(1)
 
 
 def pytest_sessionstart():
+    # A shell starts a job in the background with Ctrl-C ignored, and some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if os.environ.get("HICACHE_SANITIZE"):
         from hicache.tree import _native
 

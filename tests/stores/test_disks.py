@@ -55,11 +55,11 @@ def gates(monkeypatch):
     gates = Gates()
 
     def gated(call):
-        def method(store, *arguments):
+        def method(store, *arguments, **options):
             path = arguments[0].partition("?")[0] if call == "__init__" else store._path
             if gate := gates.get(str(path).rpartition("/")[2]):
                 gate(call)
-            return getattr(DiskStore, call)(store, *arguments)
+            return getattr(DiskStore, call)(store, *arguments, **options)
 
         return method
 

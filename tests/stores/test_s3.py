@@ -1,5 +1,6 @@
 """The S3 store over a real MinIO. Speed is asserted in requests and round trips, never in seconds."""
 
+import gc
 import json
 import os
 import re
@@ -538,6 +539,7 @@ class TestFaults:
     def test_a_store_that_nobody_closes_ends_its_threads(self, site):
         before = senders()
         assert all(Objects(4, 100).write(open_store(site.url())))
+        gc.collect()  # The traceback of a request that was retried may still refer to it.
         wait_until(lambda: senders() <= before, "the threads to end", 10)
 
     def test_a_server_that_is_silent_at_start_opens_and_times_out(self, site, caplog):
