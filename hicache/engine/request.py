@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from hicache import Hit, InputError
 from hicache.engine.decoding.grammar.matcher import Grammar
+from hicache.engine.model.images.image import Image
 
 MAX_LOGPROBS = 20
 MAX_REPLIES = 128
@@ -56,6 +57,7 @@ class Request:
     thought_limit: ThoughtLimit | None = None
     tenant: str | None = None
     background: bool = False
+    images: Mapping[int, Image] | None = None
 
     def __post_init__(self) -> None:
         for name, least, most in (
@@ -102,6 +104,13 @@ class Request:
             raise InputError("background is for one reply; leave out n and choices")
         if self.thought_limit is not None:
             object.__setattr__(self, "thought_limit", _checked_limit(self.thought_limit))
+        if self.images is not None:
+            object.__setattr__(self, "images", _checked_images(self.images))
+
+    @property
+    def _media(self) -> dict[int, str] | None:
+        """Its images, as the cache takes them."""
+        return {at: image.digest for at, image in self.images.items()} if self.images else None
 
     def _check_biases(self, biases: object) -> None:
         if not isinstance(biases, Mapping):
@@ -120,6 +129,15 @@ class Request:
             raise InputError(f"choices has {len(self.choices)} entries; give from 1 to {MAX_CHOICES}")
         if self.n > 1 or self.grammar is not None:
             raise InputError("choices are scored, not sampled; leave out n and grammar")
+
+
+def _checked_images(images: object) -> dict[int, Image]:
+    """A copy, in the order of their positions."""
+    if not isinstance(images, Mapping) or not all(
+        type(at) is int and isinstance(image, Image) for at, image in images.items()
+    ):
+        raise InputError("images must be {position of the first placeholder: model.read_image(data)}")
+    return dict(sorted(images.items()))
 
 
 def _checked_limit(limit: object) -> ThoughtLimit:

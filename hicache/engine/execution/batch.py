@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
@@ -80,6 +80,27 @@ Defer: TypeAlias = Callable[[Work, list[Tensor], list[int]], Tensor]
 """Takes a work, its inputs and the shape of a row of its result. Returns where that result will be."""
 
 
+class Span(NamedTuple):
+    """A sequence's tokens from position `start` up to `end`. The first is in this `row` of the batch."""
+
+    sequence: int
+    row: int
+    start: int
+    end: int
+
+
+class ImageRows(NamedTuple):
+    """The tokens of a batch that stand for images."""
+
+    rows: Tensor
+    features: Tensor
+    """[levels, rows, hidden]: their embeddings, and then what is added to them after each first layer."""
+    positions: Tensor | None
+    """[3, tokens]: every token's time, row and column, if the model has such positions."""
+    both_ways: list[Span]
+    """Those in which each token reads all the others."""
+
+
 @dataclass
 class Batch:
     """`counts` and `lengths` repeat on the host what the step has on the device, padding included."""
@@ -100,6 +121,7 @@ class Batch:
     """While a breakable graph is captured, this takes the work on the cache, to do it at each replay."""
     memo: dict[Any, Any] = field(default_factory=dict)
     """What one layer worked out, for the next."""
+    images: ImageRows | None = None
 
     def mark_faults(self, logits: Tensor, hidden: Tensor, keep: Tensor) -> Tensor:
         """Turn to NaN the logits of each sequence that has a hidden state which is not finite."""

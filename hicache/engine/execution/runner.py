@@ -2,11 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from hicache import HiCache, Step, upload
+from hicache.engine.execution.batch import ImageRows
+from hicache.engine.execution.both_ways import attending_both_ways
 from hicache.engine.execution.path import Path
 from hicache.engine.execution.tuning import Tuning
 
@@ -40,22 +43,31 @@ class Runner:
         return self.tuning.decode.bucket(counts) if self.tuning.decode else 0
 
     def forward(
-        self, step: Step, chunks: Sequence[Sequence[int]], lengths: Sequence[int], rows: Sequence[int]
+        self,
+        step: Step,
+        chunks: Sequence[Sequence[int]],
+        lengths: Sequence[int],
+        rows: Sequence[int],
+        images: ImageRows | None = None,
     ) -> Tensor:
         """Logits of the last `rows[i]` tokens of each chunk, packed. `lengths` include the chunks.
 
         Rows are NaN for a sequence if any of its tokens came out so. They last until the next forward.
+        A step with `images` must have no padding, and runs eagerly.
         """
         path, decode, breakable = self.tuning.path, self.tuning.decode, self.tuning.breakable
         counts = [len(chunk) for chunk in chunks]
         tokens = list(itertools.chain.from_iterable(chunks))
-        if decode and decode.bucket(counts) == len(step.lengths):
+        if decode and not images and decode.bucket(counts) == len(step.lengths):
             return decode.replay(step, tokens)
         batch = path.batch(step, counts, lengths)
         keep = [
             i for end, n in zip(itertools.accumulate(counts), rows, strict=True) for i in range(end - n, end)
         ]
-        if breakable and (size := breakable.bucket(len(tokens), len(keep))):
+        if images:
+            kernels = attending_both_ways(batch.kernels, images.both_ways)
+            batch = replace(batch, images=images, kernels=kernels, fused=False)
+        elif breakable and (size := breakable.bucket(len(tokens), len(keep))):
             return breakable.replay(size, batch, tokens, keep)
         if len(tokens) == len(chunks):
             return path.network(upload(tokens, path.device), batch)

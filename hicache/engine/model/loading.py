@@ -7,15 +7,21 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from hicache import HiCache, InputError, ModelSpec
 from hicache.engine.model.checkpoint import find_folder
+from hicache.engine.model.images.checkpoint import find_loader, find_processor
+from hicache.engine.model.images.image import Image
+from hicache.engine.model.images.vision import Vision
 from hicache.engine.model.packing import pack_linear_layers
 from hicache.engine.model.probe import probe, stock_logits
 from hicache.identity import digest, stamps
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 DRAFT_PREFIX = "draft_"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -27,7 +33,15 @@ logger = logging.getLogger(__name__)
 class Model:
     """Takes over a transformers causal model. `identity` must change whenever its weights or config do."""
 
-    def __init__(self, module: Any, identity: str, *, name: str | None = None, tokenizer: Any = None) -> None:
+    def __init__(
+        self,
+        module: Any,
+        identity: str,
+        *,
+        name: str | None = None,
+        tokenizer: Any = None,
+        image_processor: Any = None,
+    ) -> None:
         from hicache.engine.model.network import Network  # transformers takes seconds to import.
 
         if not hasattr(module, "config"):
@@ -54,6 +68,7 @@ class Model:
             reference = stock_logits(module.eval().requires_grad_(False))
             pack_linear_layers(module)
             self.network = Network(module)
+            self.vision = None if image_processor is None else Vision(module, image_processor)
             identity = hashlib.sha256(f"{identity}/{self.dtype}".encode()).hexdigest()
             self.spec = ModelSpec(identity, self.network.components)
             probe(self.network, self.spec, self.dtype, *reference)
@@ -94,13 +109,23 @@ class Model:
             logger.warning("The context ends at %d tokens, with that of %s", draft.context_length, draft.name)
         return both
 
+    def read_image(self, source: "bytes | PIL.Image.Image") -> Image:
+        """A PNG, JPEG, WebP or GIF file's bytes, or Pillow's image, made ready for a `Request`."""
+        if self.vision is None:
+            raise InputError(f"model {self.name!r} takes no images; use a Gemma 3 or Qwen-VL model that does")
+        return self.vision.read(source)
+
     def open_cache(self, **options: Any) -> HiCache:
         """A cache for this model. `options` are those of `HiCache`."""
         return HiCache(self.spec, **{"device": self.device, "layerwise": True, **options})
 
 
 def load_model(
-    name: str | os.PathLike[str], *, device: str | torch.device = "auto", dtype: str | torch.dtype = "auto"
+    name: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "auto",
+    images: bool = True,
 ) -> Model:
     """Load a hub model or a folder. Raises `InputError` if it is missing or would give wrong answers."""
     if not isinstance(name, str | os.PathLike):
@@ -116,7 +141,9 @@ def load_model(
     with _refusing(f"model {name!r} cannot be loaded"):
         files = stamps(folder)
         identity = digest(files)
-        loader: Any = transformers.AutoModelForCausalLM
+        model_type = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type
+        processor = find_processor(folder, model_type) if images else None
+        loader = find_loader(model_type, images=processor is not None)
         module, report = loader.from_pretrained(
             folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
@@ -130,7 +157,7 @@ def load_model(
         tokenizer = None
         if any(folder.glob("tokenizer*")):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return Model(module, identity, name=name, tokenizer=tokenizer)
+    return Model(module, identity, name=name, tokenizer=tokenizer, image_processor=processor)
 
 
 def _choose_device(device: str | torch.device) -> torch.device:

@@ -1,0 +1,1 @@
+"""Images in prompts: reading them, a model's encoder for them, and their part in a step's forward."""

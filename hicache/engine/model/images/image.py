@@ -1,0 +1,31 @@
+"""An image that is ready for one model, and the images of one prompt."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Image:
+    """From `Model.read_image`. Any number of requests can share one, and it is then encoded once."""
+
+    digest: str
+    """Of the resized pixels and of how they are scaled, which is all that the encoder sees."""
+    tokens: list[int] = field(repr=False)
+    """The placeholders that stand for it in a prompt."""
+    size_bytes: int
+    """Of host memory, once it has been encoded."""
+    _reader: str = field(repr=False)
+    """Names the settings that it was read with."""
+    _pixels: Tensor = field(repr=False)
+    """Bytes, in the encoder's layout."""
+    _grid: tuple[int, int]
+    """The rows and columns of its tokens."""
+    _features: tuple[str, Tensor] | None = field(default=None, repr=False)
+    """The identity of the weights that last encoded it, and their result, which stays on the host."""
+
+
+def overlapping(images: Mapping[int, Image], start: int, end: int) -> Iterator[tuple[int, Image]]:
+    """Those that have a token from `start` up to `end`, each with its position."""
+    return ((at, image) for at, image in images.items() if at < end and start < at + len(image.tokens))
