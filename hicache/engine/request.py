@@ -14,7 +14,7 @@ MAX_CHOICES = 1024
 MAX_BIASES = 1024
 MAX_SESSION_LENGTH = 1024  # The cache would refuse more, but only in the middle of a step.
 
-FinishReason: TypeAlias = Literal["stop", "length", "error"]
+FinishReason: TypeAlias = Literal["stop", "length", "error", "abort"]
 
 
 class ThoughtLimit(NamedTuple):

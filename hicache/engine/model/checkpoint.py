@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
@@ -35,6 +36,18 @@ def find_folder(name: str) -> Path:
             f"model {name!r} has no {missing}; it needs a config and weights in safetensors files"
         )
     return folder
+
+
+@contextlib.contextmanager
+def refusing(verdict: str) -> Iterator[None]:
+    """transformers raises errors of every type for a model that it cannot read or run."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{verdict}: {error}") from error
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{verdict}: {type(error).__name__}: {reason}") from error
 
 
 def _missing(folder: Path) -> str | None:

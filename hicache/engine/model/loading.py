@@ -4,20 +4,20 @@ import copy
 import hashlib
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from hicache import HiCache, InputError, ModelSpec
-from hicache.engine.model.checkpoint import find_folder
+from hicache.engine.model.checkpoint import find_folder, refusing
 from hicache.engine.model.images.checkpoint import find_loader, find_processor
 from hicache.engine.model.images.image import Image
 from hicache.engine.model.images.vision import Vision
 from hicache.engine.model.packing import pack_linear_layers
 from hicache.engine.model.probe import probe, stock_logits
+from hicache.engine.model.quantization import CHOICES
+from hicache.engine.model.reader import Reader, Source, plain_tensors
 from hicache.identity import digest, stamps
 
 if TYPE_CHECKING:
@@ -50,6 +50,7 @@ class Model:
         self.name: str = name or config.model_type
         self.tokenizer = tokenizer
         self.draft: Model | None = None
+        self.source: Source | None = None
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.vocab_size: int = config.vocab_size
@@ -64,13 +65,12 @@ class Model:
         self.eos_token_ids: frozenset[int] = frozenset(
             token for end in ends if end is not None for token in (end if isinstance(end, list) else [end])
         )
-        with _refusing(f"model {self.name!r} ({config.model_type}) is not supported"):
+        with refusing(f"model {self.name!r} ({config.model_type}) is not supported"):
             reference = stock_logits(module.eval().requires_grad_(False))
             pack_linear_layers(module)
             self.network = Network(module)
             self.vision = None if image_processor is None else Vision(module, image_processor)
-            identity = hashlib.sha256(f"{identity}/{self.dtype}".encode()).hexdigest()
-            self.spec = ModelSpec(identity, self.network.components)
+            self.spec = ModelSpec(self.identity_of(identity), self.network.components)
             probe(self.network, self.spec, self.dtype, *reference)
         self.context_length = self.network.context_length
         if self.context_length < getattr(config, "max_position_embeddings", 0):
@@ -79,6 +79,10 @@ class Model:
                 self.name,
                 self.context_length,
             )
+
+    def identity_of(self, weights: str) -> str:
+        """The cache's identity for this model, with the weights that have this one."""
+        return hashlib.sha256(f"{weights}/{self.dtype}".encode()).hexdigest()
 
     def with_draft(self, draft: "Model") -> Self:
         """This model with a smaller one that guesses its tokens. One cache keeps the state of both."""
@@ -126,6 +130,7 @@ def load_model(
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "auto",
     images: bool = True,
+    quantization: str | None = None,
 ) -> Model:
     """Load a hub model or a folder. Raises `InputError` if it is missing or would give wrong answers."""
     if not isinstance(name, str | os.PathLike):
@@ -135,29 +140,32 @@ def load_model(
         dtype = torch.float32 if target.type == "cpu" else "auto"
     elif dtype not in (*_DTYPES, *_DTYPES.values()):
         raise InputError(f"dtype is {dtype!r}; use auto, {', '.join(_DTYPES)}")
+    if quantization not in (None, *CHOICES):
+        raise InputError(f"quantization is {quantization!r}; use {' or '.join(CHOICES)}, or leave it out")
     folder = find_folder(name)
     import transformers
 
-    with _refusing(f"model {name!r} cannot be loaded"):
+    with refusing(f"model {name!r} cannot be loaded"):
         files = stamps(folder)
         identity = digest(files)
-        model_type = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type
-        processor = find_processor(folder, model_type) if images else None
-        loader = find_loader(model_type, images=processor is not None)
-        module, report = loader.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"its files lack {len(missing)} weights, such as {missing[0]}")
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        processor = find_processor(folder, config.model_type) if images else None
+        loader = find_loader(config.model_type, images=processor is not None)
+        reader = Reader(loader, config, target, dtype, quantization)
+        module = reader.read(folder)
+        source = Source(reader, module, plain_tensors(module))
         # Weights may be mapped from their file, and would change with it, under the old identity.
-        for tensor in (*module.parameters(), *module.buffers()):
+        for tensor in source.tensors.values():
             tensor.data = tensor.data.to(target, copy=True)
         if stamps(folder) != files:
             raise InputError("its files changed while they were read; try again")
         tokenizer = None
         if any(folder.glob("tokenizer*")):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return Model(module, identity, name=name, tokenizer=tokenizer, image_processor=processor)
+    identity = reader.identity_of(identity)
+    model = Model(module, identity, name=name, tokenizer=tokenizer, image_processor=processor)
+    model.source = source
+    return model
 
 
 def _choose_device(device: str | torch.device) -> torch.device:
@@ -168,15 +176,3 @@ def _choose_device(device: str | torch.device) -> torch.device:
     if str(device) not in known:
         raise InputError(f"device is {device!r}; this machine has {', '.join(known)}")
     return torch.device(device)
-
-
-@contextmanager
-def _refusing(verdict: str) -> Iterator[None]:
-    """transformers raises errors of every type for a model that it cannot read or run."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{verdict}: {error}") from error
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"{verdict}: {type(error).__name__}: {reason}") from error

@@ -38,7 +38,7 @@ def serve(
         str | None, Option(envvar="HICACHE_API_KEY", help="Guards every route but /health.")
     ] = None,
     admin_key: Annotated[
-        str | None, Option(envvar="HICACHE_ADMIN_KEY", help="The only key that opens the /cache routes.")
+        str | None, Option(envvar="HICACHE_ADMIN_KEY", help="The only key that opens /cache and /weights.")
     ] = None,
     tenants: Annotated[
         Path | None,
@@ -53,6 +53,12 @@ def serve(
     generation_config: Annotated[
         str, Option(metavar="none|model", help="With model, sampling defaults to the model's own settings.")
     ] = "none",
+    quantization: Annotated[
+        str | None, Option(metavar="int8|int4", help="Quantize a plain model's weights as they load.")
+    ] = None,
+    weights_root: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Let POST /weights swap in any checkpoint under this.")
+    ] = None,
     tenant_share: Annotated[
         float | None,
         Option(metavar="PART", help="With --tenants, the part of a tier past which one's pages go first."),
@@ -127,6 +133,7 @@ def serve(
     from hicache.engine.server.prefill import PrefillClient
     from hicache.engine.server.process import Server, bind, log_tiers, start_logging
     from hicache.engine.server.service import Service
+    from hicache.engine.server.weights import checked_root
     from hicache.publisher import EventPublisher
 
     if options.model is None:
@@ -144,6 +151,7 @@ def serve(
         raise InputError("--tenant-share needs --tenants, since a client could make up salts; give both")
     if tenant_share is not None and not 0.001 <= tenant_share <= 1:
         raise InputError(f"--tenant-share is {tenant_share}; give a part from 0.001 to 1, such as 0.25")
+    weights_root = weights_root and checked_root(weights_root)
     start_logging()
     # uvicorn raises the signal again once it has stopped. Leaving by an exception lets the cache flush.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -167,7 +175,9 @@ def serve(
         if record_trace
         else nullcontext() as recorder,
     ):
-        model = load_model(options.model, device=options.device, dtype=options.dtype)
+        model = load_model(
+            options.model, device=options.device, dtype=options.dtype, quantization=quantization
+        )
         if template is not None:
             use_template(model, template)
         defaults = sampling_defaults(model, wanted=generation_config == "model")
@@ -190,6 +200,7 @@ def serve(
                 sampling_defaults=defaults,
                 retention_share=retention_share,
                 reuses_reply_tokens=reuse_reply_tokens,
+                weights_root=weights_root,
             )
             app = create_app(service, keys=keys, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.

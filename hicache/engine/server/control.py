@@ -1,4 +1,4 @@
-"""The routes that manage the cache."""
+"""The routes that manage the cache and the weights."""
 
 import asyncio
 import time
@@ -21,6 +21,7 @@ from hicache.engine.server.prefill import Prefill, compute_into_store
 from hicache.engine.server.prompts import pages_of, session_of
 from hicache.engine.server.service import Service, refusing
 from hicache.engine.server.transport import GeneratedResponse, Sender, read_body, refuse_query
+from hicache.engine.server.weights import NewWeights, Weights
 
 FLUSH_TIMEOUT_S = 5.0
 FIND_TIMEOUT_S = 1.0
@@ -79,6 +80,19 @@ def add_control(app: FastAPI, service: Service) -> None:
         return {
             "closed": await service.loop.call(partial(service.cache.close_session, session_of(body) or ""))
         }
+
+    def weights() -> Weights:
+        if service.weights is None:
+            raise ApiError(404, "this server's weights cannot change; start it with --weights-root")
+        return service.weights
+
+    @app.get("/weights")
+    async def describe_weights() -> Json:
+        return weights().describe()
+
+    @app.post("/weights")
+    async def change_weights(request: HttpRequest) -> Json:
+        return await weights().change((await read(request, NewWeights))[0])
 
 
 class Control:

@@ -13,6 +13,7 @@ TENANT = "hicache.tenant"
 """Where a request's scope has the name of its tenant, which is empty if it has none."""
 LIVE_PAGE, LIVE_DATA = "/cache/live", "/cache/live/data"
 _TENANTS_ROUTES = ("/v1/", "/tokenize", "/detokenize", "/server_info")
+_ADMINS_ROUTES = ("/cache", "/weights")
 _WAY_OUT = "start the server with --api-key to allow that"
 
 
@@ -40,7 +41,7 @@ class Guard:
     def _refusal(self, scope: Scope, headers: Headers, holder: Holder | None) -> ApiError | None:
         path = scope["path"]
         is_live = scope["method"] == "GET" and path in (LIVE_PAGE, LIVE_DATA)
-        for_admin = self._keys.has_admin and path.startswith("/cache")
+        for_admin = self._keys.has_admin and path.startswith(_ADMINS_ROUTES)
         if is_live and path == LIVE_PAGE and (self._keys.are_required or for_admin):
             return None
         if holder is None and (self._keys.are_required or for_admin):

@@ -10,12 +10,13 @@ import queue
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from hicache import HiCache
+from hicache import HiCache, Hit
 from hicache.engine import Engine, Output, Request
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.limits import watchdog
@@ -24,6 +25,7 @@ from hicache.engine.server.limits.quota import Claim
 
 CALL_TIMEOUT_S = 30.0
 _IDLE_POLL_S = 0.02
+_NO_HIT = Hit(0, {"device": 0, "host": 0, "store": 0})
 
 log = logging.getLogger("hicache.serve")
 Result = TypeVar("Result")
@@ -39,6 +41,11 @@ class Submission:
         self.requests = requests
         """Emptied when the client leaves, so that the engine need not add them just to abort them."""
         self.ids: list[int] = []
+        self.identity = ""
+        """Of the weights that compute all of its outputs. It is known before the first."""
+        self.may_end_early = False
+        """Whether its API can tell of a reply that was aborted. Otherwise that is an error."""
+        self._hits: dict[int, Hit | None] = {}
         self._news: asyncio.Queue[News] = asyncio.Queue()
         self._memory, self._remove = memory, remove
         self._open = True
@@ -51,10 +58,21 @@ class Submission:
                 self.close()
                 self.fail(error)
             else:
+                self._hits[index] = output.hit
                 self._news.put_nowait((index, output))
 
     def fail(self, error: ApiError) -> None:
         self._news.put_nowait(error)
+
+    def cut_short(self) -> None:
+        """The engine has aborted its requests. A reader that had all its replies never gets this far."""
+        if not self.may_end_early:
+            message = "this request was aborted for new weights; send it again"
+            self.fail(ApiError(503, message, code="weights_changed"))
+            return
+        for index, (id_, request) in enumerate(zip(self.ids, self.requests, strict=False)):
+            for reply in range(request.n):
+                self.put(index, Output(id_, self._hits.get(index) or _NO_HIT, reply, finish_reason="abort"))
 
     def close(self) -> None:
         """Abort the requests. Drop the outputs that wait, and all that come later."""
@@ -79,13 +97,15 @@ class EngineLoop:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="hicache-engine", daemon=True)
         self._owners: dict[int, tuple[Submission, int]] = {}  # The engine's thread owns this,
-        self._submissions: set[Submission] = set()  # and the event loop these two.
+        self._submissions: set[Submission] = set()  # and the event loop these three.
+        self._held: list[Submission] | None = None
         self._ended = asyncio.Event()
         self.failure: str | None = None
         """Why no more requests are served."""
         self.hang: str | None = None
         """Why none are taken for now."""
         self._beats = 0
+        self._is_paused = False
 
     def start(self) -> None:
         self._events = asyncio.get_running_loop()
@@ -146,18 +166,72 @@ class EngineLoop:
             ended.cancel()
         raise ApiError(503, self.failure or f"the engine did not answer in {CALL_TIMEOUT_S:g} s; try again")
 
+    async def call_or_die(self, work: Callable[[], object]) -> None:
+        """Run work that may take long, and after whose failure no step may run."""
+        self.check()
+        done = asyncio.Event()
+
+        def run() -> None:
+            work()
+            self._events.call_soon_threadsafe(done.set)
+
+        self._inbox.put(run)
+        either = [asyncio.ensure_future(event.wait()) for event in (done, self._ended)]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for waiter in either:
+                waiter.cancel()
+        if not done.is_set():
+            self.check()
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """In here no step runs. All other work does."""
+        self._is_paused = True
+        try:
+            await self.call(lambda: None)  # The step that was under way has ended by then.
+            yield
+        finally:
+            self._is_paused = False
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Requests that are submitted in here reach the engine at its end, in their order."""
+        self._held = held = []
+        try:
+            yield
+        finally:
+            self._held = None
+            for submission in held:
+                self._inbox.put(partial(self._add, submission))
+
+    def abort_all(self) -> int:
+        """End all that the engine has, and return how many sequences that was. For the engine's thread."""
+        stats = self._engine.stats()
+        for id_ in self._owners:
+            self._engine.abort(id_)
+        for submission in dict.fromkeys(submission for submission, _ in self._owners.values()):
+            self._events.call_soon_threadsafe(submission.cut_short)
+        return int(stats["running"] + stats["waiting"])
+
     @contextmanager
     def submit(self, requests: Sequence[Request], memory: Claim) -> Iterator[Submission]:
         """Run checked requests. Leaving the block, in any way, frees all that they hold."""
         self.check()
         submission = Submission(requests, memory, lambda left: self._inbox.put(lambda: self._remove(left)))
         self._submissions.add(submission)
-        self._inbox.put(lambda: self._add(submission))
+        if self._held is None:
+            self._inbox.put(partial(self._add, submission))
+        else:
+            self._held.append(submission)
         try:
             yield submission
         finally:
             submission.close()
             self._submissions.discard(submission)
+            if self._held and submission in self._held:
+                self._held.remove(submission)
 
     def post(self, work: Callable[[], object]) -> None:
         """Have `work` run between two steps, and do not wait for it. It must not raise."""
@@ -173,6 +247,7 @@ class EngineLoop:
             self._engine.abort(id_)
 
     def _add(self, submission: Submission) -> None:
+        submission.identity = self._cache.spec.identity
         for index, request in enumerate(submission.requests):
             submission.ids.append(self._engine.add(request))
             self._owners[submission.ids[-1]] = submission, index
@@ -182,13 +257,13 @@ class EngineLoop:
             while not self.failure:
                 self._beats += 1
                 with suppress(queue.Empty):
-                    if not self._engine.busy:
+                    if self._is_paused or not self._engine.busy:
                         self._cache.poll()
                         self._inbox.get(timeout=_IDLE_POLL_S)()
                     # Only what is there now, so that a flood of work cannot keep the engine from stepping.
                     for _ in range(self._inbox.qsize()):
                         self._inbox.get_nowait()()
-                if self._engine.busy:
+                if self._engine.busy and not self._is_paused:
                     self._step()
         except BaseException as error:
             log.exception("The engine died")

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import TypeVar
 
 from hicache import HiCache, InputError
@@ -21,6 +21,7 @@ from hicache.engine.server.apis.protocol import (
     Prompt,
     Prompted,
 )
+from hicache.engine.server.apis.replies import CompletionWriter
 from hicache.engine.server.apis.responses.stored import CAPACITY_BYTES, Stored
 from hicache.engine.server.apis.usage import Sessions, usage
 from hicache.engine.server.apis.writer import Json, Writer
@@ -36,6 +37,7 @@ from hicache.engine.server.prompts import Plan, Prompts
 from hicache.engine.server.recorder import TraceRecorder
 from hicache.engine.server.retention import RETENTION_SHARE, Retention
 from hicache.engine.server.transport import Sender
+from hicache.engine.server.weights import Weights
 
 # Decoding a token takes about as long as tokenizing so many bytes.
 _DECODED_BYTES_PER_TOKEN = 32
@@ -57,6 +59,7 @@ class Service:
         sampling_defaults: Mapping[str, float] | None = None,
         retention_share: float = RETENTION_SHARE,
         reuses_reply_tokens: bool = False,
+        weights_root: Path | None = None,
     ) -> None:
         self.name, self.cache, self.engine = name, cache, engine
         self.loop = EngineLoop(engine, cache)
@@ -69,6 +72,7 @@ class Service:
         self.sessions, self.responses = Sessions(), Memory[Stored](CAPACITY_BYTES)
         self.retention = Retention(cache, retention_share)
         self.remote = prefill
+        self.weights = weights_root and Weights(weights_root, engine, cache, self.loop)
         self._recorder, self._require_salt = recorder, require_salt
         self._vocab_size, self._end_tokens = model.vocab_size, model.eos_token_ids
         self._constraints = Constraints(model)
@@ -138,6 +142,10 @@ class Service:
             echoes: dict[int, Piece] = {}
             piece_bytes = [0] * len(choices)
             with self._recording(choices), self.loop.submit(requests, memory) as submission:
+                # A score that is cut short is no score.
+                submission.may_end_early = isinstance(writer, CompletionWriter) and not (
+                    echoed or body.score_choices
+                )
                 while left:
                     number, output = await submission.next()
                     index = number * each + output.index
@@ -150,6 +158,8 @@ class Service:
                     first = choice.hit is None
                     if first:
                         self.metrics.first_token.observe(time.perf_counter() - arrived)
+                        if self.weights:
+                            writer.name_weights(submission.identity)
                         if echoed:
                             if number not in echoes:
                                 echoes[number] = await self._echo(client, echoed[number], choice, output)

@@ -18,6 +18,12 @@ class Writer(ABC):
 
     names_events: ClassVar[bool] = False
     """Whether each event has its `type` as a name. A stream of unnamed events ends with `[DONE]`."""
+    _head: Json
+    """The fields that describe the whole reply."""
+
+    def name_weights(self, identity: str) -> None:
+        """Called before the first event, on a server whose weights can change."""
+        self._head["system_fingerprint"] = identity
 
     @abstractmethod
     def events(self, index: int, piece: Piece, choice: Choice) -> Iterator[Json]: ...
