@@ -10,7 +10,7 @@ the news of this one, and the news, the cache's completions and the caller's own
 import itertools
 import logging
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, Self
 
@@ -22,6 +22,7 @@ from hicache.engine.decoding.replies import advance
 from hicache.engine.decoding.speculation import MOST_GUESSES, Speculator
 from hicache.engine.execution.overlap import Overlap
 from hicache.engine.execution.runner import Runner
+from hicache.engine.model.images.steps import ImageSteps
 from hicache.engine.model.loading import Model
 from hicache.engine.request import Output, Request
 from hicache.engine.scheduling.intake import Intake
@@ -85,7 +86,8 @@ class Engine:
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )
-        self._intake = Intake(model, self.max_length, jump_forward=jump_forward)
+        self._images = model.vision and ImageSteps(model.vision, cache, self._runner.tuning)
+        self._intake = Intake(model, self.max_length, cache.max_step_tokens, jump_forward=jump_forward)
         self._speculator = Speculator(speculate, cache.device.type, by_model=model.draft is not None)
         self._drafter = model.draft and Drafter(model, cache, max_batch=max_batch, step_tokens=step_tokens)
         self._jobs: dict[int, list[Job]] = {}
@@ -198,6 +200,7 @@ class Engine:
             "drafted_tokens": self._speculator.drafted,
             "accepted_tokens": self._speculator.accepted,
             **self._runner.tuning.stats(),
+            **({"encoded_images": self._images.encoded} if self._images else {}),
         }
 
     def close(self) -> None:
@@ -242,12 +245,14 @@ class Engine:
             overlap.forward_begins()
         if self._drafter:
             self._drafter.guess(step, chunks)
-        logits = self._runner.forward(
-            step,
-            [chunk.tokens for chunk in chunks],
-            [chunk.end + chunk.guesses for chunk in chunks],
-            [chunk.rows for chunk in chunks],
-        )
+        with self._images.applied(step, chunks) if self._images else nullcontext() as images:
+            logits = self._runner.forward(
+                step,
+                [chunk.tokens for chunk in chunks],
+                [chunk.end + chunk.guesses for chunk in chunks],
+                [chunk.rows for chunk in chunks],
+                images,
+            )
         if overlap:
             with overlap.beside_the_forward():
                 self._scheduler.look_ahead(chunks)

@@ -18,9 +18,9 @@ _MOST_BRANCH_TOKENS = 1 << 25
 
 
 class Intake:
-    def __init__(self, model: Model, max_length: int, *, jump_forward: bool) -> None:
+    def __init__(self, model: Model, max_length: int, max_step_tokens: int, *, jump_forward: bool) -> None:
         self._model = model
-        self._max_length = max_length
+        self._max_length, self._max_step_tokens = max_length, max_step_tokens
         self._jumps = jump_forward and model.tokenizer is not None
 
     def check(self, request: Request) -> tuple[NDArray[np.int32], list[list[int]]]:
@@ -38,7 +38,7 @@ class Intake:
                 raise InputError(
                     f"images are given, but model {self._model.name!r} takes none; leave them out"
                 )
-            self._model.vision.check(request.images, prompt)
+            self._model.vision.check(request.images, prompt, self._max_step_tokens)
         if request.grammar is not None and len(request.grammar.pieces) != self._model.vocab_size:
             raise InputError("grammar was compiled for another vocabulary; use Grammars(model)")
         name, count = ("n", request.n) if request.choices is None else ("choices", len(request.choices))

@@ -23,7 +23,9 @@ class Room:
         length = len(job.tokens) + job.reserve
         request = job.request
         held = (
-            self._cache.peek(job.prompt, salt=request.salt, tenant=request.tenant, held=True)
+            self._cache.peek(
+                job.prompt, salt=request.salt, tenant=request.tenant, media=request._media, held=True
+            )
             if may_hit
             else 0
         )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 from hicache import CacheFullError, HiCache, Lease, LoadError, Step
+from hicache.engine.model.images.image import outside_images, overlapping
 from hicache.engine.scheduling.job import Job
 from hicache.engine.scheduling.room import Room
 from hicache.engine.scheduling.shares import Shares, first_to_yield, yields_to
@@ -47,6 +48,11 @@ class Chunk:
         self.guesses = 0
         self.source: Source | None = None
 
+    @property
+    def has_images(self) -> bool:
+        images = self.job.request.images
+        return bool(images and any(overlapping(images, self.start, self.end)))
+
     def lengthen(self, draft: list[int], source: Source) -> None:
         self.tokens += draft
         self.rows += len(draft)
@@ -80,7 +86,9 @@ class Scheduler:
     def add(self, job: Job) -> None:
         _reserve(job)
         if self._may_hit(job):
-            self._cache.prefetch(job.prompt, salt=job.request.salt, tenant=job.request.tenant)
+            self._cache.prefetch(
+                job.prompt, salt=job.request.salt, tenant=job.request.tenant, media=job.request._media
+            )
         if job.request.background:
             self.background[job] = None
             self.waiting.join(job)
@@ -133,15 +141,17 @@ class Scheduler:
                 propose(chunks, budget - sum([len(chunk.tokens) for chunk in chunks]))
             counts = [len(chunk.tokens) for chunk in chunks]
             tentative = [chunk.lease for chunk in chunks if chunk.guesses] if propose else []
+            if (padded := pad_to(counts)) and any(chunk.has_images for chunk in chunks):
+                padded = 0
             try:
                 leases = [chunk.lease for chunk in chunks]
-                step = self._cache.prepare(leases, counts, pad_to=pad_to(counts), tentative=tentative)
+                step = self._cache.prepare(leases, counts, pad_to=padded, tentative=tentative)
             except LoadError as error:
                 self._start_over(error.leases)
             except CacheFullError:
                 if tentative:
                     propose = None
-                elif max(counts) > 1:
+                elif max(counts) > 1 and sum(counts) <= budget:  # Only an image goes past the budget.
                     budget = (sum(counts) + counts.count(1)) // 2
                 elif len(self.running) > 1:
                     self._preempt(
@@ -222,7 +232,9 @@ class Scheduler:
     def _cached(self, job: Job) -> int:
         if job not in self._matches:
             self._matches[job] = (
-                self._cache.peek(job.prompt, salt=job.request.salt, tenant=job.request.tenant)
+                self._cache.peek(
+                    job.prompt, salt=job.request.salt, tenant=job.request.tenant, media=job.request._media
+                )
                 if self._may_hit(job)
                 else 0
             )
@@ -321,6 +333,7 @@ class Scheduler:
             tokens,
             salt=request.salt,
             tenant=request.tenant,
+            media=request._media,
             session=request.session,
             priority=request.priority,
             **options,
@@ -343,7 +356,8 @@ class Scheduler:
         del chunks[self._max_batch :]
         budget -= len(chunks)
         scored = _SCORED_TOKENS
-        for job, lease in prompts[: self._max_batch - len(chunks)]:
+        decodes = len(chunks)
+        for job, lease in prompts[: self._max_batch - decodes]:
             start = job.computed
             end = min(len(job.tokens), start + budget, lease.next_boundary or len(job.tokens))
             if chunks and job.request.background:
@@ -351,6 +365,10 @@ class Scheduler:
             if job.targets:
                 end = min(end, start + scored)
                 scored -= end - start
+            if job.request.images and end > start:
+                # An image that attends both ways cannot be cut, so the first prompt takes one at any budget.
+                end = outside_images(job.request.images, start, end, may_grow=len(chunks) == decodes)
+                del chunks[self._cache.max_step_tokens - (end - start) :]
             if end > start:
                 chunks.append(Chunk(job, lease, end))
                 if job.targets:

@@ -22,6 +22,7 @@ class Image:
     """Bytes, in the encoder's layout."""
     _grid: tuple[int, int]
     """The rows and columns of its tokens."""
+    _attends_both_ways: bool = field(repr=False)
     _features: tuple[str, Tensor] | None = field(default=None, repr=False)
     """The identity of the weights that last encoded it, and their result, which stays on the host."""
 
@@ -29,3 +30,14 @@ class Image:
 def overlapping(images: Mapping[int, Image], start: int, end: int) -> Iterator[tuple[int, Image]]:
     """Those that have a token from `start` up to `end`, each with its position."""
     return ((at, image) for at, image in images.items() if at < end and start < at + len(image.tokens))
+
+
+def outside_images(images: Mapping[int, Image], start: int, end: int, *, may_grow: bool) -> int:
+    """Where a chunk from `start` can end, near `end`, without cutting an image that attends both ways.
+
+    It stops before such an image. If it begins with the image, it takes all of it or nothing.
+    """
+    for at, image in overlapping(images, end - 1, end):
+        if image._attends_both_ways and end < at + len(image.tokens):
+            return at + len(image.tokens) if may_grow and at <= start else max(at, start)
+    return end

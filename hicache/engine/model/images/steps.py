@@ -3,6 +3,7 @@
 An image is encoded only when a step computes some of its tokens, so a hit that covers it skips the encoder.
 """
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -14,15 +15,20 @@ from torch import Tensor
 
 from hicache import HiCache, Step, upload
 from hicache.engine.execution.batch import ImageRows, Span
+from hicache.engine.execution.tuning import Tuning
 from hicache.engine.model.images.image import Image, overlapping
 from hicache.engine.model.images.vision import Vision
 
 if TYPE_CHECKING:
     from hicache.engine.scheduling.scheduler import Chunk
 
+logger = logging.getLogger(__name__)
+
 
 class ImageSteps:
-    def __init__(self, vision: Vision, cache: HiCache) -> None:
+    def __init__(self, vision: Vision, cache: HiCache, tuning: Tuning) -> None:
+        if tuning.breakable or tuning.path.fused:
+            logger.warning("Steps that compute an image's tokens will use no CUDA graph or compiled layer")
         self._vision, self._cache = vision, cache
         self.encoded = 0
         """How often the encoder has run."""

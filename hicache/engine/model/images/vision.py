@@ -31,8 +31,6 @@ class Vision:
         self.family = FAMILIES[config.model_type]
         self._module, self._processor = module, processor
         levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
-        self.whole_tokens: int = config.mm_tokens_per_image if self.family.attends_both_ways else 0
-        """The tokens of an image that one step must take together, if any must."""
         self._token_bytes = levels * config.get_text_config().hidden_size * module.dtype.itemsize
         self._scale = processor.rescale_factor if processor.do_rescale else 1
         self._mean, self._std = (
@@ -75,9 +73,10 @@ class Vision:
             self._settings,
             torch.from_numpy(pixels),
             (rows, columns),
+            self.family.attends_both_ways,
         )
 
-    def check(self, images: Mapping[int, Image], prompt: NDArray[np.int32]) -> None:
+    def check(self, images: Mapping[int, Image], prompt: NDArray[np.int32], max_step_tokens: int) -> None:
         """Raise `InputError` unless each image stands on placeholders of its own."""
         free_from = 0
         for at, image in images.items():
@@ -87,6 +86,11 @@ class Vision:
             if at < free_from or not np.array_equal(prompt[at : at + count], image.tokens):
                 raise InputError(
                     f"images[{at}] needs {count} placeholders of its own there; put its tokens in the prompt"
+                )
+            if image._attends_both_ways and count > max_step_tokens:
+                raise InputError(
+                    f"images[{at}] has {count} tokens, which one step must take, but the cache's "
+                    f"max_step_tokens is {max_step_tokens}; raise it"
                 )
             free_from = at + count
 
