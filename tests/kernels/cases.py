@@ -33,6 +33,16 @@ CASES = {
     "softcap": {"softcap": 1.5},
     "sinks": {"sinks": True},
     "everything": {"dtype": torch.bfloat16, "sinks": True, "softcap": 3.0, "window": 290, "k_dim": 48},
+    "latent": {"latent": True, "kv_heads": 1, "k_dim": 8, "v_dim": 40},
+    "latent_of_deepseek": {
+        "latent": True,
+        "dtype": torch.bfloat16,
+        "heads": 20,
+        "kv_heads": 1,
+        "k_dim": 64,
+        "v_dim": 512,
+        "steps": [([1, 4], [270, 40])],
+    },
     "many_splits": {"heads": 1, "kv_heads": 1, "steps": [([1], [2700])]},
     "ends_at_tile_edges": {"steps": [([1] * 5 + [64, 65], [63, 64, 65, 256, 257, 128, 192])]},
 }
@@ -48,6 +58,7 @@ def check(
     page_size=16,
     dtype=torch.float16,
     sinks=False,
+    latent=False,
     steps=(MIXED, SPLIT),
     **options,
 ):
@@ -56,8 +67,9 @@ def check(
     )
     if sinks:
         options["sinks"] = torch.linspace(-2, 8, heads).to(device, dtype)
+    query = torch.empty(0, heads, k_dim + v_dim if latent else k_dim, dtype=dtype, device=device)
     for counts, lengths in steps:
-        compare(paged_attention, heads, keys, values, counts, lengths, scale=0.2, **options)
+        compare(paged_attention, query, keys, values, counts, lengths, scale=0.2, **options)
 
 
 def attend(function, query, keys, values, step, **options):

@@ -28,6 +28,7 @@ LAYERS = {
     "gemma2_27b": (32, 16, 128, 128, torch.bfloat16, 16, {"softcap": 50.0}),
     "gemma4": (16, 2, 512, 512, torch.bfloat16, 16, {}),
     "deepseek": (16, 16, 192, 128, torch.bfloat16, 16, {}),
+    "latent": (128, 1, 64, 512, torch.bfloat16, 16, {"latent": True}),
     "phi": (32, 32, 96, 96, torch.float16, 1, {}),
     "float32": (9, 3, 64, 64, torch.float32, 24, {}),
 }
@@ -38,7 +39,8 @@ STEPS = [([1, 40], [7, 900]), ([1] * 16, [32] * 16), ([1], [1]), ([2048], [2048]
 def launch_attention(name, batch):
     heads, kv_heads, k_dim, v_dim, dtype, page_size, options = LAYERS[name]
     keys, values = (torch.empty(2, page_size, kv_heads, dim, dtype=dtype) for dim in (k_dim, v_dim))
-    query = torch.empty(sum(batch.counts), heads, k_dim, dtype=dtype)
+    options = dict(options)
+    query = torch.empty(sum(batch.counts), heads, k_dim + v_dim * options.pop("latent", 0), dtype=dtype)
     attention.paged_attention(query, keys, values, batch.step, batch, scale=0.1, **options)
 
 

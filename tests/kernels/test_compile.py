@@ -47,7 +47,7 @@ def test_a_layer_takes_three_programs_which_fit_and_do_not_spill(arch, layers):
         assert decode["wide_async_loads"] and prefill["wide_async_loads"], name
         if name != "float32":
             assert decode["mma"] == "mma.sync", name
-            assert prefill["mma"] == ("mma.sync" if name == "gemma4" else instruction), name
+            assert prefill["mma"] == ("mma.sync" if name in ("gemma4", "latent") else instruction), name
 
 
 @pytest.mark.slow

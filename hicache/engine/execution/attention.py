@@ -46,21 +46,28 @@ def paged_attention(
     plan = ("stacks", id(table), window)
     if plan not in batch.memo:
         batch.memo[plan] = _plan(table, batch, keys.shape[1], window, query.dtype)
-    heads, kv_heads = query.shape[1], keys.shape[2]
-    result = query.new_empty(len(query), heads, values.shape[-1])
+    heads, kv_heads, v_dim = query.shape[1], keys.shape[2], values.shape[3]
+    is_latent = query.shape[2] > keys.shape[3]
+    result = query.new_empty(len(query), heads, v_dim)
     for stack in batch.memo[plan]:
         tiles, _, queries, _ = stack.bias.shape
         q = query.index_select(0, stack.tokens).view(tiles, queries, heads, -1).transpose(1, 2)
         k, v = _gather(keys, stack), _gather(values, stack)
+        if is_latent:
+            # torch's fused attention wants values as wide as the keys, so the rotary part is mixed in too.
+            k = v = torch.cat([k, v], -1)
         if softcap is not None or sinks is not None:
             out = _attend(q, k, v, stack.bias, scale, softcap, sinks)
         elif queries == 1:
             # The heads of a group act as queries of one head, which reads its keys once.
             q = q.reshape(tiles, kv_heads, heads // kv_heads, -1)
             out = scaled_dot_product_attention(q, k, v, stack.bias, scale=scale).reshape(tiles, heads, 1, -1)
+        elif is_latent:
+            k = k.expand(-1, heads, -1, -1)  # A view, where torch might copy it for each head.
+            out = scaled_dot_product_attention(q, k, k, stack.bias, scale=scale)
         else:
             out = scaled_dot_product_attention(q, k, v, stack.bias, scale=scale, enable_gqa=heads != kv_heads)
-        result.index_copy_(0, stack.tokens, out.transpose(1, 2).flatten(0, 1))
+        result.index_copy_(0, stack.tokens, out[..., -v_dim:].transpose(1, 2).flatten(0, 1))
     return result
 
 

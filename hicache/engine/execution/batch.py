@@ -17,6 +17,8 @@ class Attention(Protocol):
     k_dim or v_dim], strided across blocks. The result is [tokens, heads, v_dim]. A token reads the last
     `window` tokens, itself included. `sinks` is [heads]: a logit that takes part in the softmax and has no
     value. An implementation never waits for the device, and lets no row beyond a sequence reach its result.
+
+    A query of k_dim + v_dim is MLA's: the values are a latent, and each is also the rest of its key.
     """
 
     def __call__(

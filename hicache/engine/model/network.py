@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hicache import FullAttention, InputError, RecurrentState, SlidingWindow
 from hicache.engine.execution.batch import Batch, Kernels, Work
-from hicache.engine.model import forward, fusion, mixers
+from hicache.engine.model import forward, fusion, latent, mixers
 from hicache.engine.model.rotary import tabulate_on_the_device
 from hicache.engine.model.tracing import Call, Trace, watch, window_of
 
@@ -24,7 +24,8 @@ _UNLIMITED_CONTEXT = 1 << 20
 class Network:
     """Takes over `module`, whose own forward no longer works. Raises `InputError` if it cannot."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, mla: str = "latent") -> None:
+        latent.check_form(mla)
         self._module = module
         self.context_length = _context_length(module.config.get_text_config())
         self.components: dict[str, FullAttention | SlidingWindow | RecurrentState] = {}
@@ -46,7 +47,7 @@ class Network:
         for layer, call in trace.layers.items() if self._has_values else ():
             if not torch.allclose(call.key[:, :, :2], far.layers[layer].key[:, :, :2], rtol=1e-2, atol=1e-3):
                 raise InputError("its rotary settings switch with the length, so cached keys would go stale")
-        self._adopt_attention(trace)
+        self._adopt_attention(trace, keeps_latents=mla == "latent")
         self._adopt_mixers(trace.cache)
         if not self.components:
             raise InputError("its attention does not go through transformers' attention interface")
@@ -95,14 +96,21 @@ class Network:
         if self._delta_mixer:
             self._delta_mixer.check(kernels)
 
-    def _adopt_attention(self, trace: Trace) -> None:
+    def _adopt_attention(self, trace: Trace, *, keeps_latents: bool) -> None:
         device = self._module.device if self._has_values else torch.device("cpu")
         find_window = functools.cache(lambda rule: window_of(rule, self.context_length, device))
         kinds: dict[Any, dict[int, int]] = {}
         for layer, call in sorted(trace.layers.items()):
             # Some layers read an earlier layer's keys and keep none of their own.
             source = min(i for i, other in trace.layers.items() if _has_same_keys(other, call))
-            shapes = tuple(((t.shape[1], t.shape[3]), t.dtype) for t in (call.key, call.value))
+            shapes: tuple[Any, ...]
+            if keeps_latents and call.expansion:
+                latent.adopt(call.expansion.module)
+                kept = {latent.ROPE: call.expansion.rope, latent.LATENT: call.expansion.latent}
+                shapes = tuple((name, ((t.shape[3],), t.dtype)) for name, t in kept.items())
+            else:
+                kept = {"k": call.key, "v": call.value}
+                shapes = tuple((name, ((t.shape[1], t.shape[3]), t.dtype)) for name, t in kept.items())
             kinds.setdefault((find_window(call.rule), shapes), {})[layer] = source
         for (window, shapes), sources in kinds.items():
             name = self._new_name("window" if window else "kv")
@@ -116,7 +124,7 @@ class Network:
                 }
                 self._works["attention", layer] = _Attention(name, layer, source, options)
             owners = [layer for layer, source in sources.items() if source == layer]
-            tensors = dict(zip("kv", shapes, strict=True))
+            tensors = dict(shapes)
             self.components[name] = (
                 SlidingWindow(window=window, layers=owners, tensors=tensors)
                 if window
@@ -172,14 +180,16 @@ class _Attention:
 
     def __call__(self, batch: Batch, *inputs: Tensor) -> Tensor:
         query, key, value = inputs
-        pools = batch.buffers[self.component][self.source]
+        keys, values = batch.buffers[self.component][self.source].values()
+        if keys.ndim == 3:
+            keys, values = keys[:, :, None], values[:, :, None]  # A latent acts as one head.
         if self.component not in batch.memo:
             batch.memo[self.component] = batch.step.tables(self.component)
         table = batch.memo[self.component][self.source]
         if self.source == self.layer:
             batch.step.wait_layer(self.layer)
-            batch.kernels.write(key, value, pools["k"], pools["v"], table, batch)
-        return batch.kernels.attention(query, pools["k"], pools["v"], table, batch, **self.options)
+            batch.kernels.write(key, value, keys, values, table, batch)
+        return batch.kernels.attention(query, keys, values, table, batch, **self.options)
 
 
 def _has_same_keys(one: Call, other: Call) -> bool:
@@ -216,6 +226,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """The tensors are [1, heads, tokens, dim]."""
     inputs = [query[0].transpose(0, 1), key[0].transpose(0, 1), value[0].transpose(0, 1)]
+    if query.shape[3] != key.shape[3]:  # Only the rotary part of the key has come, beside the latent.
+        return latent.attend(module, *inputs)[None], None
     return forward.on_cache("attention", module, inputs, [query.shape[1], value.shape[3]])[None], None
 
 

@@ -51,7 +51,7 @@ def paged_attention(
 ) -> Tensor:
     """See `Attention`."""
     query = query.contiguous()
-    (tokens, heads, k_dim), (_, page_size, kv_heads, v_dim) = query.shape, values.shape
+    (tokens, heads, q_dim), (_, page_size, kv_heads, k_dim), v_dim = query.shape, keys.shape, values.shape[3]
     group, k_padded, v_padded = heads // kv_heads, _padded(k_dim), _padded(v_dim)
     gpu, pages = _describe(query.device), table.pages
     result = query.new_empty(tokens, heads, v_dim)
@@ -64,7 +64,7 @@ def paged_attention(
             *(query, keys, values, sinks, result, parts, log_totals, tiles),
             *(pages, table.starts, batch.step.offsets, batch.step.lengths),
             *(keys.stride(0), values.stride(0), pages.stride(0), first, window or _NO_WINDOW, float(scale)),
-            *(softcap, page_size, kv_heads, group, k_dim, v_dim, k_padded, v_padded),
+            *(softcap, q_dim > k_dim, page_size, kv_heads, group, k_dim, v_dim, k_padded, v_padded),
             *(shape.rows, shape.keys, _LEAST_SPLIT_KEYS),
             num_warps=shape.warps,
             num_stages=shape.stages,

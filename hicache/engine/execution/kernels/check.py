@@ -67,7 +67,7 @@ def checking(candidate: Kernels) -> Kernels:
             seen.add(kind)
             shorter = options | {"window": options["window"] and min(options["window"], _LONGEST_WINDOW)}
             for counts, lengths in _STEPS:
-                compare(candidate.attention, query.shape[1], keys, values, counts, lengths, **shorter)
+                compare(candidate.attention, query, keys, values, counts, lengths, **shorter)
             compare_writes(candidate.write, keys, values)
         return paged_attention(query, keys, values, table, batch, **options)
 
@@ -76,14 +76,14 @@ def checking(candidate: Kernels) -> Kernels:
 
 def compare(
     candidate: Attention,
-    heads: int,
+    query: Tensor,
     keys: Tensor,
     values: Tensor,
     counts: Sequence[int],
     lengths: Sequence[int],
     **options: Any,
 ) -> None:
-    """Raise unless `candidate` agrees with the plain attention, on new pools like `keys` and `values`."""
+    """Raise unless `candidate` agrees with the plain attention, on new tensors like the given ones."""
     page_size, device, window = keys.shape[1], keys.device, options.get("window")
     generator = torch.Generator().manual_seed(0)
     step = MadeUpStep.of(counts, lengths, page_size, torch.device("cpu"))
@@ -98,7 +98,7 @@ def compare(
     slots = torch.cat(read).to(device)
 
     def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, keys.dtype)
+        return torch.randn(shape, generator=generator).to(device, query.dtype)
 
     def scatter(like: Tensor) -> Tensor:
         pool = like.new_full((blocks.numel() + 1, 2, *like.shape[1:]), torch.nan)[:, 0]
@@ -106,13 +106,13 @@ def compare(
         return pool
 
     # Scores of about ±2 at any scale: no key drowns the rest, and none is lost in the mean.
-    query = random(sum(counts), heads, keys.shape[3]) * (2 / options["scale"] / keys.shape[3] ** 0.5)
+    query = random(sum(counts), *query.shape[1:]) * (2 / options["scale"] / query.shape[2] ** 0.5)
     step = MadeUpStep(**{name: tensor.to(device) for name, tensor in vars(step).items()})
     k, v, table = scatter(keys), scatter(values), cast(PageTable, step)
     batches = [Batch(cast(Step, step), counts, lengths, {}, PLAIN) for _ in range(2)]
     actual = candidate(query, k, v, table, batches[0], **options)
     expected = paged_attention(query.float(), k.float(), v.float(), table, batches[1], **options)
-    require_close(actual, expected, keys.dtype)
+    require_close(actual, expected, query.dtype)
 
 
 def compare_writes(candidate: Write, keys: Tensor, values: Tensor) -> None:

@@ -26,7 +26,7 @@ def _load_rows(rows: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.t
 # What changes from step to step is not specialised on, so that nothing compiles after the start.
 @triton.jit(do_not_specialize=["pages", "pages_stride", "window", "first_token"])
 def attend(
-    query: tl.tensor,  # [tokens, heads, K_DIM]
+    query: tl.tensor,  # [tokens, heads, K_DIM], or K_DIM + V_DIM if the values are a LATENT
     keys: tl.tensor,  # [blocks, PAGE_SIZE, KV_HEADS, K_DIM], strided across blocks
     values: tl.tensor,  # [blocks, PAGE_SIZE, KV_HEADS, V_DIM], likewise
     sinks: tl.tensor,  # [heads], or None
@@ -45,6 +45,7 @@ def attend(
     window: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
+    LATENT: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -84,7 +85,10 @@ def attend(
     end = tl.minimum(begin + span, highest + 1)
 
     index = (offset + rows // GROUP).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    q = _load_rows(query + index * K_DIM, K_DIM, K_PADDED)
+    query += index * (K_DIM + V_DIM if LATENT else K_DIM)
+    q = _load_rows(query, K_DIM, K_PADDED)
+    if LATENT:
+        absorbed = _load_rows(query + K_DIM, V_DIM, V_PADDED)
     peak = tl.full([ROWS], _LOWEST, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     if sinks is not None:
@@ -100,6 +104,8 @@ def attend(
         k = _load_rows(keys + blocks * keys_stride + within * K_DIM, K_DIM, K_PADDED)
         v = _load_rows(values + blocks * values_stride + within * V_DIM, V_DIM, V_PADDED)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if LATENT:
+            scores = tl.dot(absorbed, tl.trans(v), scores, input_precision="ieee")
         if SOFTCAP is None:
             scores *= scale * _LOG2_E
         else:
