@@ -86,8 +86,11 @@ class Engine:
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )
+        self._adapters = self._scheduler.adapters
         self._images = model.vision and ImageSteps(model.vision, cache, self._runner.tuning)
-        self._intake = Intake(model, self.max_length, cache.max_step_tokens, jump_forward=jump_forward)
+        self._intake = Intake(
+            model, self.max_length, cache.max_step_tokens, self._adapters, jump_forward=jump_forward
+        )
         self._speculator = Speculator(speculate, cache.device.type, by_model=model.draft is not None)
         self._drafter = model.draft and Drafter(model, cache, max_batch=max_batch, step_tokens=step_tokens)
         self._jobs: dict[int, list[Job]] = {}
@@ -143,6 +146,8 @@ class Engine:
     def step(self) -> list[Output]:
         """Run one batch, and return the news of each reply that has any."""
         self.cache.poll()
+        if failed := self._adapters.fail_jobs():
+            return self._report(failed)
         try:
             launched, self._launched = self._launched or self._launch(), None
             if launched is None:
@@ -200,6 +205,7 @@ class Engine:
             "drafted_tokens": self._speculator.drafted,
             "accepted_tokens": self._speculator.accepted,
             **self._runner.tuning.stats(),
+            **self._adapters.stats(),
             **({"encoded_images": self._images.encoded} if self._images else {}),
         }
 
@@ -208,6 +214,7 @@ class Engine:
         self._closed = True
         for id in list(self._jobs):
             self.abort(id)
+        self._adapters.close()
 
     def _wait(self) -> None:
         """No job is ready. If no transfer can change that, the oldest gets its room now or never."""
@@ -245,13 +252,17 @@ class Engine:
             overlap.forward_begins()
         if self._drafter:
             self._drafter.guess(step, chunks)
-        with self._images.applied(step, chunks) if self._images else nullcontext() as images:
+        with (
+            self._images.applied(step, chunks) if self._images else nullcontext() as images,
+            self._adapters.applied(chunks) as adapted,
+        ):
             logits = self._runner.forward(
                 step,
                 [chunk.tokens for chunk in chunks],
                 [chunk.end + chunk.guesses for chunk in chunks],
                 [chunk.rows for chunk in chunks],
                 images,
+                adapted,
             )
         if overlap:
             with overlap.beside_the_forward():

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from hicache import Hit, InputError
+from hicache.engine.adapters.folder import Adapter
 from hicache.engine.decoding.grammar.matcher import Grammar
 from hicache.engine.model.images.image import Image
 
@@ -58,6 +59,7 @@ class Request:
     tenant: str | None = None
     background: bool = False
     images: Mapping[int, Image] | None = None
+    adapter: Adapter | None = None
 
     def __post_init__(self) -> None:
         for name, least, most in (
@@ -94,6 +96,8 @@ class Request:
             raise InputError(f"session has {len(self.session)} characters; give at most {MAX_SESSION_LENGTH}")
         if not isinstance(self.grammar, Grammar | None):
             raise InputError(f"grammar is of type {type(self.grammar).__name__}; compile one with Grammars")
+        if not isinstance(self.adapter, Adapter | None):
+            raise InputError(f"adapter is of type {type(self.adapter).__name__}; give adapters.open(name)")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens is {self.min_tokens}; give at most max_tokens, {self.max_tokens}")
         if self.logit_bias is not None:
@@ -111,6 +115,12 @@ class Request:
     def _media(self) -> dict[int, str] | None:
         """Its images, as the cache takes them."""
         return {at: image.digest for at, image in self.images.items()} if self.images else None
+
+    @property
+    def _pages(self) -> dict[str, Any]:
+        """The keywords that tell the cache whose pages it means."""
+        adapter = self.adapter and self.adapter.digest
+        return {"salt": self.salt, "tenant": self.tenant, "adapter": adapter, "media": self._media}
 
     def _check_biases(self, biases: object) -> None:
         if not isinstance(biases, Mapping):

@@ -49,16 +49,17 @@ class Runner:
         lengths: Sequence[int],
         rows: Sequence[int],
         images: ImageRows | None = None,
+        adapted: bool = False,
     ) -> Tensor:
         """Logits of the last `rows[i]` tokens of each chunk, packed. `lengths` include the chunks.
 
         Rows are NaN for a sequence if any of its tokens came out so. They last until the next forward.
-        A step with `images` must have no padding, and runs eagerly.
+        A step with `images`, or whose layers are `adapted`, must have no padding, and runs eagerly.
         """
         path, decode, breakable = self.tuning.path, self.tuning.decode, self.tuning.breakable
         counts = [len(chunk) for chunk in chunks]
         tokens = list(itertools.chain.from_iterable(chunks))
-        if decode and not images and decode.bucket(counts) == len(step.lengths):
+        if decode and not (images or adapted) and decode.bucket(counts) == len(step.lengths):
             return decode.replay(step, tokens)
         batch = path.batch(step, counts, lengths)
         keep = [
@@ -67,6 +68,8 @@ class Runner:
         if images:
             kernels = attending_both_ways(batch.kernels, images.both_ways)
             batch = replace(batch, images=images, kernels=kernels, fused=False)
+        elif adapted:
+            batch = replace(batch, fused=False)
         elif breakable and (size := breakable.bucket(len(tokens), len(keep))):
             return breakable.replay(size, batch, tokens, keep)
         if len(tokens) == len(chunks):

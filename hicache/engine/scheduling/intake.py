@@ -8,6 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from hicache import InputError
+from hicache.engine.adapters.folder import Adapter
+from hicache.engine.adapters.pager import Pager
+from hicache.engine.adapters.targets import are_targets_of
 from hicache.engine.decoding.jump import jump
 from hicache.engine.model.loading import Model
 from hicache.engine.request import Request
@@ -18,10 +21,22 @@ _MOST_BRANCH_TOKENS = 1 << 25
 
 
 class Intake:
-    def __init__(self, model: Model, max_length: int, max_step_tokens: int, *, jump_forward: bool) -> None:
-        self._model = model
+    def __init__(
+        self, model: Model, max_length: int, max_step_tokens: int, adapters: Pager, *, jump_forward: bool
+    ) -> None:
+        self._model, self._adapters = model, adapters
         self._max_length, self._max_step_tokens = max_length, max_step_tokens
         self._jumps = jump_forward and model.tokenizer is not None
+
+    def max_length(self, adapter: Adapter | None) -> int:
+        """Of a prompt and its reply. An adapter takes some of their room on the device."""
+        if adapter is None:
+            return self._max_length
+        if not are_targets_of(adapter._targets, self._model):
+            raise InputError(
+                f"adapter {adapter.name!r} was opened for another model; use Adapters(model, folder)"
+            )
+        return min(self._max_length, self._adapters.room_beside(adapter))
 
     def check(self, request: Request) -> tuple[NDArray[np.int32], list[list[int]]]:
         """Copies of the prompt and the choices. Raises `InputError` if the request can never run."""
@@ -48,18 +63,19 @@ class Intake:
             )
         if request.choices is None:
             reply = 1 if request.max_tokens is None else request.max_tokens
-            self._require_room(prompt, reply, f"max_tokens is {reply}", "ask for fewer")
+            self._require_room(request, reply, f"max_tokens is {reply}", "ask for fewer")
             return prompt, []
         choices = [self._token_ids(f"choices[{i}]", c).tolist() for i, c in enumerate(request.choices)]
         for i, choice in enumerate(choices):
             if not choice:
                 raise InputError(f"choices[{i}] is empty; give at least one token")
-            self._require_room(prompt, len(choice), f"choices[{i}] has {len(choice)} tokens", "shorten it")
+            self._require_room(request, len(choice), f"choices[{i}] has {len(choice)} tokens", "shorten it")
         return prompt, choices
 
     def open(self, id: int, request: Request) -> Job:
         prompt, choices = self.check(request)
-        length = self._max_length if request.max_tokens is None else len(prompt) + request.max_tokens
+        reply = request.max_tokens
+        length = self.max_length(request.adapter) if reply is None else len(prompt) + reply
         stops = frozenset(request.stop_token_ids).union(
             () if request.ignore_eos else self._model.eos_token_ids
         )
@@ -97,13 +113,14 @@ class Intake:
                 jump(job, self._model.tokenizer)
         return job
 
-    def _require_room(self, prompt: NDArray[np.int32], reply: int, asked: str, remedy: str) -> None:
-        most = self._max_length
+    def _require_room(self, request: Request, reply: int, asked: str, remedy: str) -> None:
+        prompt, most = request.prompt, self.max_length(request.adapter)
         if len(prompt) + reply <= most:
             return
         limit = f"the model's context of {most} tokens"
         if most < self._model.context_length:
-            limit = f"the {most} tokens that the device tier holds (raise device_size)"
+            beside = f" beside adapter {request.adapter.name!r}" if request.adapter else ""
+            limit = f"the {most} tokens that the device tier holds{beside} (raise device_size)"
         if len(prompt) + min(reply, 1) > most:
             raise InputError(f"prompt has {len(prompt)} tokens, which leaves no room in {limit}; shorten it")
         raise InputError(

@@ -21,14 +21,7 @@ class Room:
     def to_start(self, job: Job, may_hit: bool) -> float:
         """For a job that holds nothing."""
         length = len(job.tokens) + job.reserve
-        request = job.request
-        held = (
-            self._cache.peek(
-                job.prompt, salt=request.salt, tenant=request.tenant, media=request._media, held=True
-            )
-            if may_hit
-            else 0
-        )
+        held = self._cache.peek(job.prompt, held=True, **job.request._pages) if may_hit else 0
         chunk = min(self._step_tokens, len(job.tokens) - held)
         windows = sum([share * min(length, window + chunk) for window, share in self._windows])
         return self._full_share * (length - held) + windows

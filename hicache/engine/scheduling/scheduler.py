@@ -4,12 +4,15 @@ A job is waiting (no lease), running (a lease, which may still be loading) or pr
 none if it could not fork or its tokens changed). Preempted jobs return before any waiting one starts, and the
 youngest running job is the one to be preempted, so the oldest always makes progress. `shares` changes that
 order where one client would keep the others out. Background jobs run one at a time, while no other job waits.
+A running job also holds its adapter, and is loading until that has arrived too.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, Literal, TypeAlias
 
 from hicache import CacheFullError, HiCache, Lease, LoadError, Step
+from hicache.engine.adapters.pager import Pager
 from hicache.engine.model.images.image import outside_images, overlapping
 from hicache.engine.scheduling.job import Job
 from hicache.engine.scheduling.room import Room
@@ -68,6 +71,7 @@ class Scheduler:
         self._step_tokens = min(step_tokens, cache.max_step_tokens)
         self._max_batch = min(max_batch, cache.max_running, self._step_tokens)
         self._room = Room(cache, self._step_tokens)
+        self.adapters = Pager(cache)
         self.waiting = WaitingLine(fair=fair)
         self.running: dict[Job, Lease] = {}
         self.preempted: dict[Job, None] = {}
@@ -86,9 +90,7 @@ class Scheduler:
     def add(self, job: Job) -> None:
         _reserve(job)
         if self._may_hit(job):
-            self._cache.prefetch(
-                job.prompt, salt=job.request.salt, tenant=job.request.tenant, media=job.request._media
-            )
+            self._cache.prefetch(job.prompt, **job.request._pages)
         if job.request.background:
             self.background[job] = None
             self.waiting.join(job)
@@ -105,6 +107,7 @@ class Scheduler:
         self._matches.pop(job, None)
         if job.lease is not None:
             job.lease.close()
+        self.adapters.release(job)
 
     def branch(self, stem: Job, branches: Sequence[Job]) -> None:
         """Hand a computed prompt over. A branch with no room to fork will find the prompt in the cache."""
@@ -124,24 +127,28 @@ class Scheduler:
                 self.preempted[job] = None
             else:
                 self.running[job], job.computed = job.lease, stem.computed
+                self.adapters.hold(job)
 
     def schedule(
         self, pad_to: Callable[[list[int]], int], propose: Callable[[list[Chunk], int], None] | None
     ) -> tuple[Step, list[Chunk]] | None:
         """Reserve the next step, if any job is ready. Raises `CacheFullError` if a lone job cannot go on."""
+        self.adapters.advance()
         self._settle()
         if self._fair and self._shares.count_step():
             self._review_shares()
         if self.background:
             self._run_in_background(next(iter(self.background)))
         self._admit()
+        if self.adapters.in_use:
+            self._page_adapters()
         budget = self._step_tokens
         while chunks := self._cut(budget):
             if propose:
                 propose(chunks, budget - sum([len(chunk.tokens) for chunk in chunks]))
             counts = [len(chunk.tokens) for chunk in chunks]
             tentative = [chunk.lease for chunk in chunks if chunk.guesses] if propose else []
-            if (padded := pad_to(counts)) and any(chunk.has_images for chunk in chunks):
+            if (padded := pad_to(counts)) and any(c.has_images or c.job.request.adapter for c in chunks):
                 padded = 0
             try:
                 leases = [chunk.lease for chunk in chunks]
@@ -149,6 +156,8 @@ class Scheduler:
             except LoadError as error:
                 self._start_over(error.leases)
             except CacheFullError:
+                if self.adapters.give_way():
+                    continue
                 if tentative:
                     propose = None
                 elif max(counts) > 1 and sum(counts) <= budget:  # Only an image goes past the budget.
@@ -203,6 +212,7 @@ class Scheduler:
     def _suspend(self, job: Job) -> None:
         """Give up a job's device memory. Its pages stay cached, and move to the host as room is needed."""
         self.running.pop(job).suspend()
+        self.adapters.release(job)
         self._loading.pop(job, None)
         if not job.request.background:
             self.preempted[job] = None
@@ -216,8 +226,34 @@ class Scheduler:
             self._run(job, self._resume(job) if job.hit or job.lease else self._start(job))
 
     def _has_room_for(self, job: Job) -> bool:
-        wanted = self._room.to_start(job, self._may_hit(job)) + sum(map(self._room.to_grow, self.running))
+        wanted = self._room_to_start(job) + sum(map(self._room.to_grow, self.running))
         return not self.running or (len(self.running) < self._max_batch and wanted <= self._cache.free_tokens)
+
+    def _room_to_start(self, job: Job) -> float:
+        room = self._room.to_start(job, self._may_hit(job))
+        return room + self.adapters.room_to_start(job, len(self.running))
+
+    def _page_adapters(self) -> None:
+        """Move on the running jobs' adapters, and then the next jobs'."""
+        adapters = self.adapters
+        adapters.advance()
+        self._settle()
+        adapters.load_ahead(
+            chain(self.preempted, self.waiting),
+            len(self.running),
+            lambda: self._cache.free_tokens - sum(map(self._room.to_grow, self.running)),
+        )
+        if not self.running or len(self.running) > len(self._loading):
+            return
+        # A job and its adapter are two leases, so jobs that are all loading can hold each other's room.
+        oldest, *others = self.running
+        if not (self.running[oldest].blocked or adapters.lacks_room(oldest)):
+            adapters.wait()
+        elif not adapters.give_way():
+            if not others:
+                raise CacheFullError("the device tier has no room for this request; raise device_size")
+            for job in others:
+                self._preempt(job)
 
     def _start_over(self, failed: Sequence[Lease]) -> None:
         """These leases lost pages that they had hit, so their jobs come back as preempted ones do."""
@@ -232,11 +268,7 @@ class Scheduler:
     def _cached(self, job: Job) -> int:
         if job not in self._matches:
             self._matches[job] = (
-                self._cache.peek(
-                    job.prompt, salt=job.request.salt, tenant=job.request.tenant, media=job.request._media
-                )
-                if self._may_hit(job)
-                else 0
+                self._cache.peek(job.prompt, **job.request._pages) if self._may_hit(job) else 0
             )
         return self._matches[job]
 
@@ -244,7 +276,7 @@ class Scheduler:
         """Take note of the leases that have become ready."""
         for job, lease in list(self._loading.items()):
             lease.resume()  # It may have become ready and then lost a load, all since it was last seen.
-            if lease.ready:
+            if lease.ready and self.adapters.is_ready(job):
                 del self._loading[job]
                 job.computed = lease.length
                 if job.hit is None:
@@ -296,7 +328,7 @@ class Scheduler:
                 job = min(self.preempted, key=lambda j: j.id)
             else:
                 job = self.waiting.first(self._cached)
-            if running and promised + self._room.to_start(job, self._may_hit(job)) > self._cache.free_tokens:
+            if running and promised + self._room_to_start(job) > self._cache.free_tokens:
                 return next(iter(overdue), None)
             self._shares.forget(job)
             self._run(job, self._resume(job) if job in self.preempted else self._start(job))
@@ -308,6 +340,7 @@ class Scheduler:
     def _run(self, job: Job, lease: Lease) -> None:
         job.lease = self.running[job] = self._loading[job] = lease
         job.computed = lease.length
+        self.adapters.hold(job)
         if lease.ready:
             self._settle()
 
@@ -330,13 +363,7 @@ class Scheduler:
     def _lease(self, job: Job, tokens: Any, **options: Any) -> Lease:
         request = job.request
         return self._cache.lease(
-            tokens,
-            salt=request.salt,
-            tenant=request.tenant,
-            media=request._media,
-            session=request.session,
-            priority=request.priority,
-            **options,
+            tokens, session=request.session, priority=request.priority, **request._pages, **options
         )
 
     def _cut(self, budget: int) -> list[Chunk]:
