@@ -1,9 +1,34 @@
 """A decode engine for transformers models, built on the public API alone."""
 
+from typing import TYPE_CHECKING
+
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.decoding.grammar.grammars import Grammars
 from hicache.engine.decoding.grammar.matcher import Grammar
 from hicache.engine.engine import Engine
 from hicache.engine.model.loading import Model, load_model
 from hicache.engine.request import Logprob, Output, Request
 
-__all__ = ["Engine", "Grammar", "Grammars", "Logprob", "Model", "Output", "Request", "load_model"]
+__all__ = [
+    "Adapter",
+    "Adapters",
+    "Engine",
+    "Grammar",
+    "Grammars",
+    "Logprob",
+    "Model",
+    "Output",
+    "Request",
+    "load_model",
+]
+
+if TYPE_CHECKING:
+    from hicache.engine.adapters.folder import Adapters
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "Adapters":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from hicache.engine.adapters.folder import Adapters  # Only a run with adapters pays for it.
+
+        return Adapters

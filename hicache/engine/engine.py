@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 
 from hicache import CacheFullError, ClosedError, HiCache, InputError, LoadError, Step
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.decoding.draft import Drafter
 from hicache.engine.decoding.replies import advance
 from hicache.engine.decoding.speculation import MOST_GUESSES, Speculator
@@ -86,11 +87,8 @@ class Engine:
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )
-        self._adapters = self._scheduler.adapters
         self._images = model.vision and ImageSteps(model.vision, cache, self._runner.tuning)
-        self._intake = Intake(
-            model, self.max_length, cache.max_step_tokens, self._adapters, jump_forward=jump_forward
-        )
+        self._intake = Intake(model, cache, self.max_length, jump_forward=jump_forward)
         self._speculator = Speculator(speculate, cache.device.type, by_model=model.draft is not None)
         self._drafter = model.draft and Drafter(model, cache, max_batch=max_batch, step_tokens=step_tokens)
         self._jobs: dict[int, list[Job]] = {}
@@ -112,6 +110,12 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
+
+    def max_length_with(self, adapter: Adapter) -> int:
+        """`max_length` for a request whose adapter shares the device tier with it. Safe from any thread."""
+        if not isinstance(adapter, Adapter):
+            raise InputError(f"adapter is of type {type(adapter).__name__}; give adapters.open(name)")
+        return self._intake.max_length(adapter)
 
     def check(self, request: Request) -> None:
         """Raise `InputError` if the request can never run. Safe from any thread."""
@@ -146,7 +150,7 @@ class Engine:
     def step(self) -> list[Output]:
         """Run one batch, and return the news of each reply that has any."""
         self.cache.poll()
-        if failed := self._adapters.fail_jobs():
+        if (adapters := self._scheduler.adapters) and (failed := adapters.fail_jobs()):
             return self._report(failed)
         try:
             launched, self._launched = self._launched or self._launch(), None
@@ -205,7 +209,7 @@ class Engine:
             "drafted_tokens": self._speculator.drafted,
             "accepted_tokens": self._speculator.accepted,
             **self._runner.tuning.stats(),
-            **self._adapters.stats(),
+            **({"adapters": scheduler.adapters.stats()} if scheduler.adapters else {}),
             **({"encoded_images": self._images.encoded} if self._images else {}),
         }
 
@@ -214,7 +218,8 @@ class Engine:
         self._closed = True
         for id in list(self._jobs):
             self.abort(id)
-        self._adapters.close()
+        if self._scheduler.adapters:
+            self._scheduler.adapters.close()
 
     def _wait(self) -> None:
         """No job is ready. If no transfer can change that, the oldest gets its room now or never."""
@@ -252,9 +257,10 @@ class Engine:
             overlap.forward_begins()
         if self._drafter:
             self._drafter.guess(step, chunks)
+        adapters = self._scheduler.adapters
         with (
             self._images.applied(step, chunks) if self._images else nullcontext() as images,
-            self._adapters.applied(chunks) as adapted,
+            adapters.applied(chunks) if adapters else nullcontext(False) as adapted,
         ):
             logits = self._runner.forward(
                 step,

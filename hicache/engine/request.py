@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from hicache import Hit, InputError
-from hicache.engine.adapters.folder import Adapter
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.decoding.grammar.matcher import Grammar
 from hicache.engine.model.images.image import Image
 

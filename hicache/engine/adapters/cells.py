@@ -8,6 +8,7 @@ For each layer come first its down rows, one after the other, and then its up co
 import hashlib
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hicache import HiCache, InputError, Lease, RecurrentState, SlidingWindow
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.adapters.files import Pair
-from hicache.engine.adapters.folder import Adapter
 from hicache.engine.adapters.targets import Targets
 from hicache.layout import Layout
 
@@ -36,26 +37,36 @@ class Extent:
 
 
 class Cells:
+    """`extent` is only arithmetic, and so is safe from any thread."""
+
     def __init__(self, cache: HiCache, targets: Targets) -> None:
         self._cache, self._targets = cache, targets
         layout, itemsize = Layout(cache.spec, cache.page_size), targets.dtype.itemsize
         paged = [name for name, part in cache.spec.components.items() if not isinstance(part, RecurrentState)]
-        view = next(iter(next(iter(cache.buffers(paged[0]).values())).values()))
-        block_numbers = layout.block_bytes // itemsize
+        self._block_numbers = layout.block_bytes // itemsize
         widths = np.array([(target.inputs, target.outputs) for target in targets.layers]).reshape(-1, 2)
-        self.width = _choose_width(block_numbers, widths)
+        self.width = _choose_width(self._block_numbers, widths)
         self.pieces: NDArray[np.int64] = -(-widths // self.width)
         """For each target, the cells of a vector of its inputs, and of one of its outputs."""
-        with torch.inference_mode(False):
-            arena = torch.empty(0, dtype=targets.dtype, device=view.device).set_(view.untyped_storage())
-            self.table = arena.view(-1, self.width)
-            self._blocks = arena.view(-1, block_numbers)
         # Only the part of a block that its layers use is copied between the tiers.
         self._used = {
             name: np.array(layout.components[name].used_bytes) // (self.width * itemsize) for name in paged
         }
         descriptors = b"".join(cache.spec.descriptor(name, cache.page_size) for name in cache.spec.components)
         self._form = f"{_ARRANGEMENT}/{self.width}/{layout.block_bytes}/".encode() + descriptors
+
+    @cached_property
+    def table(self) -> Tensor:
+        """The whole arena, as [cells, width]."""
+        layers = self._cache.buffers(next(iter(self._used)))
+        view = next(iter(next(iter(layers.values())).values()))
+        with torch.inference_mode(False):
+            arena = torch.empty(0, dtype=self._targets.dtype, device=view.device)
+            return arena.set_(view.untyped_storage()).view(-1, self.width)
+
+    def tokens(self, adapter: Adapter) -> int:
+        """The room that it takes."""
+        return self.extent(adapter).pages * self._cache.page_size
 
     def extent(self, adapter: Adapter) -> Extent:
         """Raises `InputError` if the cache could never hold the adapter beside a request."""
@@ -67,7 +78,7 @@ class Cells:
 
         most = min(cache.max_tokens - 1, cache.max_step_tokens) // cache.page_size
         if capacity(most) < starts[-1]:
-            cell_bytes = self.width * self.table.itemsize
+            cell_bytes = self.width * self._targets.dtype.itemsize
             raise InputError(
                 f"adapter {adapter.name!r} takes {starts[-1] * cell_bytes:,} bytes, and one sequence of this "
                 f"cache keeps at most {capacity(most) * cell_bytes:,}; raise device_size, or use a lower rank"
@@ -86,7 +97,7 @@ class Cells:
             parts += [self.cut(down), self.cut(up.T.float() * scale).transpose(0, 1)]
         cells = torch.cat([part.to(self.table.dtype).reshape(-1, self.width) for part in parts])
         count = len(self._cells_by_block(extent))
-        blocks = torch.zeros(count, self._blocks.shape[1], dtype=cells.dtype, pin_memory=self.table.is_cuda)
+        blocks = torch.zeros(count, self._block_numbers, dtype=cells.dtype, pin_memory=self.table.is_cuda)
         blocks.view(-1, self.width)[torch.from_numpy(self._places(np.arange(count), extent))] = cells
         return blocks
 
@@ -104,7 +115,7 @@ class Cells:
             fresh = min(len(blocks), lacking * len(self._used[name]))
             at += len(blocks)
             places = torch.tensor(blocks[-fresh:], device=self.table.device)
-            self._blocks.index_copy_(
+            self.table.view(-1, self._block_numbers).index_copy_(
                 0, places, contents[at - fresh : at].to(places.device, non_blocking=True)
             )
 
@@ -130,7 +141,7 @@ class Cells:
 
     def _places(self, blocks: NDArray[np.int64], extent: Extent) -> NDArray[np.int64]:
         owners, within = spread(self._cells_by_block(extent))
-        places: NDArray[np.int64] = blocks[owners] * (self._blocks.shape[1] // self.width) + within
+        places: NDArray[np.int64] = blocks[owners] * (self._block_numbers // self.width) + within
         return places[: extent.starts[-1]]
 
 

@@ -43,6 +43,8 @@ def read_pairs(folder: Path, targets: Targets) -> dict[int, Pair]:
     halves: dict[str, dict[str, Tensor]] = {}
     for key, tensor in _read_weights(folder / WEIGHTS).items():
         match = _KEY.fullmatch(key)
+        if match and match[1].endswith(".kv_b_proj") and short_name(match[1]) not in targets.numbers:
+            raise InputError("it changes kv_b_proj, which attention on the latent skips; use --mla expanded")
         if not match or short_name(match[1]) not in targets.numbers:
             raise InputError(
                 f"it has {key[:200]!r}, but only the LoRA weights of linear layers that every token passes "

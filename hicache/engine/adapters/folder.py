@@ -5,17 +5,16 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hicache import HiCacheError, InputError
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.adapters.files import CONFIG, WEIGHTS, Pair, digest_of, read_pairs
-from hicache.engine.adapters.targets import Targets, targets_of
+from hicache.engine.adapters.targets import targets_of
 from hicache.engine.model.loading import Model
 
 _MOST_BYTES = {CONFIG: 1 << 20, WEIGHTS: 4 << 30}
@@ -24,30 +23,6 @@ _MOST_KNOWN = 1 << 15
 _SETTLED_S = 2
 
 _Stamps: TypeAlias = tuple[tuple[int, ...], ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Adapter:
-    """One version of an adapter, from `Adapters.open`. It holds no weights."""
-
-    name: str
-    digest: str
-    _folder: Path = field(repr=False)
-    _targets: Targets = field(repr=False)
-    _ranks: NDArray[np.int32] = field(repr=False)
-    """For each target, and 0 for those that it leaves alone."""
-
-    def _read(self) -> dict[int, Pair]:
-        """The very weights that the digest stands for."""
-        try:
-            with _refusing(self.name):
-                _stamps(self._folder, self.name)
-                pairs = read_pairs(self._folder / self.name, self._targets)
-            if digest_of(pairs, self._targets) == self.digest:
-                return pairs
-        except InputError:
-            pass
-        raise HiCacheError(f"adapter {self.name!r} was changed or removed before it was loaded; ask again")
 
 
 class Adapters:
@@ -95,7 +70,16 @@ class Adapters:
             raise InputError("its files changed while they were read; ask again")
         ranks = np.zeros(len(self._targets.layers), np.int32)
         ranks[list(pairs)] = [len(pair.down) for pair in pairs.values()]
-        return Adapter(name, digest_of(pairs, self._targets), self._folder, self._targets, ranks)
+        digest = digest_of(pairs, self._targets)
+        return Adapter(name, digest, self._targets, ranks, lambda: self._read(name, digest))
+
+    def _read(self, name: str, digest: str) -> dict[int, Pair]:
+        with suppress(InputError, OSError):
+            _stamps(self._folder, name)
+            pairs = read_pairs(self._folder / name, self._targets)
+            if digest_of(pairs, self._targets) == digest:
+                return pairs
+        raise HiCacheError(f"adapter {name!r} was changed or removed before it was loaded; ask again")
 
 
 def checked_folder(folder: str | os.PathLike[str]) -> Path:

@@ -17,9 +17,10 @@ import numpy as np
 from torch import Tensor
 
 from hicache import CacheFullError, HiCache, Lease, upload
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.adapters.cells import Cells, Extent
-from hicache.engine.adapters.folder import Adapter
 from hicache.engine.adapters.products import Products, Weights
+from hicache.engine.adapters.targets import Targets
 from hicache.engine.scheduling.job import Job
 
 if TYPE_CHECKING:
@@ -49,9 +50,9 @@ class _Entry:
 class Pager:
     """Only `hold` and `release` may be called while a step is open."""
 
-    def __init__(self, cache: HiCache) -> None:
+    def __init__(self, cache: HiCache, targets: Targets) -> None:
         self._cache = cache
-        self._cells: Cells | None = None
+        self._cells = Cells(cache, targets)
         self._entries: dict[str, _Entry] = {}
         self._unfinished: dict[_Entry, None] = {}  # Those with a lease, and no weights yet.
         self._ahead: dict[str, _Entry] = {}
@@ -61,18 +62,6 @@ class Pager:
         self._failures: dict[Job, Exception] = {}
         self._loads = dict.fromkeys(("device", "host", "store", "file"), 0)
 
-    @property
-    def in_use(self) -> bool:
-        return self._cells is not None
-
-    def tokens(self, adapter: Adapter) -> int:
-        """The room that it takes. Raises `InputError` if it can never have that. Safe from any thread."""
-        return self._cells_for(adapter).extent(adapter).pages * self._cache.page_size
-
-    def room_beside(self, adapter: Adapter) -> int:
-        """The tokens that it leaves to a request. Safe from any thread."""
-        return self._cache.max_tokens - self.tokens(adapter)
-
     def room_to_start(self, job: Job, running: int) -> float:
         """The tokens that its adapter and those still on their way will take, beside `running` other jobs."""
         adapter = job.request.adapter
@@ -80,26 +69,29 @@ class Pager:
         needs_lease = bool(adapter and not (entry and entry.lease))
         if self._leases + needs_lease and running + 1 + self._leases + needs_lease > self._cache.max_running:
             return math.inf
-        return self._owed() + (self.tokens(adapter) if adapter and needs_lease else 0)
+        return self._owed() + (self._cells.tokens(adapter) if adapter and needs_lease else 0)
 
     def hold(self, job: Job) -> None:
         if not (adapter := job.request.adapter):
             return
         if not (entry := self._entries.get(adapter.digest)):
-            entry = self._entries[adapter.digest] = self._ahead.pop(adapter.digest, None) or self._new(
-                adapter
-            )
+            entry = self._ahead.pop(adapter.digest, None) or self._new(adapter)
+            self._entries[adapter.digest] = entry
             if not entry.lease:
                 self._open(entry)
         entry.jobs.add(job)
 
     def release(self, job: Job) -> None:
         """Safe for a job that holds nothing."""
-        if (adapter := job.request.adapter) and (entry := self._entries.get(adapter.digest)):
+        if not (adapter := job.request.adapter):
+            return
+        self._failures.pop(job, None)
+        if entry := self._entries.get(adapter.digest):
             entry.jobs.discard(job)
-            self._failures.pop(job, None)
             if not entry.jobs:
                 self._drop(self._entries.pop(adapter.digest))
+        elif entry := self._ahead.pop(adapter.digest, None):
+            self._drop(entry)  # No step may follow, and an idle engine must hold nothing.
 
     def is_ready(self, job: Job) -> bool:
         if not (adapter := job.request.adapter):
@@ -163,7 +155,7 @@ class Pager:
     @contextmanager
     def applied(self, chunks: Sequence["Chunk"]) -> Iterator[bool]:
         """In here, a forward of the chunks takes their adapters. Yields whether they have any."""
-        if not (self._cells and any(adapters := [chunk.job.request.adapter for chunk in chunks])):
+        if not any(adapters := [chunk.job.request.adapter for chunk in chunks]):
             yield False
             return
         weights = [adapter and self._entries[adapter.digest].weights for adapter in adapters]
@@ -175,25 +167,17 @@ class Pager:
             yield True
 
     def stats(self) -> dict[str, Any]:
-        return {"adapters": {"held": len(self._entries), "loads": dict(self._loads)}} if self.in_use else {}
+        return {"held": len(self._entries), "loads": dict(self._loads)}
 
     def close(self) -> None:
-        for entry in self._ahead.values():
-            self._drop(entry)
-        self._ahead.clear()
+        """Once every job is released."""
         self._readers.shutdown(wait=False, cancel_futures=True)
-        self._cells = self._products = None  # They would keep the arena alive.
-
-    def _cells_for(self, adapter: Adapter) -> Cells:
-        if self._cells is None:
-            self._cells = Cells(self._cache, adapter._targets)
-        return self._cells
 
     def _owed(self) -> int:
         return sum([len(entry.tokens) - entry.lease.length for entry in self._unfinished if entry.lease])
 
     def _new(self, adapter: Adapter) -> _Entry:
-        extent = self._cells_for(adapter).extent(adapter)
+        extent = self._cells.extent(adapter)
         return _Entry(adapter, extent, np.zeros(extent.pages * self._cache.page_size, np.int32))
 
     def _open(self, entry: _Entry) -> None:
@@ -221,20 +205,20 @@ class Pager:
             entry.read.cancel()
 
     def _start_read(self, entry: _Entry) -> futures.Future[Tensor]:
-        adapter, extent, cells = entry.adapter, entry.extent, self._cells_for(entry.adapter)
+        adapter, extent, cells = entry.adapter, entry.extent, self._cells
         entry.read = self._readers.submit(lambda: cells.arrange(adapter._read(), extent))
         return entry.read
 
     def _advance(self, entry: _Entry) -> None:
-        lease, cells = entry.lease, self._cells_for(entry.adapter)
+        lease, cells = entry.lease, self._cells
         assert lease
         entry.lacks_room = lease.blocked
         if not lease.ready:
-            return None
+            return
         if lease.length == len(entry.tokens):
             source = next(tier for tier in ("store", "host", "device") if lease.hit.by_tier[tier])
         elif not (read := entry.read or self._start_read(entry)).done():
-            return None
+            return
         elif isinstance(error := read.exception(), Exception):
             self._fail(entry, error)
             return

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hicache import upload
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.adapters.cells import Cells, spread
-from hicache.engine.adapters.folder import Adapter
 
 _LONG_RUN_TOKENS = 16
 

@@ -35,6 +35,7 @@ class Targets:
 
     def __init__(self, model: Model) -> None:
         self.dtype = model.dtype
+        self._network = weakref.ref(model.network)
         module = model.network._module
         # An image's encoder runs apart from the steps, and so sees none of their tokens.
         linear = [
@@ -48,6 +49,9 @@ class Targets:
         self.layers = [target for target in linear if rows[target.module] == sum(_PROBE_COUNTS)]
         self.numbers = {target.name: number for number, target in enumerate(self.layers)}
 
+    def are_of(self, model: Model) -> bool:
+        return self._network() is model.network
+
 
 _known: weakref.WeakKeyDictionary[Any, Targets] = weakref.WeakKeyDictionary()
 
@@ -56,10 +60,6 @@ def targets_of(model: Model) -> Targets:
     if model.network not in _known:
         _known.setdefault(model.network, Targets(model))
     return _known[model.network]
-
-
-def are_targets_of(targets: Targets, model: Model) -> bool:
-    return _known.get(model.network) is targets
 
 
 def short_name(name: str) -> str:

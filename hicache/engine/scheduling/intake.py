@@ -1,42 +1,46 @@
 """Checks a request against a model, and turns it into a job, with a branch for each reply or choice."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hicache import InputError
-from hicache.engine.adapters.folder import Adapter
-from hicache.engine.adapters.pager import Pager
-from hicache.engine.adapters.targets import are_targets_of
+from hicache import HiCache, InputError
+from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.decoding.jump import jump
 from hicache.engine.model.loading import Model
 from hicache.engine.request import Request
 from hicache.engine.scheduling.job import Job
+
+if TYPE_CHECKING:
+    from hicache.engine.adapters.cells import Cells
 
 # Each branch has a list of the prompt's tokens, at 8 bytes for each.
 _MOST_BRANCH_TOKENS = 1 << 25
 
 
 class Intake:
-    def __init__(
-        self, model: Model, max_length: int, max_step_tokens: int, adapters: Pager, *, jump_forward: bool
-    ) -> None:
-        self._model, self._adapters = model, adapters
-        self._max_length, self._max_step_tokens = max_length, max_step_tokens
+    def __init__(self, model: Model, cache: HiCache, max_length: int, *, jump_forward: bool) -> None:
+        self._model, self._cache = model, cache
+        self._cells: Cells | None = None
+        self._max_length, self._max_step_tokens = max_length, cache.max_step_tokens
         self._jumps = jump_forward and model.tokenizer is not None
 
     def max_length(self, adapter: Adapter | None) -> int:
         """Of a prompt and its reply. An adapter takes some of their room on the device."""
         if adapter is None:
             return self._max_length
-        if not are_targets_of(adapter._targets, self._model):
+        if not adapter._targets.are_of(self._model):
             raise InputError(
                 f"adapter {adapter.name!r} was opened for another model; use Adapters(model, folder)"
             )
-        return min(self._max_length, self._adapters.room_beside(adapter))
+        if self._cells is None:
+            from hicache.engine.adapters.cells import Cells  # Only a run with adapters pays for it.
+
+            self._cells = Cells(self._cache, adapter._targets)
+        return min(self._max_length, self._cache.max_tokens - self._cells.tokens(adapter))
 
     def check(self, request: Request) -> tuple[NDArray[np.int32], list[list[int]]]:
         """Copies of the prompt and the choices. Raises `InputError` if the request can never run."""

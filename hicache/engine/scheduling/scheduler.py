@@ -9,15 +9,17 @@ A running job also holds its adapter, and is loading until that has arrived too.
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from hicache import CacheFullError, HiCache, Lease, LoadError, Step
-from hicache.engine.adapters.pager import Pager
 from hicache.engine.model.images.image import outside_images, overlapping
 from hicache.engine.scheduling.job import Job
 from hicache.engine.scheduling.room import Room
 from hicache.engine.scheduling.shares import Shares, first_to_yield, yields_to
 from hicache.engine.scheduling.waiting import WaitingLine
+
+if TYPE_CHECKING:
+    from hicache.engine.adapters.pager import Pager
 
 # Room set aside at admission for each reply. Longer replies may cause a preemption.
 _REPLY_TOKENS = 64
@@ -71,7 +73,8 @@ class Scheduler:
         self._step_tokens = min(step_tokens, cache.max_step_tokens)
         self._max_batch = min(max_batch, cache.max_running, self._step_tokens)
         self._room = Room(cache, self._step_tokens)
-        self.adapters = Pager(cache)
+        self.adapters: Pager | None = None
+        """Made for the first job that has an adapter."""
         self.waiting = WaitingLine(fair=fair)
         self.running: dict[Job, Lease] = {}
         self.preempted: dict[Job, None] = {}
@@ -88,6 +91,10 @@ class Scheduler:
         return bool(self.waiting or self.preempted or self._loading)
 
     def add(self, job: Job) -> None:
+        if job.request.adapter and not self.adapters:
+            from hicache.engine.adapters.pager import Pager
+
+            self.adapters = Pager(self._cache, job.request.adapter._targets)
         _reserve(job)
         if self._may_hit(job):
             self._cache.prefetch(job.prompt, **job.request._pages)
@@ -107,7 +114,8 @@ class Scheduler:
         self._matches.pop(job, None)
         if job.lease is not None:
             job.lease.close()
-        self.adapters.release(job)
+        if self.adapters:
+            self.adapters.release(job)
 
     def branch(self, stem: Job, branches: Sequence[Job]) -> None:
         """Hand a computed prompt over. A branch with no room to fork will find the prompt in the cache."""
@@ -127,21 +135,23 @@ class Scheduler:
                 self.preempted[job] = None
             else:
                 self.running[job], job.computed = job.lease, stem.computed
-                self.adapters.hold(job)
+                if self.adapters:
+                    self.adapters.hold(job)
 
     def schedule(
         self, pad_to: Callable[[list[int]], int], propose: Callable[[list[Chunk], int], None] | None
     ) -> tuple[Step, list[Chunk]] | None:
         """Reserve the next step, if any job is ready. Raises `CacheFullError` if a lone job cannot go on."""
-        self.adapters.advance()
+        if self.adapters:
+            self.adapters.advance()
         self._settle()
         if self._fair and self._shares.count_step():
             self._review_shares()
         if self.background:
             self._run_in_background(next(iter(self.background)))
         self._admit()
-        if self.adapters.in_use:
-            self._page_adapters()
+        if self.adapters:
+            self._page_adapters(self.adapters)
         budget = self._step_tokens
         while chunks := self._cut(budget):
             if propose:
@@ -156,7 +166,7 @@ class Scheduler:
             except LoadError as error:
                 self._start_over(error.leases)
             except CacheFullError:
-                if self.adapters.give_way():
+                if self.adapters and self.adapters.give_way():
                     continue
                 if tentative:
                     propose = None
@@ -212,7 +222,8 @@ class Scheduler:
     def _suspend(self, job: Job) -> None:
         """Give up a job's device memory. Its pages stay cached, and move to the host as room is needed."""
         self.running.pop(job).suspend()
-        self.adapters.release(job)
+        if self.adapters:
+            self.adapters.release(job)
         self._loading.pop(job, None)
         if not job.request.background:
             self.preempted[job] = None
@@ -231,11 +242,10 @@ class Scheduler:
 
     def _room_to_start(self, job: Job) -> float:
         room = self._room.to_start(job, self._may_hit(job))
-        return room + self.adapters.room_to_start(job, len(self.running))
+        return room + self.adapters.room_to_start(job, len(self.running)) if self.adapters else room
 
-    def _page_adapters(self) -> None:
+    def _page_adapters(self, adapters: "Pager") -> None:
         """Move on the running jobs' adapters, and then the next jobs'."""
-        adapters = self.adapters
         adapters.advance()
         self._settle()
         adapters.load_ahead(
@@ -276,7 +286,7 @@ class Scheduler:
         """Take note of the leases that have become ready."""
         for job, lease in list(self._loading.items()):
             lease.resume()  # It may have become ready and then lost a load, all since it was last seen.
-            if lease.ready and self.adapters.is_ready(job):
+            if lease.ready and (not self.adapters or self.adapters.is_ready(job)):
                 del self._loading[job]
                 job.computed = lease.length
                 if job.hit is None:
@@ -340,7 +350,8 @@ class Scheduler:
     def _run(self, job: Job, lease: Lease) -> None:
         job.lease = self.running[job] = self._loading[job] = lease
         job.computed = lease.length
-        self.adapters.hold(job)
+        if self.adapters:
+            self.adapters.hold(job)
         if lease.ready:
             self._settle()
 
