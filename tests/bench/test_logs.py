@@ -248,13 +248,13 @@ def test_models_share_no_pages(read):
 
 
 def test_what_was_not_served_is_left_out_and_counted(read):
-    image = {"messages": [said("user", [{"type": "image_url", "image_url": {}}])]}
+    image = {"messages": [said("user", [{"type": "image_url", "image_url": {"url": "data:;base64,AAAA"}}])]}
     others = [image, BODIES[0] | {"status": 429}, {"url": "/v1/embeddings", "body": {"input": "a"}}]
     trace = read([record | {"model": "m"} for record in BODIES + others])
     assert counts(trace) == counts(read(BODIES))
     assert "another route: 2." in trace.notes[-3]
     assert "refuse them: 1. The first is" in trace.notes[-2]
-    assert "line 4: messages[0].content" in trace.notes[-2]
+    assert "line 4: messages have an image" in trace.notes[-2]
 
 
 @pytest.mark.parametrize(

@@ -150,13 +150,13 @@ def test_each_client_understands_its_errors(keyed):
         ("/v1/messages", {"messages": [{"role": "user", "content": []}]}, "messages have no content"),
         (
             "/v1/messages",
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
-            "messages[0].content[0].type is 'image'",
+            {"messages": [{"role": "user", "content": [{"type": "document"}]}]},
+            "messages[0].content[0].type is 'document'",
         ),
         (
             "/v1/messages",
             {"messages": [{"role": "user", "content": [{"type": "thinking"}]}]},
-            "messages[0].content[0] is a thinking",
+            "messages[0].content[0] is a block of type thinking",
         ),
         ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type is"),
         ("/v1/messages", {"cache_control": {"type": "ephemeral", "ttl": "2d"}}, "cache_control.ttl is '2d'"),

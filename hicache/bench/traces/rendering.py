@@ -7,6 +7,7 @@ from functools import cached_property
 
 from hicache import InputError
 from hicache.engine.decoding.text import Codec
+from hicache.engine.server.apis.images import has_images
 from hicache.engine.server.apis.messages import Message
 from hicache.engine.server.apis.protocol import Chat, Completion, Prompt
 from hicache.engine.server.chat.template import Template
@@ -20,6 +21,8 @@ class Renderer:
         self._load_codec = load_codec
 
     def prompts(self, body: Chat | Completion) -> list[list[int]]:
+        if has_images(body):
+            raise InputError("messages have an image, and a replay counts only text")
         given = [self._template.render_chat(body)] if isinstance(body, Chat) else body.prompt
         prompts = [self._encode(body, prompt) for prompt in given]
         # With -1 a prompt is cut to the server's context, which is not known here.

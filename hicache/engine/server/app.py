@@ -36,7 +36,9 @@ _GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", ANTHR
 def create_app(service: Service, *, keys: Keys, host: str) -> FastAPI:
     # FastAPI would export paths and errors, which hold clients' text, if any package set up OpenTelemetry.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
-    app.add_middleware(BodyClaims, quota=service.admission.bodies)
+    app.add_middleware(
+        BodyClaims, quota=service.admission.bodies, takes_images=service.prompts.images.max_images > 0
+    )
     app.add_middleware(Guard, keys=keys, host=host)
     exchange = _Exchange(service)
     _add_errors(app, service)

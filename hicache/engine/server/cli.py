@@ -17,6 +17,7 @@ from hicache import InputError
 from hicache.engine import Engine, load_model
 from hicache.engine.decoding.speculation import MOST_GUESSES
 from hicache.engine.options import Options, new_program, run_program, shared_flags
+from hicache.engine.server.apis.images import MAX_IMAGES
 from hicache.engine.server.keys import Keys, read_tenants
 from hicache.engine.server.limits.watchdog import STEP_TIMEOUT_S
 from hicache.engine.server.model_settings import read_template, sampling_defaults, use_template
@@ -77,6 +78,9 @@ def serve(
             min=1, metavar="N", help="The most requests that run or wait. One client gets most, but not all."
         ),
     ] = 1024,
+    max_images: Annotated[
+        int, Option(min=0, metavar="N", help="The most images in a chat. With 0, only text is served.")
+    ] = MAX_IMAGES,
     shutdown_timeout: Annotated[
         int, Option(min=0, metavar="SECONDS", help="How long open requests may go on after SIGTERM.")
     ] = 20,
@@ -176,13 +180,19 @@ def serve(
         else nullcontext() as recorder,
     ):
         model = load_model(
-            options.model, device=options.device, dtype=options.dtype, quantization=quantization
+            options.model,
+            device=options.device,
+            dtype=options.dtype,
+            quantization=quantization,
+            images=max_images > 0,
         )
         if template is not None:
             use_template(model, template)
         defaults = sampling_defaults(model, wanted=generation_config == "model")
         if draft_model is not None:
-            model = model.with_draft(load_model(draft_model, device=options.device, dtype=options.dtype))
+            model = model.with_draft(
+                load_model(draft_model, device=options.device, dtype=options.dtype, images=False)
+            )
         with (
             model.open_cache(listener=events, **arguments) as cache,
             Engine(model, cache, speculate=speculate, run_ahead=True) as engine,
@@ -201,6 +211,7 @@ def serve(
                 retention_share=retention_share,
                 reuses_reply_tokens=reuse_reply_tokens,
                 weights_root=weights_root,
+                max_images=max_images,
             )
             app = create_app(service, keys=keys, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.

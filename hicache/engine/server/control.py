@@ -19,7 +19,7 @@ from hicache.engine.server.apis.writer import Json
 from hicache.engine.server.limits.quota import Client
 from hicache.engine.server.prefill import Prefill, compute_into_store
 from hicache.engine.server.prompts import pages_of, session_of
-from hicache.engine.server.service import Service, refusing
+from hicache.engine.server.service import Service, prompt_bytes, refusing
 from hicache.engine.server.transport import GeneratedResponse, Sender, read_body, refuse_query
 from hicache.engine.server.weights import NewWeights, Weights
 
@@ -166,7 +166,7 @@ class Control:
         self, body: Prefetch | Prefill, by: Client, sender: Sender, **fields: Any
     ) -> list[Request]:
         return await self._service.work(
-            by, sender.body_bytes, partial(self._service.prompts.bare, body, **fields)
+            by, prompt_bytes(body, sender), partial(self._service.prompts.bare, body, **fields)
         )
 
     def _find_and_tell(self, request: Request, tell: Callable[..., None]) -> Callable[[], int | None]:

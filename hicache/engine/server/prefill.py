@@ -124,9 +124,11 @@ class PrefillClient:
 
     async def send(self, requests: Sequence[Request], loop: EngineLoop, cache: HiCache) -> dict[int, int]:
         """Have long prompts computed into the store. By request, return how many tokens it should now hit."""
-        # Scoring a prompt needs all its logits, which no page holds.
+        # Scoring a prompt needs all its logits, which no page holds. Only tokens are sent, and no image.
         firsts = {
-            tuple(r.prompt): i for i, r in reversed(list(enumerate(requests))) if r.prompt_logprobs is None
+            tuple(r.prompt): i
+            for i, r in reversed(list(enumerate(requests)))
+            if r.prompt_logprobs is None and not r.images
         }
         sent = await asyncio.gather(*(self._send(requests[i], loop, cache) for i in firsts.values()))
         return {i: tokens for i, tokens in zip(firsts.values(), sent, strict=True) if tokens}

@@ -10,6 +10,7 @@ from typing import Any
 from hicache import InputError
 from hicache.engine import Engine, Model, Request
 from hicache.engine.decoding.text import Codec
+from hicache.engine.model.images.image import Image
 from hicache.engine.request import ThoughtLimit
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.messages import Message
@@ -24,6 +25,7 @@ from hicache.engine.server.apis.protocol import (
     Prompted,
 )
 from hicache.engine.server.chat.calls import Spelling
+from hicache.engine.server.chat.images import ChatImages, Files
 from hicache.engine.server.chat.parser import Expected
 from hicache.engine.server.chat.reply_tokens import ReplyTokens, Tokens
 from hicache.engine.server.chat.template import Template
@@ -46,6 +48,9 @@ class Rendered:
     text: str
     spellings: View[Spelling]
     reply_tokens: View[Tokens] | None
+    files: Files | None
+    images: dict[int, Image] | None = None
+    """By position, once it has been tokenized."""
 
 
 @dataclass
@@ -59,11 +64,18 @@ class Plan:
 
 class Prompts:
     def __init__(
-        self, model: Model, engine: Engine, defaults: Mapping[str, float], *, reuses_reply_tokens: bool
+        self,
+        model: Model,
+        engine: Engine,
+        defaults: Mapping[str, float],
+        *,
+        reuses_reply_tokens: bool,
+        max_images: int,
     ) -> None:
         self.codec = Codec(model.tokenizer)
         self._template, self._engine, self._defaults = Template(self.codec), engine, defaults
         self._max_length, self._context_length = engine.max_length, model.context_length
+        self.images = ChatImages(model, self.codec, max_images)
         self._spellings = Memory[Spelling](_SPELLINGS_BYTES)
         self._reply_tokens = Memory[Tokens](_REPLY_TOKENS_BYTES) if reuses_reply_tokens else None
 
@@ -78,7 +90,14 @@ class Prompts:
             max_tokens, choices = self._max_tokens(body, len(prompt)), None
             if body.score_choices:
                 prompt, choices = self._continuations(body, prompt, body.score_choices)
-            request = self._checked(body, prompt, **fields, max_tokens=max_tokens, choices=choices)
+            request = self._checked(
+                body,
+                prompt,
+                **fields,
+                max_tokens=max_tokens,
+                choices=choices,
+                images=rendered and rendered.images,
+            )
             plan.requests.append(request)
             if body.retention_s:
                 plan.kept.append((request, len(prompt), body.retention_s))
@@ -89,7 +108,11 @@ class Prompts:
 
     def bare(self, body: Prompted, **fields: Any) -> list[Request]:
         """Requests that compute the prompts, and no reply."""
-        return [self._checked(body, prompt, **fields) for prompt in self._tokens(body, self._render(body))]
+        rendered = self._render(body)
+        return [
+            self._checked(body, prompt, **fields, images=rendered and rendered.images)
+            for prompt in self._tokens(body, rendered)
+        ]
 
     def tokens(self, body: Prompted) -> list[int]:
         return next(self._tokens(body, self._render(body)))
@@ -100,6 +123,7 @@ class Prompts:
 
     def forget(self, owner: str | None = None) -> None:
         self._spellings.forget(owner)
+        self.images.memory.forget(owner)
         if self._reply_tokens:
             self._reply_tokens.forget(owner)
 
@@ -108,8 +132,11 @@ class Prompts:
             return None
         whose, keeps = (body.tenant, body.cache_salt), not isinstance(body, Chat) or body.remembered
         spellings = self._spellings.view(*whose, keeps=keeps)
-        reply_tokens = self._reply_tokens.view(*whose, keeps=keeps) if self._reply_tokens else None
-        return Rendered(self._template.render_chat(body, spellings.get), spellings, reply_tokens)
+        files = self.images.take_out(body, body.messages, keeps=keeps)
+        reply_tokens = (
+            self._reply_tokens.view(*whose, keeps=keeps) if self._reply_tokens and not files else None
+        )
+        return Rendered(self._template.render_chat(body, spellings.get), spellings, reply_tokens, files)
 
     def _tokens(self, body: Prompted, rendered: Rendered | None) -> Iterator[list[int]]:
         given: list[Prompt] = [rendered.text] if rendered else body.prompt  # type: ignore[attr-defined]
@@ -130,6 +157,11 @@ class Prompts:
         # A text that is to be cut may be longer, but tokenizing takes much memory.
         if self.codec.exceeds(text, self._max_length * (8 if body.truncate_prompt_tokens else 1)):
             raise self._too_long(body, f"{len(text):,} characters", 0, fits=False)
+        if rendered and rendered.files:
+            tokens, rendered.images = self.images.encode(text, rendered.files, self._max_length)
+            if len(tokens) > self._max_length:
+                raise self._too_long(body, f"{len(tokens):,} tokens or more", 0, fits=False)
+            return tokens
         adds_special = not rendered if body.add_special_tokens is None else body.add_special_tokens
         if rendered and rendered.reply_tokens and not adds_special:
             return ReplyTokens(self.codec).encode(rendered.reply_tokens, text)
@@ -174,6 +206,8 @@ class Prompts:
         except InputError:  # The template allows no message of the user there.
             return prompt_tokens
         shared = os.path.commonprefix([text, rendered.text])  # noqa: RUF071
+        if rendered.files:
+            return len(self.images.encode(shared, rendered.files, self._max_length)[0])
         return len(self.codec.encode(shared, rendered=True))
 
     def _continuations(
@@ -209,7 +243,7 @@ class Prompts:
 
 def pages_of(request: Request) -> dict[str, Any]:
     """The keywords that tell the cache whose pages a request means."""
-    return {"salt": request.salt, "tenant": request.tenant}
+    return {"salt": request.salt, "tenant": request.tenant, "media": request._media}
 
 
 def session_of(body: Completion | Chat | CloseSession) -> str | None:

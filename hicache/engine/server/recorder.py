@@ -12,7 +12,7 @@ import queue
 import secrets
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
@@ -53,13 +53,20 @@ class TraceRecorder:
         self._thread.start()
 
     def record(
-        self, *, arrived_s: float, prompt: Sequence[int], reply: Sequence[int], salt: str, session: str | None
+        self,
+        *,
+        arrived_s: float,
+        prompt: Sequence[int],
+        reply: Sequence[int],
+        salt: str,
+        session: str | None,
+        media: Mapping[int, str] | None = None,
     ) -> None:
         """Safe from any thread. The caller must not change the tokens afterwards."""
         if self._queue.qsize() >= _MOST_QUEUED:
             self._lose("writing is too slow")
         else:
-            self._queue.put(partial(self._describe, arrived_s, prompt, reply, salt, session))
+            self._queue.put(partial(self._describe, arrived_s, prompt, reply, salt, session, media or {}))
 
     def __enter__(self) -> Self:
         return self
@@ -83,7 +90,13 @@ class TraceRecorder:
         os.close(self._file)
 
     def _describe(
-        self, arrived_s: float, prompt: Sequence[int], reply: Sequence[int], salt: str, session: str | None
+        self,
+        arrived_s: float,
+        prompt: Sequence[int],
+        reply: Sequence[int],
+        salt: str,
+        session: str | None,
+        media: Mapping[int, str],
     ) -> dict[str, Any]:
         # The reply's last token was never computed, so no page holds it.
         data = np.concatenate([prompt, reply[:-1]]).astype("<i4").tobytes()
@@ -91,6 +104,9 @@ class TraceRecorder:
         ids = []
         for end in range(size, len(data) + 1, size):
             state.update(data[end - size : end])
+            for at, digest in media.items():
+                if end - size <= 4 * at < end:
+                    state.update(digest.encode())
             ids.append(int.from_bytes(state.digest()))
         full = len(prompt) // self._block_size
         return {

@@ -12,6 +12,7 @@ from hicache import HiCache, InputError
 from hicache.engine import Engine, Model, Output, Request
 from hicache.engine.server.apis.choices import Choice, Piece, echo
 from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.images import MAX_IMAGES, has_images
 from hicache.engine.server.apis.protocol import (
     MAX_CHOICES,
     Addressed,
@@ -28,7 +29,7 @@ from hicache.engine.server.apis.writer import Json, Writer
 from hicache.engine.server.constraints import Constraints, grammar_key
 from hicache.engine.server.limits.admission import Admission, logprob_bytes
 from hicache.engine.server.limits.quota import Claim, Client
-from hicache.engine.server.limits.workers import Workers
+from hicache.engine.server.limits.workers import LARGE_BYTES, Workers
 from hicache.engine.server.loop import EngineLoop
 from hicache.engine.server.memory import Memory
 from hicache.engine.server.metrics import Metrics
@@ -60,6 +61,7 @@ class Service:
         retention_share: float = RETENTION_SHARE,
         reuses_reply_tokens: bool = False,
         weights_root: Path | None = None,
+        max_images: int = MAX_IMAGES,
     ) -> None:
         self.name, self.cache, self.engine = name, cache, engine
         self.loop = EngineLoop(engine, cache)
@@ -67,7 +69,11 @@ class Service:
         self.max_length = engine.max_length
         self.admission, self.workers = Admission(max_requests), Workers()
         self.prompts = Prompts(
-            model, engine, sampling_defaults or {}, reuses_reply_tokens=reuses_reply_tokens
+            model,
+            engine,
+            sampling_defaults or {},
+            reuses_reply_tokens=reuses_reply_tokens,
+            max_images=max_images,
         )
         self.sessions, self.responses = Sessions(), Memory[Stored](CAPACITY_BYTES)
         self.retention = Retention(cache, retention_share)
@@ -107,7 +113,9 @@ class Service:
             return await self.workers.run(client, size_bytes, work)
 
     async def tokenize(self, body: Prompted, sender: Sender) -> list[int]:
-        return await self._convert(body, sender, sender.body_bytes, partial(self.prompts.tokens, body))
+        return await self._convert(
+            body, sender, prompt_bytes(body, sender), partial(self.prompts.tokens, body)
+        )
 
     async def detokenize(self, body: Detokenize, sender: Sender) -> str:
         def decode() -> str:
@@ -129,9 +137,13 @@ class Service:
         each = body.choices_per_prompt
         client = Client(sender.address, body.client_name)
         echoed = body.prompt if isinstance(body, Completion) and body.echo else None
-        with self.admit(body, client, each * (1 if isinstance(body, Chat) else len(body.prompt))) as memory:
-            plan = await self._plan(body, client, sender.body_bytes)
+        with (
+            self.admit(body, client, each * (1 if isinstance(body, Chat) else len(body.prompt))) as memory,
+            self.admission.images.claim(client) as images,
+        ):
+            plan = await self._plan(body, client, prompt_bytes(body, sender))
             requests = plan.requests
+            images.add(sum(image.size_bytes for image in {*(requests[0].images or {}).values()}))
             if echoed:
                 self.admission.reserve_echo(memory, requests)
             choices = [self._choice(body, plan, request) for request in requests for _ in range(each)]
@@ -242,6 +254,7 @@ class Service:
                         reply=choice.tokens,
                         salt=request.salt or "",
                         session=request.session,
+                        media=request._media,
                     )
 
     def _divergence(self, body: Completion | Chat, address: str, choice: Choice) -> int | None:
@@ -249,6 +262,11 @@ class Service:
             return None
         key = (body.tenant or body.cache_salt, address, body.user, body.cache_salt, body.session_id)
         return self.sessions.advance(key, choice.request.prompt, choice.tokens)
+
+
+def prompt_bytes(body: Prompted, sender: Sender) -> int:
+    """The size of the work of tokenizing it. A small file can hold a large image."""
+    return sender.body_bytes + LARGE_BYTES * has_images(body)
 
 
 @contextmanager

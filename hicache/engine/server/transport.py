@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from hicache.engine.server.apis.body import MAX_BODY_BYTES, AnyBody, count_nodes, parse
 from hicache.engine.server.apis.encoding import json_parts
 from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.images import MAX_BODY_BYTES_WITH_IMAGES
 from hicache.engine.server.apis.protocol import Addressed
 from hicache.engine.server.apis.writer import Writer
 from hicache.engine.server.guard import TENANT
@@ -26,7 +27,7 @@ _WRITE_BYTES = 64 << 10
 # A response up to this size is sent with its length, and a larger one in chunks.
 _WHOLE_BYTES = 1 << 20
 _NODE_BYTES = 64
-_CLAIM = "hicache.body"
+_CLAIM, _MOST_BYTES = "hicache.body", "hicache.most_body_bytes"
 
 
 class Sender(NamedTuple):
@@ -39,10 +40,12 @@ class Sender(NamedTuple):
 class BodyClaims:
     """A request keeps its body until its response has ended, and so is charged for it until then."""
 
-    def __init__(self, app: ASGIApp, *, quota: Quota) -> None:
+    def __init__(self, app: ASGIApp, *, quota: Quota, takes_images: bool) -> None:
         self._app, self._quota = app, quota
+        self._most_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_MOST_BYTES] = self._most_bytes
         with self._quota.claim(Client(_address(scope))) as scope[_CLAIM]:
             await self._app(scope, receive, send)
 
@@ -66,12 +69,13 @@ def refuse_query(names: Iterable[str]) -> None:
 
 
 async def _receive(request: Request, claim: Claim) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
+    most_bytes = request.scope[_MOST_BYTES]
+    _check_size(int(request.headers.get("content-length", 0)), most_bytes)
     data = bytearray()
     try:
         async with asyncio.timeout(READ_TIMEOUT_S), aclosing(request.stream()) as pieces:
             async for piece in pieces:
-                _check_size(len(data) + len(piece))
+                _check_size(len(data) + len(piece), most_bytes)
                 claim.add(len(piece))
                 data += piece
         return bytes(data)
@@ -81,9 +85,9 @@ async def _receive(request: Request, claim: Claim) -> bytes:
         data.clear()  # An error's traceback may keep this frame for long.
 
 
-def _check_size(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        limit = f"over the limit of {MAX_BODY_BYTES:,} bytes"
+def _check_size(size_bytes: int, most_bytes: int) -> None:
+    if size_bytes > most_bytes:
+        limit = f"over the limit of {most_bytes:,} bytes"
         raise ApiError(413, f"the body has {size_bytes:,} bytes or more, which is {limit}; send less")
 
 

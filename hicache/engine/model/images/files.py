@@ -9,7 +9,7 @@ import PIL.ImageOps
 from hicache import InputError
 
 MAX_IMAGE_BYTES = 20 << 20
-MAX_IMAGE_PIXELS = 1 << 26
+MAX_IMAGE_PIXELS = 1 << 25
 MAX_ASPECT_RATIO = 200
 
 # Pillow knows dozens more, of which some start other programs.

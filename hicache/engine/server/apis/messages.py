@@ -10,6 +10,7 @@ from pydantic import (
 )
 from pydantic_core import to_json
 
+from hicache.engine.server.apis import images
 from hicache.engine.server.apis.body import Body, count_nodes
 
 MAX_SCHEMA_BYTES = 1 << 20
@@ -37,10 +38,17 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 def joined_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("only parts of type text are supported")
-    return "\n".join(texts)  # type: ignore[arg-type]
+    return images.joined(map(_text_of, content))
+
+
+def _text_of(part: Any) -> str:
+    fields = part if isinstance(part, dict) else {}
+    if fields.get("type") in ("image_url", "input_image"):
+        given = fields.get("image_url")
+        return images.from_url(given.get("url") if isinstance(given, dict) else given)
+    if not isinstance(text := fields.get("text", fields.get("refusal")), str):
+        raise ValueError("only parts of text and images are supported")
+    return text
 
 
 class CacheControl(Body):

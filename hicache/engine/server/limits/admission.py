@@ -1,4 +1,4 @@
-"""The three quotas that `--max-requests` sets: places in the queue, and memory for bodies and for replies."""
+"""The quotas that `--max-requests` sets: places in the queue, and memory for bodies, images and replies."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +11,9 @@ BYTES_PER_REQUEST = 1 << 20
 LEAST_BYTES = 256 << 20
 # A small request is served even while its neighbours behind a proxy have used up their address's memory.
 FREE_BYTES = 64 << 10
+
+# Decoded and encoded, an image takes many times its file's size.
+_IMAGE_FACTOR = 8
 
 # What the Python objects take, roughly.
 OUTPUT_BYTES = 400
@@ -26,6 +29,7 @@ class Admission:
         size_bytes = max(LEAST_BYTES, max_requests * BYTES_PER_REQUEST)
         self._places = Quota(max_requests, self._queue_is_full)
         self.bodies = Quota(size_bytes, self._too_many_bodies, free=FREE_BYTES)
+        self.images = Quota(_IMAGE_FACTOR * size_bytes, self._too_many_images)
         self.replies = Quota(size_bytes, self._too_many_replies, free=FREE_BYTES)
 
     @contextmanager
@@ -66,6 +70,13 @@ class Admission:
         message = (
             f"this client's open requests would take {_mib(wanted)}, and may take {_mib(share)}; "
             "send fewer at a time, or raise --max-requests"
+        )
+        return ApiError(429, message, code="memory_full")
+
+    def _too_many_images(self, wanted: int, share: int) -> ApiError:
+        message = (
+            f"the images of this client's open requests would take {_mib(wanted)}, and may take "
+            f"{_mib(share)}; send fewer or smaller ones at a time, or raise --max-requests"
         )
         return ApiError(429, message, code="memory_full")
 

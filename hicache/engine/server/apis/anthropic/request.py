@@ -1,10 +1,12 @@
 """What a request to /v1/messages may say, and the chat that it means."""
 
 import json
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
+from hicache.engine.server.apis import images
 from hicache.engine.server.apis import messages as chat
 from hicache.engine.server.apis.body import Body
 from hicache.engine.server.apis.errors import ApiError
@@ -34,6 +36,29 @@ class TextBlock(Block):
 Texts = Annotated[list[TextBlock], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
 
+class Base64Source(Body):
+    unused = frozenset({"media_type"})
+    type: Literal["base64"]
+    text: Annotated[str, Field(alias="data"), AfterValidator(images.from_base64)]
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    text: Annotated[str, Field(alias="url"), AfterValidator(images.from_url)]
+
+
+class ImageBlock(Block):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, Field(discriminator="type")]
+
+    @property
+    def text(self) -> str:
+        return self.source.text
+
+
+Said = TextBlock | ImageBlock
+
+
 class Thinking(Block):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
@@ -49,15 +74,17 @@ class ToolUse(Block):
 class ToolResult(Block):
     type: Literal["tool_result"]
     tool_use_id: Label
-    content: Texts = Field(default_factory=list)
+    content: Annotated[
+        list[Annotated[Said, Field(discriminator="type")]], Field(fail_fast=True), BeforeValidator(_as_blocks)
+    ] = Field(default_factory=list)
     is_error: bool = False
 
     @property
     def text(self) -> str:
-        return "Error: " * self.is_error + "\n".join(block.text for block in self.content)
+        return "Error: " * self.is_error + images.joined(block.text for block in self.content)
 
 
-AnyBlock = Annotated[TextBlock | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
+AnyBlock = Annotated[Said | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
 
 
 class Message(Body):
@@ -162,18 +189,22 @@ class Messages(CountTokens):
 def _add(turns: list[Json], message: Message, field: str) -> None:
     """Results come before what a user says with them, since templates expect them right after their calls."""
     for number, block in enumerate(message.content):
-        if not isinstance(block, TextBlock) and isinstance(block, ToolResult) == (
+        if not isinstance(block, TextBlock) and isinstance(block, ToolResult | ImageBlock) == (
             message.role == "assistant"
         ):
             where = f"{field}.content[{number}]"
-            raise ApiError(400, f"{where} is a {block.type}, which has no place in this role; move it", where)
+            raise ApiError(
+                400,
+                f"{where} is a block of type {block.type}, which has no place in this role; move it",
+                where,
+            )
         if isinstance(block, ToolResult):
             result = {"role": "tool", "tool_call_id": block.tool_use_id, "content": block.text}
             turns.append(result | {"cache_control": block.cache_control})
-        elif message.role == "assistant":
+        elif message.role == "assistant" and not isinstance(block, ImageBlock):
             _add_to_reply(assistant_turn(turns), block)
     if message.role != "assistant":
-        _add_said(turns, message.role, [block for block in message.content if isinstance(block, TextBlock)])
+        _add_said(turns, message.role, [block for block in message.content if isinstance(block, Said)])
 
 
 def _add_to_reply(turn: Json, block: TextBlock | Thinking | ToolUse) -> None:
@@ -186,11 +217,11 @@ def _add_to_reply(turn: Json, block: TextBlock | Thinking | ToolUse) -> None:
         turn["tool_calls"].append(call(block.id, block.name, json.dumps(block.input, ensure_ascii=False)))
 
 
-def _add_said(turns: list[Json], role: str, blocks: list[TextBlock]) -> None:
+def _add_said(turns: list[Json], role: str, blocks: Sequence[Said]) -> None:
     texts = [_without_billing(block.text) if role == "system" else block.text for block in blocks]
     if any(texts) or (blocks and role == "user"):
         control = next((block.cache_control for block in reversed(blocks) if block.cache_control), None)
-        turns.append({"role": role, "content": "\n".join(filter(None, texts)), "cache_control": control})
+        turns.append({"role": role, "content": images.joined(filter(None, texts)), "cache_control": control})
 
 
 def _without_billing(text: str) -> str:

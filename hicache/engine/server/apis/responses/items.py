@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from hicache.engine.server.apis.body import Body
+from hicache.engine.server.apis.images import MARK
 from hicache.engine.server.apis.messages import MAX_MESSAGES, Label, Name, joined_parts
 from hicache.engine.server.apis.translated import assistant_turn, call
 from hicache.engine.server.apis.writer import Json
@@ -14,7 +15,15 @@ from hicache.engine.server.apis.writer import Json
 CUSTOM_INPUT = "input"
 """A custom tool takes free text. To the model, it is a function with this one argument."""
 
+
+def _refuse_images(text: str) -> str:
+    if MARK in text:
+        raise ValueError("a thought holds only text; move the image to a message")
+    return text
+
+
 Text = Annotated[str, BeforeValidator(joined_parts)]
+Thought = Annotated[Text, AfterValidator(_refuse_images)]
 
 
 class Item(Body):
@@ -29,8 +38,8 @@ class Message(Item):
 
 class Reasoning(Item):
     type: Literal["reasoning"]
-    content: Text = ""
-    summary: Text = ""
+    content: Thought = ""
+    summary: Thought = ""
 
 
 class FunctionCall(Item):
