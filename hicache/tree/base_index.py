@@ -23,6 +23,7 @@ from hicache.tree.marks import NO_MARKS, Marks, page_marks, tag_of
 from hicache.tree.ranks import Ranks
 from hicache.tree.tables import Tables
 from hicache.tree.tokens import Tokens, count_tokens
+from hicache.tree.uncounted import Uncounted
 
 _USES = ("capacity", "free", "cached", "in_flight", "held", "evicted")
 _LARGEST_INT = 2**31 - 1
@@ -104,6 +105,7 @@ class BaseIndex:
         )
         self._core = Core(settings, tuple(geometry.shapes), tables.arrays if tables else max_running)
         self._dispatcher = Dispatcher(self._core, link, clock, stall_s)
+        self._uncounted = Uncounted(geometry)
 
     def lease(
         self,
@@ -118,8 +120,12 @@ class BaseIndex:
         session: str | None = None,
         priority: int = 0,
         output_tokens: int | None = None,
+        counted: bool = True,
     ) -> Lease:
-        """Match a prompt, hold what hits, and start loading it."""
+        """Match a prompt, hold what hits, and start loading it.
+
+        One that is not `counted` is left out of the hit rate, and its steps are not timed as prefills.
+        """
         tokens, length, marks = self._check_prompt(tokens, salt, tenant, adapter, media)
         if length > self.max_tokens:
             raise self._too_long(length)
@@ -148,6 +154,9 @@ class BaseIndex:
                 output_tokens,
                 dispatcher.clock(),
             )
+            if not counted:
+                lease._uncounted = self._uncounted
+                self._uncounted.open(lease._record, length)
             dispatcher.send()
             return lease
         except BaseException:
@@ -388,6 +397,7 @@ class BaseIndex:
             stats[name]["capacity_tokens"] = pages * self.page_size
             if self._tenant_share:
                 stats[name]["tenants_over_share"] = blocks.tenants_over_share
+        self._uncounted.take_from(stats)
         return stats
 
     def audit(self) -> None:

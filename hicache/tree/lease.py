@@ -9,17 +9,19 @@ from hicache.tree._native import Record, Room
 from hicache.tree.dispatcher import POLL_S, Dispatcher
 from hicache.tree.geometry import Geometry
 from hicache.tree.hit import Hit, to_hit
+from hicache.tree.uncounted import Uncounted
 
 
 class Lease:
     """Made by `lease()` or `fork()`. Closing one is always safe."""
 
-    __slots__ = ("_dispatcher", "_geometry", "_record")
+    __slots__ = ("_dispatcher", "_geometry", "_record", "_uncounted")
 
     def __init__(self, dispatcher: Dispatcher, geometry: Geometry) -> None:
         self._dispatcher = dispatcher
         self._geometry = geometry
         self._record = Record()
+        self._uncounted: Uncounted | None = None
 
     @property
     def ready(self) -> bool:
@@ -126,6 +128,8 @@ class Lease:
             self._record.note_reply(min(output_tokens, 2**31 - 1))
         dispatcher = self._dispatcher
         dispatcher.core.close(self._record, dispatcher.clock())
+        if self._uncounted:
+            self._uncounted.close(self._record)
         dispatcher.send()
 
     __enter__ = _native.enter

@@ -95,7 +95,7 @@ class Step:
         except (InputError, TypeError):
             _require_lists(tokens)
             raise
-        if self._tokens >= _PREFILL_TOKENS * self._batch:
+        if self._tokens >= _PREFILL_TOKENS * self._batch and not self._leases[0]._uncounted:
             stepper.time_prefill(self._tokens, stepper.timer() - self._began_s)
         dispatcher.send()
 
