@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from hicache import CacheFullError, HiCache, Lease, upload
+from hicache import CacheFullError, HiCache, Lease, LoadError, upload
 from hicache.engine.adapters.adapter import Adapter
 from hicache.engine.adapters.cells import Cells, Extent
 from hicache.engine.adapters.products import Products, Weights
@@ -43,6 +43,7 @@ class _Entry:
     read: futures.Future[Tensor] | None = None
     lacks_room: bool = False
     is_put_off: bool = False
+    opened_at: int = 0
     weights: Weights | None = None
     """Set once every page is on the device."""
 
@@ -56,7 +57,7 @@ class Pager:
         self._entries: dict[str, _Entry] = {}
         self._unfinished: dict[_Entry, None] = {}  # Those with a lease, and no weights yet.
         self._ahead: dict[str, _Entry] = {}
-        self._leases = 0
+        self._leases = self._schedules = 0
         self._readers = futures.ThreadPoolExecutor(_READERS, "hicache-adapters")
         self._products: Products | None = None
         self._failures: dict[Job, Exception] = {}
@@ -101,6 +102,10 @@ class Pager:
     def lacks_room(self, job: Job) -> bool:
         return bool((adapter := job.request.adapter) and self._entries[adapter.digest].lacks_room)
 
+    def begin_schedule(self) -> None:
+        self._schedules += 1
+        self.advance()
+
     def advance(self) -> None:
         """Take each adapter that is on its way as far as it can go now."""
         for entry in list(self._unfinished):
@@ -108,6 +113,8 @@ class Pager:
                 self._advance(entry)
             except CacheFullError:
                 entry.lacks_room = True
+            except LoadError:
+                pass  # Its lease is resumed next time, from what is left.
             if not entry.jobs and (entry.weights or entry.lacks_room):
                 self._put_off(entry)
 
@@ -182,8 +189,8 @@ class Pager:
 
     def _open(self, entry: _Entry) -> None:
         tokens = entry.tokens
-        entry.lease = self._cache.lease(tokens, adapter=entry.extent.key, max_hit=len(tokens))
-        entry.weights, entry.lacks_room = None, False
+        entry.lease = self._cache.lease(tokens, adapter=entry.extent.key, max_hit=len(tokens), counted=False)
+        entry.weights, entry.lacks_room, entry.opened_at = None, False, self._schedules
         self._unfinished[entry] = None
         self._leases += 1
 
@@ -212,11 +219,18 @@ class Pager:
     def _advance(self, entry: _Entry) -> None:
         lease, cells = entry.lease, self._cells
         assert lease
+        lease.resume()  # It may have lost a load.
         entry.lacks_room = lease.blocked
         if not lease.ready:
             return
         if lease.length == len(entry.tokens):
-            source = next(tier for tier in ("store", "host", "device") if lease.hit.by_tier[tier])
+            # A hit that lost a load names no tier, and its pages came from the store after all.
+            tiers = (tier for tier in ("store", "host", "device") if lease.hit.by_tier[tier])
+            source = next(tiers, "store")
+            if source != "device" and entry.opened_at == self._schedules:
+                return  # Its copy goes on beside the next forward.
+            # A lease is ready before its layers arrive. A commit waits for them, and raises if one failed.
+            self._cache.prepare([lease], [1]).commit([[]])
         elif not (read := entry.read or self._start_read(entry)).done():
             return
         elif isinstance(error := read.exception(), Exception):
@@ -224,15 +238,18 @@ class Pager:
             return
         else:
             source = "file"
-            lease.keep_from(len(entry.tokens))  # No earlier window is ever written.
-            lacking = entry.tokens[lease.length :]
-            step = self._cache.prepare([lease], [len(lacking)])
-            cells.fill(lease, entry.extent, read.result())
-            step.commit([lacking])
+            self._write(lease, entry, read.result())
         addresses = upload(cells.addresses(lease, entry.extent), cells.table.device)
         entry.weights, entry.read = Weights(entry.adapter, entry.extent.starts, addresses), None
         del self._unfinished[entry]
         self._loads[source] += 1
+
+    def _write(self, lease: Lease, entry: _Entry, contents: Tensor) -> None:
+        lease.keep_from(len(entry.tokens))  # No earlier window is ever written.
+        lacking = entry.tokens[lease.length :]
+        step = self._cache.prepare([lease], [len(lacking)])
+        self._cells.fill(lease, entry.extent, contents)
+        step.commit([lacking])
 
     def _fail(self, entry: _Entry, error: Exception) -> None:
         """Other jobs may have the same weights under another name, whose files are then tried."""

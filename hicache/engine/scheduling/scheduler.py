@@ -143,7 +143,7 @@ class Scheduler:
     ) -> tuple[Step, list[Chunk]] | None:
         """Reserve the next step, if any job is ready. Raises `CacheFullError` if a lone job cannot go on."""
         if self.adapters:
-            self.adapters.advance()
+            self.adapters.begin_schedule()
         self._settle()
         if self._fair and self._shares.count_step():
             self._review_shares()
