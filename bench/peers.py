@@ -45,6 +45,11 @@ class Peer:
                 stamp.write_text(recipe)
         return python
 
+    def packages(self) -> Path:
+        """Its site-packages, for a library that runs beside ours and so joins our own interpreter's path."""
+        [folder] = self.python().parents[1].glob("lib/*/site-packages")
+        return folder
+
     def environment(self) -> dict[str, str]:
         """Variables for a process of the peer. It can import hicache and bench/, and reports no usage."""
         path = os.pathsep.join([str(ROOT), str(ROOT / "bench")])
@@ -82,6 +87,8 @@ def _sglang(name: str, version: str, *more: str) -> Peer:
 
 SGLANG = _sglang("sglang", "1.0.1")
 SGLANG_PREVIOUS = _sglang("sglang-previous", "0.5.23", "ipython orjson")
+# The `quantization` extra. Installed with the rest, torchao would slow every import of transformers.
+QUANTIZERS = Peer("quantization", ["--no-deps torchao==0.18.0 compressed-tensors==0.20.0 loguru"])
 
 if __name__ == "__main__":
     print(SGLANG.python())

@@ -11,7 +11,7 @@ from hicache import InputError
 from hicache.engine import Request, load_model
 from hicache.engine.model import versions
 from hicache.engine.model.versions import Version
-from tests.engine.models import FAMILIES, random_tokens, save_tiny_model, tiny_model
+from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import QUICK_KINDS, exact, only, running, stock_logits
 
 PROMPT = random_tokens(66)
@@ -49,9 +49,13 @@ def there_and_back(tmp_path, family, **config):
         assert exact(engine, stocks[1], [first[:66]])[0].hit.by_tier == only("store", 64)
 
 
+# The slow ones derive something from their weights: sinks, an expansion of the latent, a decay.
 @pytest.mark.parametrize(
     "family",
-    [name if name in QUICK_KINDS else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
+    [
+        *QUICK_KINDS,
+        *(pytest.param(f, marks=pytest.mark.slow) for f in ("gpt_oss", "deepseek_v3", "qwen3_5_text")),
+    ],
 )
 def test_new_weights_are_exact_and_old_pages_hit_after_a_roll_back(tmp_path, family):
     there_and_back(tmp_path, family)
@@ -109,6 +113,7 @@ FAULTS = {
     "for rope_parameters.rope_theta": lambda f: edit_json(
         f / "config.json", rope_parameters={"rope_theta": 5}
     ),
+    "has 7 for eos_token_id": lambda f: edit_json(f / "config.json", eos_token_id=7),
     "another vocabulary": other_vocabulary,
     "holds an adapter": lambda f: (f / "adapter_config.json").write_text("{}"),
     "index names '../next/model.safetensors'": lambda f: index_of(f, "../next/model.safetensors"),
@@ -138,6 +143,7 @@ def test_weights_that_the_host_has_no_room_for_are_refused(model, folder, monkey
 
 def test_a_trainers_shards_in_another_dtype_are_taken_and_may_then_be_overwritten(folders, tmp_path):
     stock = tiny_model(seed=1, num_hidden_layers=1, use_cache=False).bfloat16()
+    stock.config.update({"pad_token_id": 5, "eos_token_id": [stock.config.eos_token_id]})
     stock.save_pretrained(tmp_path, max_shard_size="50KB")
     stock = tiny_model(seed=1, num_hidden_layers=1)
     for weight in stock.parameters():

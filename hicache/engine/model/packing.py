@@ -19,6 +19,7 @@ def pack_linear_layers(module: nn.Module) -> None:
         layer
         for layer in module.modules()
         if type(layer) is nn.Linear
+        and type(layer.weight) is nn.Parameter  # A quantized one has kernels of its own.
         and layer.weight.is_cpu
         and layer.weight.dtype == torch.float32
         and layer.weight.nbytes >= _SMALLEST_WEIGHT_BYTES

@@ -6,15 +6,19 @@ answers, so this names what may reach them.
 
 import importlib.metadata
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 
 from hicache import InputError
 
 CHOICES = ("int8", "int4")
 _INT4_GROUP = 64  # The largest that divides the widths of nearly all models.
+_ROWS_OF_A_TILE = 16
 _FIRST_GPU_WITH_FP8 = (8, 9)
 
 
@@ -27,8 +31,12 @@ class Scheme:
     """Joins the identity, since the same files give other bytes under another scheme."""
     settings: dict[str, Any] = field(default_factory=dict)
     """They join the checkpoint's own `quantization_config`."""
-    quantizer: Any = None
-    """transformers' config, for a checkpoint that is quantized as it loads."""
+    form: Any = None
+    """torchao's config, for a checkpoint that is quantized as it loads."""
+    block: Sequence[int] = ()
+    """The rows and columns that share a scale, in fp8 weights that are to be expanded."""
+    unfit_for_experts: str | None = None
+    """What the weights have that transformers loses when it joins a layer's experts."""
 
 
 def choose_scheme(
@@ -45,18 +53,19 @@ def choose_scheme(
         # transformers takes these kernels from the hub, through that package.
         if method == "fp8" and _multiplies_fp8(device, dtype) and importlib.util.find_spec("kernels"):
             return Scheme(method, is_kept=True, tag=method)
-        return Scheme(method, is_kept=False, settings={"dequantize": True})
+        block = stored.get("weight_block_size") or ()
+        return Scheme(method, is_kept=False, settings={"dequantize": True}, block=block)
     if method == "mxfp4":
         return Scheme(method, is_kept=False, settings={"dequantize": True})
     if method == "compressed-tensors":
         return _compressed_tensors(stored, device, dtype)
     if method == "torchao":
-        _require("torchao", method)
         if "Activation" in str(stored.get("quant_type")):
             raise InputError(
                 "its torchao scheme quantizes activations, which can make a page depend on its batch; "
                 "use a checkpoint that quantizes only weights"
             )
+        _require("torchao", method)
         return Scheme(method, is_kept=True, tag=method)
     raise InputError(
         f"it is quantized with {method!r}, which is not supported; use a checkpoint in fp8, mxfp4, "
@@ -64,9 +73,50 @@ def choose_scheme(
     )
 
 
-def _at_load(name: str, device: torch.device, dtype: torch.dtype) -> Scheme:
-    _require("torchao", name)
+def quantizer_of(form: Any, skeleton: Any) -> Any:
+    """For the decoder's linear layers. The head and an image's encoder stay whole."""
     import transformers
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    # Of the layers that are cut from one stored weight, transformers would keep only the first.
+    conversions = [each.target_patterns for each in get_model_conversion_mapping(skeleton)]
+    cut = tuple(name.removesuffix(".weight") for names in conversions if len(names) > 1 for name in names)
+    in_decoder = set(skeleton.get_decoder().modules())
+    whole = [
+        name
+        for name, layer in skeleton.named_modules()
+        if isinstance(layer, torch.nn.Linear)
+        # No kernel takes narrow layers, such as gates.
+        and (layer not in in_decoder or layer.out_features % _ROWS_OF_A_TILE or name.endswith(cut))
+    ]
+    return transformers.TorchAoConfig(form, modules_to_not_convert=whole)
+
+
+def require_expandable(folder: Path, scheme: Scheme) -> None:
+    """Refuse the weights that transformers would expand to wrong values."""
+    shapes = {}
+    for path in folder.glob("model*.safetensors"):
+        with safetensors.safe_open(path, "pt") as file:
+            shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    for name, shape in shapes.items():
+        # A weight is divided evenly among its scales, whatever the block's size.
+        sides = zip(shape[-2:], scheme.block, strict=False)
+        if f"{name}_scale_inv" in shapes and any(side > most and side % most for side, most in sides):
+            raise InputError(
+                f"its {name} is {shape}, which ends in a part of a block of {list(scheme.block)} and cannot "
+                "be expanded; use a GPU with fp8, or a plain checkpoint"
+            )
+        if scheme.unfit_for_experts and ".experts." in name and name.endswith(".weight_scale"):
+            raise InputError(
+                f"its experts have {scheme.unfit_for_experts}, which transformers cannot expand; "
+                "use a checkpoint in FP8_DYNAMIC, W8A16, W4A16 or MXFP4A16"
+            )
+
+
+def _at_load(name: str, device: torch.device, dtype: torch.dtype) -> Scheme:
+    if (name, device.type) == ("int4", "cuda") and dtype != torch.bfloat16:
+        raise InputError(f"int4 has no kernel for {dtype} on a GPU; set dtype to bfloat16")
+    _require("torchao", name)
     from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
     from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig
 
@@ -76,18 +126,15 @@ def _at_load(name: str, device: torch.device, dtype: torch.dtype) -> Scheme:
         form = Int8WeightOnlyConfig(version=2, **alone)
     elif device.type == "cpu":
         form = PrototypeInt4WeightOnlyConfig(_INT4_GROUP, **alone)
-    elif dtype == torch.bfloat16:
-        form = Int4WeightOnlyConfig(_INT4_GROUP, int4_packing_format="tile_packed_to_4d", **alone)
     else:
-        raise InputError(f"int4 has no kernel for {dtype} on a GPU; set dtype to bfloat16")
+        form = Int4WeightOnlyConfig(_INT4_GROUP, int4_packing_format="tile_packed_to_4d", **alone)
     # Another version may round the weights in another way.
     tag = f"{name} {type(form).__name__} {importlib.metadata.version('torchao')}"
-    return Scheme(name, is_kept=True, tag=tag, quantizer=transformers.TorchAoConfig(form))
+    return Scheme(name, is_kept=True, tag=tag, form=form)
 
 
 def _compressed_tensors(stored: dict[str, Any], device: torch.device, dtype: torch.dtype) -> Scheme:
     name = "compressed-tensors"
-    _require("compressed_tensors", name)
     groups = [group for group in (stored.get("config_groups") or {}).values() if isinstance(group, dict)]
     weights = [group["weights"] for group in groups if group.get("weights")]
     unsupported = {
@@ -103,18 +150,28 @@ def _compressed_tensors(stored: dict[str, Any], device: torch.device, dtype: tor
             raise InputError(
                 f"its {name} scheme {what}, which is not supported; use a checkpoint without that"
             )
+    _require("compressed_tensors", name)
     # The cache decides how keys and values are kept.
-    settings = {"kv_cache_scheme": None}
-    is_fp8_by_row = weights and (weights[0].get("type"), weights[0].get("num_bits")) == ("float", 8)
-    if (
-        is_fp8_by_row
-        and weights[0].get("strategy") in ("tensor", "channel")
-        and _multiplies_fp8(device, dtype)
-    ):
-        return Scheme(
-            name, is_kept=True, tag=f"{name} fp8", settings=settings | {"use_optimized_inference": True}
-        )
-    return Scheme(name, is_kept=False, tag=f"{name} expanded", settings=settings | {"dequantize": True})
+    settings: dict[str, Any] = {"kv_cache_scheme": None}
+    form = weights[0] if weights else {}
+    is_fp8 = (form.get("type"), form.get("num_bits")) == ("float", 8)
+    is_by_row = form.get("strategy") in ("tensor", "channel")
+    if is_fp8 and is_by_row and _multiplies_fp8(device, dtype):
+        settings["use_optimized_inference"] = True
+        return Scheme(name, is_kept=True, tag=f"{name} fp8", settings=settings)
+    lost = {
+        "a global scale (NVFP4)": form.get("strategy") == "tensor_group",
+        "zero points": form.get("symmetric") is False,
+        "fp8 scales by block": is_fp8 and not is_by_row,
+        "unpacked integers (W8A8)": form.get("type") == "int" and stored.get("format") != "pack-quantized",
+    }
+    return Scheme(
+        name,
+        is_kept=False,
+        tag=f"{name} expanded",
+        settings=settings | {"dequantize": True},
+        unfit_for_experts=next((what for what, is_so in lost.items() if is_so), None),
+    )
 
 
 def _multiplies_fp8(device: torch.device, dtype: torch.dtype) -> bool:

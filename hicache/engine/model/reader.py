@@ -1,6 +1,8 @@
 """Reads a folder's weights into a transformers model: at the start, and again for each new version."""
 
 import copy
+import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +11,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hicache import InputError
-from hicache.engine.model.quantization import CHOICES, choose_scheme
+from hicache.engine.model.quantization import choose_scheme, quantizer_of, require_expandable
+
+logger = logging.getLogger(__name__)
 
 
 class Reader:
@@ -30,6 +34,9 @@ class Reader:
         )
         stored = getattr(_quantized_part(config), "quantization_config", None)
         self.scheme = choose_scheme(stored, quantization, device, known)
+        if self.scheme and not self.scheme.is_kept:
+            message = "The %s weights are expanded to full size: the engine has no kernels for them on %s"
+            logger.warning(message, self.scheme.name, device)
 
     def identity_of(self, files_digest: str) -> str:
         return f"{files_digest}/{self.scheme.tag}" if self.scheme and self.scheme.tag else files_digest
@@ -40,8 +47,12 @@ class Reader:
         options: dict[str, Any] = {}
         if scheme and scheme.settings:
             _quantized_part(config).quantization_config |= scheme.settings
-        if scheme and scheme.quantizer:
-            options["quantization_config"] = copy.deepcopy(scheme.quantizer)
+        if scheme and not scheme.is_kept:
+            require_expandable(folder, scheme)
+        if scheme and scheme.form:
+            with torch.device("meta"):
+                skeleton = self._loader.from_config(copy.deepcopy(config), trust_remote_code=False)
+            options["quantization_config"] = quantizer_of(scheme.form, skeleton)
         if scheme and scheme.is_kept:
             options["device_map"] = {"": self._device}  # Weights are packed for their device's kernels.
         module, report = self._loader.from_pretrained(
@@ -55,20 +66,14 @@ class Reader:
         )
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"its files lack {len(missing)} weights, such as {missing[0]}")
-        # Without their scales, quantized weights would pass for plain ones.
-        layers = dict(module.named_modules())
-        unused = [key.rpartition(".") for key in sorted(report["unexpected_keys"])]
-        if unread := ["".join(key) for key in unused if key[0] in layers and "weight_scale" in key[2]]:
-            raise InputError(
-                f"it has scales that its quantization_config does not explain, such as {unread[0]}"
-            )
-        if (
-            scheme
-            and scheme.name in CHOICES
-            and not any(map(is_traceable_wrapper_subclass, module.parameters()))
-        ):
+        _require_scales_read(module, report["unexpected_keys"])
+        if scheme and scheme.form and not any(map(is_traceable_wrapper_subclass, module.parameters())):
             raise InputError(f"{scheme.name} fits none of its layers; leave out quantization")
         self._dtype = module.dtype
+        if scheme and not scheme.is_kept:
+            for weight in module.parameters():
+                if weight.dtype == torch.bfloat16:  # Experts in MXFP4 come out so, whatever was asked for.
+                    weight.data = weight.data.to(self._dtype)
         return module.eval().requires_grad_(False)
 
 
@@ -95,6 +100,18 @@ def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         add(name, tensor)
     return found
+
+
+def _require_scales_read(module: nn.Module, unread: Iterable[str]) -> None:
+    """Without their scales, quantized weights would pass for plain ones."""
+    layers = dict(module.named_modules())
+    for key in sorted(unread):
+        layer, _, name = key.rpartition(".")
+        if layer in layers and name.startswith(("weight_scale", "weight_g_idx")):
+            raise InputError(
+                f"it has {key}, which transformers would pass over; use a checkpoint in compressed-tensors, "
+                "or in fp8 with weight_scale_inv, and keep the quantization_config in its config.json"
+            )
 
 
 def _quantized_part(config: Any) -> Any:

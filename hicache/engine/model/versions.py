@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from hicache import InputError, ModelSpec
+from hicache.engine.model import latent
 from hicache.engine.model.checkpoint import find_folder, refusing
 from hicache.engine.model.loading import Model
 from hicache.engine.model.packing import pack_linear_layers
@@ -23,7 +24,10 @@ from hicache.identity import digest, stamps
 from hicache.sizes import format_bytes
 
 # A trainer rewrites these, and they change nothing that the engine computes.
-_HARMLESS_SETTINGS = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
+_HARMLESS_SETTINGS = {
+    *("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"),
+    *("attention_dropout", "bos_token_id", "gradient_checkpointing", "pad_token_id"),
+}
 _CHECK_TOKENS = [3, 4]
 
 
@@ -45,6 +49,8 @@ class Version:
             self._files = stamps(folder)
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             for name, new, old in _differences(config.to_dict(), self._reader.config.to_dict()):
+                if name.endswith("eos_token_id") and _as_set(new) <= model.eos_token_ids:
+                    continue  # A trainer copies the tokenizer's, which ends replies already.
                 raise InputError(
                     f"its config has {reprlib.repr(new)} for {name}, and the served one {reprlib.repr(old)}; "
                     "only weights can change, so start a server of its own"
@@ -84,9 +90,10 @@ class Version:
             self._served[name].copy_(tensor)
         self._tensors = {}
         pack_linear_layers(self._served_module)
+        latent.read_weights(self._served_module)
         model.spec = ModelSpec(self.identity, model.spec.components)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _take_tensors(self) -> None:
         module, self._module = self._module, None
         new, old = plain_tensors(module), self._served
@@ -102,6 +109,8 @@ class Version:
         for name, tensor in new.items():
             # Weights may be mapped from their file, and would change with it after they were checked.
             self._tensors[name] = copy = tensor.to("cpu", copy=True)
+            if tensor.is_cpu:
+                tensor.data = copy  # The host then holds them only once.
             if copy.is_floating_point() and copy.numel() and not _is_finite(copy):
                 raise InputError(f"its {name} is not finite; give an earlier checkpoint")
         tokens = torch.tensor([_CHECK_TOKENS], device=module.device)
@@ -131,6 +140,10 @@ def _differences(new: dict[str, Any], old: dict[str, Any]) -> Iterator[tuple[str
             yield from ((f"{name}.{inner}", *values) for inner, *values in _differences(theirs, ours))
         elif ours != theirs:
             yield name, theirs, ours
+
+
+def _as_set(ids: int | list[int] | None) -> set[int | None]:
+    return set(ids) if isinstance(ids, list) else {ids}
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
