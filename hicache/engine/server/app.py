@@ -25,10 +25,18 @@ from hicache.engine.server.control import add_control
 from hicache.engine.server.guard import TENANT, Guard
 from hicache.engine.server.keys import Keys
 from hicache.engine.server.limits.quota import Client
+from hicache.engine.server.limits.workers import LARGE_BYTES
 from hicache.engine.server.live import add_live_page
 from hicache.engine.server.router import RoutedChat, add_discovery
 from hicache.engine.server.service import Service
-from hicache.engine.server.transport import BodyClaims, GeneratedResponse, Sender, read_body, refuse_query
+from hicache.engine.server.transport import (
+    BodyClaims,
+    GeneratedResponse,
+    Sender,
+    address_of,
+    read_body,
+    refuse_query,
+)
 
 _GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", ANTHROPIC_PATH)
 
@@ -97,22 +105,32 @@ def _add_models(app: FastAPI, service: Service) -> None:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "hicache"}
     card["max_model_len"] = service.max_length
 
+    def card_of(name: str) -> Json:
+        return card if service.models.is_base(name) else card | {"id": name, "parent": service.name}
+
+    def list_cards() -> Response:
+        cards = [card, *map(card_of, service.models.adapter_names())]
+        return Response(to_json({"object": "list", "data": cards}), media_type="application/json")
+
     @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card]}
+    async def models(request: Request) -> Response:
+        if not service.models.has_adapters:
+            return list_cards()
+        client = Client(address_of(request.scope), request.scope[TENANT])
+        with service.admission.admit(client, 1):
+            return await service.work(client, LARGE_BYTES + 1, list_cards)  # There may be thousands.
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Json:
-        service.check_model(name)
-        return card
+    async def model(name: str, request: Request) -> Json:
+        await service.check_model(name, Client(address_of(request.scope), request.scope[TENANT]))
+        return card_of(name)
 
 
 def _add_completions(app: FastAPI, service: Service, exchange: _Exchange) -> None:
     async def respond(request: Request, kind: type[Completion | Chat]) -> Response:
         body, sender = await exchange.read(request, kind)
-        return exchange.generate(
-            body, body, sender, completion_writer(service.name, service.prompts.codec, body)
-        )
+        name = service.models.name_in_reply(body.model)
+        return exchange.generate(body, body, sender, completion_writer(name, service.prompts.codec, body))
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -135,8 +153,8 @@ def _add_responses(app: FastAPI, service: Service, exchange: _Exchange) -> None:
             raise stored.too_long(sender.body_bytes)
 
         def translate() -> tuple[Chat, Writer]:
-            scores = Scores(service.prompts.codec)
-            return body.to_chat(earlier), ResponseWriter(service.name, scores, body, earlier, kept)
+            name, scores = service.models.name_in_reply(body.model), Scores(service.prompts.codec)
+            return body.to_chat(earlier), ResponseWriter(name, scores, body, earlier, kept)
 
         chat, writer = await service.work(
             Client(sender.address, body.client_name), sender.body_bytes, translate
@@ -164,7 +182,8 @@ def _add_messages(app: FastAPI, service: Service, exchange: _Exchange) -> None:
 
     @app.post(ANTHROPIC_PATH)
     async def create(request: Request) -> Response:
-        return exchange.generate(*await read(request, Messages), MessageWriter(service.name))
+        body, chat, sender = await read(request, Messages)
+        return exchange.generate(body, chat, sender, MessageWriter(service.models.name_in_reply(chat.model)))
 
     @app.post(f"{ANTHROPIC_PATH}/count_tokens")
     async def count_tokens(request: Request) -> Response:

@@ -57,6 +57,9 @@ def serve(
     quantization: Annotated[
         str | None, Option(metavar="int8|int4", help="Quantize a plain model's weights as they load.")
     ] = None,
+    lora_folder: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Serve each peft adapter in it, under its folder's name.")
+    ] = None,
     weights_root: Annotated[
         Path | None, Option(metavar="FOLDER", help="Let POST /weights swap in any checkpoint under this.")
     ] = None,
@@ -156,6 +159,10 @@ def serve(
     if tenant_share is not None and not 0.001 <= tenant_share <= 1:
         raise InputError(f"--tenant-share is {tenant_share}; give a part from 0.001 to 1, such as 0.25")
     weights_root = weights_root and checked_root(weights_root)
+    if lora_folder is not None:
+        from hicache.engine.adapters.folder import Adapters, checked_folder
+
+        checked_folder(lora_folder)  # Before the model takes its minutes to load.
     start_logging()
     # uvicorn raises the signal again once it has stopped. Leaving by an exception lets the cache flush.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -193,6 +200,7 @@ def serve(
             model = model.with_draft(
                 load_model(draft_model, device=options.device, dtype=options.dtype, images=False)
             )
+        adapters = None if lora_folder is None else Adapters(model, lora_folder)
         with (
             model.open_cache(listener=events, **arguments) as cache,
             Engine(model, cache, speculate=speculate, run_ahead=True) as engine,
@@ -212,6 +220,7 @@ def serve(
                 reuses_reply_tokens=reuse_reply_tokens,
                 weights_root=weights_root,
                 max_images=max_images,
+                adapters=adapters,
             )
             app = create_app(service, keys=keys, host=host)
             # torch gives up the GIL at every operation. By default, HTTP could then keep it for 5 ms.

@@ -49,7 +49,7 @@ def add_control(app: FastAPI, service: Service) -> None:
 
     @app.post("/cache/forget")
     async def forget(request: HttpRequest) -> Json:
-        return await control.forget((await read(request, Forget))[0])
+        return await control.forget(*await read(request, Forget))
 
     @app.post("/cache/prefetch")
     async def prefetch(request: HttpRequest) -> Json:
@@ -75,8 +75,8 @@ def add_control(app: FastAPI, service: Service) -> None:
 
     @app.post("/cache/close_session")
     async def close_session(request: HttpRequest) -> Json:
-        body, _ = await read(request, CloseSession)
-        service.check_model(body.model)
+        body, sender = await read(request, CloseSession)
+        await service.check_model(body.model, Client(sender.address))
         return {
             "closed": await service.loop.call(partial(service.cache.close_session, session_of(body) or ""))
         }
@@ -114,8 +114,8 @@ class Control:
         await self._forget_replies(None)
         return {"cleared": True, "flushed": await self._flush(time.monotonic() + FLUSH_TIMEOUT_S)}
 
-    async def forget(self, body: Forget) -> Json:
-        self._service.check_model(body.model)
+    async def forget(self, body: Forget, sender: Sender) -> Json:
+        await self._service.check_model(body.model, Client(sender.address))
         with refusing():
             forgetting = await self._loop.call(partial(self._cache.forget, salt=body.cache_salt, timeout_s=0))
         responses = await self._forget_replies(body.cache_salt)
@@ -165,9 +165,8 @@ class Control:
     async def _requests(
         self, body: Prefetch | Prefill, by: Client, sender: Sender, **fields: Any
     ) -> list[Request]:
-        return await self._service.work(
-            by, prompt_bytes(body, sender), partial(self._service.prompts.bare, body, **fields)
-        )
+        prompts = await self._service.prompts_for(body.model, by)
+        return await self._service.work(by, prompt_bytes(body, sender), partial(prompts.bare, body, **fields))
 
     def _find_and_tell(self, request: Request, tell: Callable[..., None]) -> Callable[[], int | None]:
         search = self._cache.find(request.prompt, **pages_of(request))

@@ -86,6 +86,9 @@ def _cache_metrics(stats: dict[str, Any]) -> Iterator[Metric]:
         ("transfer_errors_total", "errors", "Transfers that failed."),
     ):
         yield _metric(name, text, {lane: stats[lane][key] for lane in _LANES}, "lane")
+    if adapters := engine.get("adapters"):
+        yield _metric("adapters_held", "Adapters that running requests hold.", adapters["held"])
+        yield _metric("adapter_loads_total", "Adapters made ready, by source.", adapters["loads"], "source")
     if stats["prefill"]:
         yield _metric("remote_prefills_total", "Prompts sent to --prefill-url.", stats["prefill"], "outcome")
     if store:

@@ -159,6 +159,8 @@ class PrefillClient:
         body |= {"cache_salt": request.salt, "user": request.client}
         if request.tenant:
             body["tenant"] = request.tenant
+        if request.adapter:
+            body["model"] = request.adapter.name
         work = asyncio.ensure_future(asyncio.wait_for(self._ask(body), _LONGEST_S))
         try:
             while not (await asyncio.wait([work], timeout=_BEAT_S))[0]:
@@ -180,7 +182,9 @@ class PrefillClient:
         async with self._http.stream("POST", f"{self._url}/cache/prefill", json=body) as response:
             if not response.is_success:
                 reason = f"it answered {response.status_code}: {_message(await response.aread())}"
-                raise _Refused(reason) if response.status_code in (400, 413, 429) else ConnectionError(reason)
+                # An adapter that it lacks says nothing of other prompts.
+                refusals = (400, 404, 413, 429) if "model" in body else (400, 413, 429)
+                raise _Refused(reason) if response.status_code in refusals else ConnectionError(reason)
             # Reading to the end lets the connection be used again.
             events = [line async for line in response.aiter_lines() if line and '"done":false' not in line]
             if 'data: {"done":true}' not in events:

@@ -1,14 +1,15 @@
 """Turns a body into the engine's requests. It renders and tokenizes, so it runs on the workers' threads."""
 
+import copy
 import hashlib
 import json
 import os.path
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from hicache import InputError
-from hicache.engine import Engine, Model, Request
+from hicache.engine import Adapter, Engine, Model, Request
 from hicache.engine.decoding.text import Codec
 from hicache.engine.model.images.image import Image
 from hicache.engine.request import ThoughtLimit
@@ -76,8 +77,15 @@ class Prompts:
         self._template, self._engine, self._defaults = Template(self.codec), engine, defaults
         self._max_length, self._context_length = engine.max_length, model.context_length
         self.images = ChatImages(model, self.codec, max_images)
+        self._adapter: Adapter | None = None
         self._spellings = Memory[Spelling](_SPELLINGS_BYTES)
         self._reply_tokens = Memory[Tokens](_REPLY_TOKENS_BYTES) if reuses_reply_tokens else None
+
+    def with_adapter(self, adapter: Adapter, max_length: int) -> Self:
+        """The same, with the same memories, for requests that have this adapter."""
+        other = copy.copy(self)
+        other._adapter, other._max_length = adapter, max_length
+        return other
 
     def plan(self, body: Completion | Chat, address: str) -> Plan:
         rendered = self._render(body)
@@ -223,7 +231,7 @@ class Prompts:
         return prompt, choices
 
     def _checked(self, body: Addressed, prompt: list[int], **fields: Any) -> Request:
-        whose = {"salt": body.cache_salt or None, "tenant": body.tenant or None}
+        whose = {"salt": body.cache_salt or None, "tenant": body.tenant or None, "adapter": self._adapter}
         request = Request(prompt=prompt, **{"max_tokens": 0, **whose, **fields})
         # With no `max_tokens`, a reply needs room for one.
         reply = 1 if request.max_tokens is None else request.max_tokens
@@ -237,13 +245,15 @@ class Prompts:
         cap = "max_completion_tokens" if getattr(body, "max_completion_tokens", None) else "max_tokens"
         what = f"{cap} is {reply:,} and {prompt} has {size}" if fits else f"{prompt} has {size}"
         limit = "the context" if self._max_length == self._context_length else "the server's --device-size"
+        if self._adapter and self._max_length < self._context_length:
+            limit += f", beside adapter {self._adapter.name!r},"
         message = f"{what}, but {limit} holds {self._max_length:,} tokens of prompt and reply; give fewer"
         return ApiError(400, message, cap if fits else prompt, "context_length_exceeded")
 
 
 def pages_of(request: Request) -> dict[str, Any]:
     """The keywords that tell the cache whose pages a request means."""
-    return {"salt": request.salt, "tenant": request.tenant, "media": request._media}
+    return request._pages
 
 
 def session_of(body: Completion | Chat | CloseSession) -> str | None:

@@ -61,12 +61,14 @@ class TraceRecorder:
         salt: str,
         session: str | None,
         media: Mapping[int, str] | None = None,
+        adapter: str | None = None,
     ) -> None:
         """Safe from any thread. The caller must not change the tokens afterwards."""
         if self._queue.qsize() >= _MOST_QUEUED:
             self._lose("writing is too slow")
         else:
-            self._queue.put(partial(self._describe, arrived_s, prompt, reply, salt, session, media or {}))
+            whose = (salt, adapter) if adapter else (salt,)
+            self._queue.put(partial(self._describe, arrived_s, prompt, reply, whose, session, media or {}))
 
     def __enter__(self) -> Self:
         return self
@@ -94,13 +96,13 @@ class TraceRecorder:
         arrived_s: float,
         prompt: Sequence[int],
         reply: Sequence[int],
-        salt: str,
+        whose: tuple[str, ...],
         session: str | None,
         media: Mapping[int, str],
     ) -> dict[str, Any]:
         # The reply's last token was never computed, so no page holds it.
         data = np.concatenate([prompt, reply[:-1]]).astype("<i4").tobytes()
-        state, size = self._hash("prefix", salt), 4 * self._block_size
+        state, size = self._hash("prefix", *whose), 4 * self._block_size
         ids = []
         for end in range(size, len(data) + 1, size):
             state.update(data[end - size : end])
@@ -116,7 +118,7 @@ class TraceRecorder:
             "block_size": self._block_size,
             "hash_ids": ids[:full],
             "output_hash_ids": ids[full:],
-            "session_id": self._hash("session", salt, session).hexdigest() if session else None,
+            "session_id": self._hash("session", *whose, session).hexdigest() if session else None,
         }
 
     def _hash(self, *fields: str) -> blake2b:

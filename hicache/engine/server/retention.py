@@ -24,6 +24,7 @@ class _Kept(NamedTuple):
     salt: str | None
     ends_s: float
     media: dict[int, str]
+    adapter: str | None
 
 
 class Retention:
@@ -41,7 +42,8 @@ class Retention:
             return
         owner, now_s = request.tenant or request.salt or "", time.monotonic()
         media = {at: digest for at, digest in (request._media or {}).items() if at < length}
-        new = _Kept(np.array(request.prompt[:length], np.int32), request.salt, now_s + ttl_s, media)
+        adapter = request.adapter and request.adapter.digest
+        new = _Kept(np.array(request.prompt[:length], np.int32), request.salt, now_s + ttl_s, media, adapter)
         # A turn of a conversation takes the place of the turn before.
         for each, pins in list(self._kept.items()):
             for name in [name for name, old in pins.items() if old.ends_s <= now_s or _covers(new, old)]:
@@ -57,9 +59,7 @@ class Retention:
         self._kept.setdefault(owner, {})[name] = new
         # A wish is no promise, and the operator's pins may have left no room.
         with suppress(HiCacheError):
-            self._cache.pin(
-                new.tokens, ttl_s, salt=request.salt, tenant=request.tenant, media=media or None, name=name
-            )
+            self._cache.pin(new.tokens, ttl_s, **request._pages | {"media": media or None}, name=name)
 
     def forget(self, owner: str | None = None) -> None:
         for each in [each for each in self._kept if owner in (None, each)]:
@@ -76,7 +76,11 @@ class Retention:
 
 def _covers(new: _Kept, old: _Kept) -> bool:
     length = len(old.tokens)
-    if new.salt != old.salt or new.ends_s < old.ends_s or length > len(new.tokens):
+    if (
+        (new.salt, new.adapter) != (old.salt, old.adapter)
+        or new.ends_s < old.ends_s
+        or length > len(new.tokens)
+    ):
         return False
     if old.media != {at: digest for at, digest in new.media.items() if at < length}:
         return False

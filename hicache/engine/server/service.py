@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path, PurePath
-from typing import TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from hicache import HiCache, InputError
 from hicache.engine import Engine, Model, Output, Request
@@ -33,12 +33,16 @@ from hicache.engine.server.limits.workers import LARGE_BYTES, Workers
 from hicache.engine.server.loop import EngineLoop
 from hicache.engine.server.memory import Memory
 from hicache.engine.server.metrics import Metrics
+from hicache.engine.server.models import ServedModels
 from hicache.engine.server.prefill import PrefillClient
 from hicache.engine.server.prompts import Plan, Prompts
 from hicache.engine.server.recorder import TraceRecorder
 from hicache.engine.server.retention import RETENTION_SHARE, Retention
 from hicache.engine.server.transport import Sender
 from hicache.engine.server.weights import Weights
+
+if TYPE_CHECKING:
+    from hicache.engine import Adapters
 
 # Decoding a token takes about as long as tokenizing so many bytes.
 _DECODED_BYTES_PER_TOKEN = 32
@@ -62,10 +66,12 @@ class Service:
         reuses_reply_tokens: bool = False,
         weights_root: Path | None = None,
         max_images: int = MAX_IMAGES,
+        adapters: "Adapters | None" = None,
     ) -> None:
         self.name, self.cache, self.engine = name, cache, engine
         self.loop = EngineLoop(engine, cache)
         self.metrics = Metrics()
+        self.models = ServedModels(name, engine, adapters)
         self.max_length = engine.max_length
         self.admission, self.workers = Admission(max_requests), Workers()
         self.prompts = Prompts(
@@ -87,16 +93,21 @@ class Service:
     def open_requests(self) -> int:
         return self.admission.open_requests
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.name, PurePath(self.name).name):
-            message = f"model is {name[:128]!r}, but this server has only {self.name!r}"
-            raise ApiError(404, message, "model", "model_not_found")
+    async def check_model(self, name: str | None, client: Client) -> None:
+        if not self.models.is_base(name):
+            await self.work(client, 0, partial(self.models.check, name))
+
+    async def prompts_for(self, name: str | None, client: Client) -> Prompts:
+        """For the base model, or for the adapter of this name as it is now."""
+        if name is None or self.models.is_base(name):
+            return self.prompts
+        opened = await self.work(client, self.models.work_bytes(name), partial(self.models.open, name))
+        return self.prompts.with_adapter(*opened)
 
     @contextmanager
     def admit(self, body: Addressed, client: Client, count: int) -> Iterator[Claim]:
         """Hold `count` places in the queue. Yields the claim on memory for the reply."""
         self.loop.check()
-        self.check_model(body.model)
         if self._require_salt and not body.cache_salt:
             way_out = "through sglang-router, send a chat's as metadata.cache_salt"
             raise ApiError(
@@ -203,16 +214,17 @@ class Service:
     async def _convert(
         self, body: Addressed, sender: Sender, size_bytes: int, work: Callable[[], Result]
     ) -> Result:
-        self.check_model(body.model)
         client = Client(sender.address, body.client_name)
         with self.admission.admit(client, 1):
+            await self.check_model(body.model, client)
             return await self.work(client, size_bytes, work)
 
     async def _plan(self, body: Completion | Chat, client: Client, body_bytes: int) -> Plan:
+        prompts = await self.prompts_for(body.model, client)
         plan, key = await self.work(
             client,
             body_bytes,
-            lambda: (plan := self.prompts.plan(body, client.address), grammar_key(body, plan.expected)),
+            lambda: (plan := prompts.plan(body, client.address), grammar_key(body, plan.expected)),
         )
         if key is not None:
             grammar = await self._constraints.grammar(body, key, client)
@@ -253,6 +265,7 @@ class Service:
                         prompt=request.prompt,
                         reply=choice.tokens,
                         salt=request.salt or "",
+                        adapter=request.adapter and request.adapter.digest,
                         session=request.session,
                         media=request._media,
                     )
@@ -260,7 +273,15 @@ class Service:
     def _divergence(self, body: Completion | Chat, address: str, choice: Choice) -> int | None:
         if not body.session_id:
             return None
-        key = (body.tenant or body.cache_salt, address, body.user, body.cache_salt, body.session_id)
+        key: tuple[str, ...] = (
+            body.tenant or body.cache_salt,
+            address,
+            body.user,
+            body.cache_salt,
+            body.session_id,
+        )
+        if adapter := choice.request.adapter:
+            key += (adapter.digest,)
         return self.sessions.advance(key, choice.request.prompt, choice.tokens)
 
 

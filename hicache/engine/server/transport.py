@@ -46,12 +46,12 @@ class BodyClaims:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[_MOST_BYTES] = self._most_bytes
-        with self._quota.claim(Client(_address(scope))) as scope[_CLAIM]:
+        with self._quota.claim(Client(address_of(scope))) as scope[_CLAIM]:
             await self._app(scope, receive, send)
 
 
 async def read_body(request: Request, kind: type[AnyBody], workers: Workers) -> tuple[AnyBody, Sender]:
-    claim, address = request.scope[_CLAIM], _address(request.scope)
+    claim, address = request.scope[_CLAIM], address_of(request.scope)
     data = await _receive(request, claim)
     work = partial(_parse, kind, data)
     body, nodes = await workers.run(Client(address), len(data), work) if len(data) > LARGE_BYTES else work()
@@ -96,7 +96,7 @@ def _parse(kind: type[AnyBody], data: bytes) -> tuple[AnyBody, int]:
     return parse(kind, data), nodes
 
 
-def _address(scope: Scope) -> str:
+def address_of(scope: Scope) -> str:
     return str(scope["client"][0]) if scope.get("client") else ""
 
 
