@@ -25,6 +25,13 @@ class Options:
     model: Annotated[str | None, _flag("A hub name or a folder.", metavar="NAME")] = None
     device: Annotated[str, _flag("cpu, cuda, cuda:N or auto.")] = "auto"
     dtype: Annotated[str, _flag("float32, bfloat16, float16 or auto (float32 on a CPU).")] = "auto"
+    kv_dtype: Annotated[
+        str,
+        _flag("Of keys and values: fp8, or auto for --dtype. A replay or plan takes any.", metavar="DTYPE"),
+    ] = "auto"
+    mla: Annotated[str, _flag("What MLA keeps: latent, or expanded keys and values.", metavar="FORM")] = (
+        "latent"
+    )
     page_size: Annotated[int, _flag("Tokens in a page.")] = 16
     device_size: Annotated[str | None, _flag("20GiB, 8192tok or auto.", metavar="SIZE")] = None
     host_size: Annotated[str | None, _flag("100GiB, 65536tok, auto or 0.", metavar="SIZE")] = None
@@ -53,10 +60,15 @@ class Options:
         """The chain. A later `none` takes back the stores before it, and a URL counts once."""
         return list(dict.fromkeys(takewhile("none".__ne__, reversed(self.store or []))))[::-1]
 
+    def model_arguments(self) -> dict[str, Any]:
+        """The keywords for `load_model`."""
+        return {"device": self.device, "dtype": self.dtype, "kv_dtype": self.kv_dtype, "mla": self.mla}
+
     def cache_arguments(self) -> dict[str, Any]:
         """The keywords for `Model.open_cache`."""
         given = asdict(self)
-        del given["model"], given["device"], given["dtype"]
+        for name in ("model", *self.model_arguments()):
+            del given[name]
         given["store"] = self.stores or None
         return {name: value for name, value in given.items() if value is not None}
 

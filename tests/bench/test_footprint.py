@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from hicache.engine.model.shapes import describe_model, describe_with_latent
+from hicache.engine.model.shapes import describe_for_planning, describe_model
 from hicache.sizes import format_bytes
 from tests.bench.traffic import chats, request, save
 from tests.engine.models import tiny_model
@@ -76,7 +76,7 @@ def test_recurrent_state_is_divided_further_than_the_heads_and_keeps_its_dtype(c
 
 def test_a_hybrid_keeps_its_state_beside_the_latent(given, tmp_path):
     given(tiny_model("qwen3_next").config.to_dict() | {"kv_lora_rank": 16, "qk_rope_head_dim": 8})
-    spec = describe_with_latent(str(tmp_path / "model"), "float32")
+    spec = describe_for_planning(str(tmp_path / "model"), "float32")
     assert (spec.token_bytes, spec.state_bytes) == (
         24 * 4,
         describe_model(str(tmp_path / "model")).state_bytes,

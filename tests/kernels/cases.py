@@ -3,7 +3,7 @@
 import torch
 
 from hicache.engine import Request
-from hicache.engine.execution.batch import Batch
+from hicache.engine.execution.batch import FP8, Batch
 from hicache.engine.execution.kernels.attention import paged_attention
 from hicache.engine.execution.kernels.check import MadeUpStep, compare
 from hicache.engine.execution.runner import Runner
@@ -43,6 +43,24 @@ CASES = {
         "v_dim": 512,
         "steps": [([1, 4], [270, 40])],
     },
+    "fp8": {"scales": (0.3, 0.05), "steps": [([1, 1, 19], [1, 300, 40])]},
+    "fp8_and_all_else": {
+        "scales": (0.02, 4.0),
+        "dtype": torch.bfloat16,
+        "sinks": True,
+        "softcap": 3.0,
+        "window": 20,
+        "k_dim": 24,
+        "steps": [([1, 9], [70, 40])],
+    },
+    "fp8_latent": {
+        "scales": (0.3, 0.05),
+        "dtype": torch.float32,
+        "latent": True,
+        "kv_heads": 1,
+        "k_dim": 8,
+        "steps": [([1, 3], [70, 300])],
+    },
     "many_splits": {"heads": 1, "kv_heads": 1, "steps": [([1], [2700])]},
     "ends_at_tile_edges": {"steps": [([1] * 5 + [64, 65], [63, 64, 65, 256, 257, 128, 192])]},
 }
@@ -62,9 +80,8 @@ def check(
     steps=(MIXED, SPLIT),
     **options,
 ):
-    keys, values = (
-        torch.empty(0, page_size, kv_heads, n, dtype=dtype, device=device) for n in (k_dim, v_dim)
-    )
+    kept = FP8 if "scales" in options else dtype
+    keys, values = (torch.empty(0, page_size, kv_heads, n, dtype=kept, device=device) for n in (k_dim, v_dim))
     if sinks:
         options["sinks"] = torch.linspace(-2, 8, heads).to(device, dtype)
     query = torch.empty(0, heads, k_dim + v_dim if latent else k_dim, dtype=dtype, device=device)

@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hicache.engine.execution.batch import Batch
+from hicache.engine.execution.batch import FP8, Batch
 from hicache.engine.execution.kernels import attention, delta_rule, write
 from hicache.engine.execution.kernels.check import MadeUpStep
 
@@ -29,6 +29,8 @@ LAYERS = {
     "gemma4": (16, 2, 512, 512, torch.bfloat16, 16, {}),
     "deepseek": (16, 16, 192, 128, torch.bfloat16, 16, {}),
     "latent": (128, 1, 64, 512, torch.bfloat16, 16, {"latent": True}),
+    "fp8": (32, 8, 128, 128, torch.bfloat16, 16, {"scales": (0.5, 0.25)}),
+    "fp8_latent": (128, 1, 64, 512, torch.bfloat16, 16, {"latent": True, "scales": (0.5, 0.25)}),
     "phi": (32, 32, 96, 96, torch.float16, 1, {}),
     "float32": (9, 3, 64, 64, torch.float32, 24, {}),
 }
@@ -38,16 +40,18 @@ STEPS = [([1, 40], [7, 900]), ([1] * 16, [32] * 16), ([1], [1]), ([2048], [2048]
 
 def launch_attention(name, batch):
     heads, kv_heads, k_dim, v_dim, dtype, page_size, options = LAYERS[name]
-    keys, values = (torch.empty(2, page_size, kv_heads, dim, dtype=dtype) for dim in (k_dim, v_dim))
+    kept = FP8 if "scales" in options else dtype
+    keys, values = (torch.empty(2, page_size, kv_heads, dim, dtype=kept) for dim in (k_dim, v_dim))
     options = dict(options)
     query = torch.empty(sum(batch.counts), heads, k_dim + v_dim * options.pop("latent", 0), dtype=dtype)
     attention.paged_attention(query, keys, values, batch.step, batch, scale=0.1, **options)
 
 
 def launch_hybrid(_name, batch):
-    """The other programs of Qwen3.5: a write of keys and values, a convolution, and the delta rule."""
+    """The other programs of Qwen3.5: writes of keys and values, a convolution, and the delta rule."""
     tokens, empty = sum(batch.counts), functools.partial(torch.empty, dtype=torch.bfloat16)
     write.write_pages(*empty(2, tokens, 4, 256), *empty(2, 2, 16, 4, 256), batch.step, batch)
+    write.write_pages(*empty(2, tokens, 4, 256), *empty(2, 2, 16, 4, 256, dtype=FP8), batch.step, batch)
     states = empty(2, 8192, 4), torch.empty(2, 32, 128, 128)
     inputs = empty(tokens, 8192), empty(tokens, 32), torch.empty(tokens, 32)
     delta_rule.delta_rule(*inputs, empty(8192, 1, 4), *states, batch)

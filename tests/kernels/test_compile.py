@@ -47,10 +47,12 @@ def test_a_layer_takes_three_programs_which_fit_and_do_not_spill(arch, layers):
         assert decode["wide_async_loads"] and prefill["wide_async_loads"], name
         if name != "float32":
             assert decode["mma"] == "mma.sync", name
-            assert prefill["mma"] == ("mma.sync" if name in ("gemma4", "latent") else instruction), name
+            assert prefill["mma"] == (
+                "mma.sync" if name in ("gemma4", "latent", "fp8_latent") else instruction
+            ), name
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("arch", TARGETS)
-def test_the_write_and_the_delta_rule_take_three_programs_which_do_not_spill(arch):
-    assert [program["spilled_bytes"] for program in compile_for(arch, ["hybrid"])["hybrid"]] == [0] * 3
+def test_the_writes_and_the_delta_rule_take_four_programs_which_do_not_spill(arch):
+    assert [program["spilled_bytes"] for program in compile_for(arch, ["hybrid"])["hybrid"]] == [0] * 4

@@ -49,7 +49,7 @@ def test_the_kernels_match_the_plain_attention(case):
     check("cuda", **CASES[case])
 
 
-@pytest.mark.parametrize("layer", ["llama", "gpt_oss", "gemma2", "deepseek", "latent"])
+@pytest.mark.parametrize("layer", ["llama", "gpt_oss", "gemma2", "deepseek", "latent", "fp8", "fp8_latent"])
 def test_they_match_at_real_shapes_and_lengths(layer):
     heads, kv_heads, k_dim, v_dim, dtype, page_size, options = LAYERS[layer]
     shape = {"heads": heads, "kv_heads": kv_heads, "k_dim": k_dim, "v_dim": v_dim, "page_size": page_size}

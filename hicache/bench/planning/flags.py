@@ -50,9 +50,6 @@ class Flags:
         str | None,
         _fleet_flag(metavar="SIZE", help="A token's KV in the whole model, in place of --model's config."),
     ] = None
-    kv_dtype: Annotated[
-        str, _fleet_flag(metavar="DTYPE", help="Of keys and values: fp8, bfloat16, float16, float32 or auto.")
-    ] = "auto"
     tp: Annotated[int, _count_flag(help="GPUs to a server. Device and host sizes are for each.")] = 1
     gpus_per_node: Annotated[int, _count_flag(help="For the sizes that a plan gives for a node.")] = 8
     servers: Annotated[int, _count_flag(help="Servers, which share only the store.")] = 1

@@ -9,17 +9,12 @@ import torch
 
 from hicache import FullAttention, InputError, ModelSpec
 from hicache.bench.planning.flags import Flags
-from hicache.engine.model.shapes import LATENT, describe_with_latent
+from hicache.engine.model.latent import LATENT
+from hicache.engine.model.shapes import describe_for_planning
 from hicache.engine.options import Options
 from hicache.sizes import format_bytes, parse_bytes
 from hicache.spec import Component, Paged
 
-_KV_DTYPES = {
-    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2"), torch.float8_e4m3fn),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-    "float32": torch.float32,
-}
 _MOST_TOKEN_BYTES = 1 << 26
 _STAND_IN_BYTES = 16
 
@@ -35,12 +30,11 @@ class Footprint:
 
     @classmethod
     def of(cls, options: Options, flags: Flags) -> Self:
-        if flags.kv_dtype not in ("auto", *_KV_DTYPES):
-            raise InputError(f"--kv-dtype is {flags.kv_dtype!r}; use auto, fp8, bfloat16, float16 or float32")
+        changes_bytes = (options.kv_dtype, options.mla) != (Options.kv_dtype, Options.mla)
         if flags.token_bytes is not None:
-            if flags.kv_dtype != "auto":
+            if changes_bytes:
                 raise InputError(
-                    "--token-bytes is what the cache holds, in its own dtype; leave --kv-dtype out"
+                    "--token-bytes is what the cache holds, in its own form; leave --kv-dtype out, and --mla"
                 )
             if not 0 < (size := parse_bytes("--token-bytes", flags.token_bytes)) <= _MOST_TOKEN_BYTES:
                 most = format_bytes(_MOST_TOKEN_BYTES)
@@ -48,12 +42,12 @@ class Footprint:
             name = options.model or "The model"
             return cls(_plain(size), _plain(-(-size // flags.tp)), flags.tp, name)
         if not options.model:
-            if flags.tp > 1 or flags.kv_dtype != "auto":
-                raise InputError("--tp and --kv-dtype change only bytes; give --model, or --token-bytes")
+            if flags.tp > 1 or changes_bytes:
+                raise InputError(
+                    "--mla, --tp and --kv-dtype change only bytes; give --model, or --token-bytes"
+                )
             return cls(_plain(_STAND_IN_BYTES), _plain(_STAND_IN_BYTES), 1, None)
-        whole = describe_with_latent(options.model, options.dtype).components
-        if flags.kv_dtype != "auto":
-            whole = {name: _in_dtype(part, _KV_DTYPES[flags.kv_dtype]) for name, part in whole.items()}
+        whole = describe_for_planning(options.model, options.dtype, options.kv_dtype, options.mla).components
         on_gpu = {name: _shard(part, flags.tp) for name, part in whole.items()}
         return cls(ModelSpec(options.model, whole), ModelSpec(options.model, on_gpu), flags.tp, options.model)
 
@@ -78,14 +72,6 @@ class Footprint:
 
 def _plain(token_bytes: int) -> ModelSpec:
     return ModelSpec("bytes", {"kv": FullAttention(layers=1, tensors={"kv": ((token_bytes,), torch.uint8)})})
-
-
-def _in_dtype(part: Component, dtype: torch.dtype) -> Component:
-    """Recurrent state stays as it is, and so does what is quantized already."""
-    if not isinstance(part, Paged):
-        return part
-    tensors = {name: (s, dtype if old.is_floating_point else old) for name, (s, old) in part.tensors.items()}
-    return replace(part, tensors=tensors)
 
 
 def _shard(part: Component, tp: int) -> Component:

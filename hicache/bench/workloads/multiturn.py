@@ -78,7 +78,7 @@ def multiturn(
     else:
         name = options.model or DEFAULT_MODEL
         report.say(f"Loading {name}")
-        model = load_model(name, device=options.device, dtype=options.dtype)
+        model = load_model(name, **options.model_arguments())
         result = _on_tiers(model, options, plan, concurrency)
     report.print_multiturn(result)
     report.write_json(json_file, result)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hicache import PageTable
-from hicache.engine.execution.batch import Batch, Kernels
+from hicache.engine.execution.batch import FP8, UNSCALED, Batch, Kernels, Scales
 
 _TILE_QUERIES = 128
 # Keys gathered at once. On a CPU they should still be in its cache when they are read.
@@ -41,6 +41,7 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    scales: Scales = UNSCALED,
 ) -> Tensor:
     """See `Attention`."""
     plan = ("stacks", id(table), window)
@@ -52,7 +53,8 @@ def paged_attention(
     for stack in batch.memo[plan]:
         tiles, _, queries, _ = stack.bias.shape
         q = query.index_select(0, stack.tokens).view(tiles, queries, heads, -1).transpose(1, 2)
-        k, v = _gather(keys, stack), _gather(values, stack)
+        k = restore(_gather(keys, stack), scales[0], query.dtype)
+        v = restore(_gather(values, stack), scales[1], query.dtype)
         if is_latent:
             # torch's fused attention wants values as wide as the keys, so the rotary part is mixed in too.
             k = v = torch.cat([k, v], -1)
@@ -72,17 +74,36 @@ def paged_attention(
 
 
 def write_pages(
-    key: Tensor, value: Tensor, keys: Tensor, values: Tensor, table: PageTable, batch: Batch
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: PageTable,
+    batch: Batch,
+    scales: Scales = UNSCALED,
 ) -> None:
     """See `Write`."""
     if (where := ("slots", id(table))) not in batch.memo:
         page_size = keys.shape[1]
         batch.memo[where] = table.slots // page_size, table.slots % page_size
+    if keys.dtype == FP8:
+        key, value = _quantize(key, scales[0]), _quantize(value, scales[1])
     keys.index_put_(batch.memo[where], key)
     values.index_put_(batch.memo[where], value)
 
 
 PLAIN = Kernels(paged_attention, write_pages)
+
+
+def restore(stored: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """The keys or values that rows of a pool stand for."""
+    return stored.to(dtype).mul_(scale) if stored.dtype == FP8 else stored
+
+
+def _quantize(numbers: Tensor, scale: float) -> Tensor:
+    """What is too large saturates, where torch might make it NaN."""
+    largest = torch.finfo(FP8).max
+    return (numbers.float() * (1 / scale)).clamp_(-largest, largest).to(FP8)
 
 
 def _plan(

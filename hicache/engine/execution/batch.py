@@ -9,6 +9,11 @@ from torch import Tensor
 
 from hicache import PageTable, Step
 
+FP8 = torch.float8_e4m3fn
+Scales: TypeAlias = tuple[float, float]
+"""Pools of `FP8` hold the keys divided by the first, and the values by the second."""
+UNSCALED: Scales = (1.0, 1.0)
+
 
 class Attention(Protocol):
     """Causal attention of packed queries over pages that already hold this step's keys and values.
@@ -33,6 +38,7 @@ class Attention(Protocol):
         window: int | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
+        scales: Scales = UNSCALED,
     ) -> Tensor: ...
 
 
@@ -40,7 +46,14 @@ class Write(Protocol):
     """Puts a step's keys and values, [tokens, kv_heads, dim], into their slots of the pools."""
 
     def __call__(
-        self, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, table: PageTable, batch: "Batch"
+        self,
+        key: Tensor,
+        value: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        table: PageTable,
+        batch: "Batch",
+        scales: Scales = UNSCALED,
     ) -> None: ...
 
 

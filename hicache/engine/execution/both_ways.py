@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from hicache import PageTable
-from hicache.engine.execution.batch import Attention, Batch, Kernels, Span
+from hicache.engine.execution.attention import restore
+from hicache.engine.execution.batch import UNSCALED, Attention, Batch, Kernels, Span
 
 
 def attending_both_ways(kernels: Kernels, spans: list[Span]) -> Kernels:
@@ -39,7 +40,10 @@ def _attention(
         positions = torch.arange(max(0, start - window + 1) if window else 0, end, device=query.device)
         at = positions - table.starts[sequence]
         where = table.pages[sequence, at // page_size].long(), at % page_size
-        k, v = (pool[where].to(query.dtype).transpose(0, 1)[None] for pool in (keys, values))
+        k, v = (
+            restore(pool[where], scale, query.dtype).transpose(0, 1)[None]
+            for pool, scale in zip((keys, values), options.get("scales", UNSCALED), strict=True)
+        )
         # The heads of a group act as queries of one head, which every fused kernel of torch can take.
         q = query[rows].transpose(0, 1).reshape(1, kv_heads, group * (end - start), -1)
         seen = (positions > positions[start - end :, None] - window).repeat(group, 1) if window else None

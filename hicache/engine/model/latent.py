@@ -22,6 +22,11 @@ def check_form(mla: object) -> None:
         raise InputError(f"mla is {mla!r}; use latent or expanded")
 
 
+def tensors(rope_dim: int, rank: int, dtype: torch.dtype) -> dict[str, Any]:
+    """What a token keeps in each layer, for the engine and for plans alike."""
+    return {name: ((width,), dtype) for name, width in ((ROPE, rope_dim), (LATENT, rank)) if width}
+
+
 def adopt(layer: Any) -> None:
     """From now on, this attention module passes on its rotary key and its latent as they are."""
     layer.expand_kv = _leave_compressed

@@ -4,16 +4,19 @@ import copy
 import hashlib
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from hicache import HiCache, InputError, ModelSpec
+from hicache.engine.model import latent
 from hicache.engine.model.checkpoint import find_folder, refusing
 from hicache.engine.model.images.checkpoint import find_loader, find_processor
 from hicache.engine.model.images.image import Image
 from hicache.engine.model.images.vision import Vision
+from hicache.engine.model.kv_dtype import wants_fp8
 from hicache.engine.model.packing import pack_linear_layers
 from hicache.engine.model.probe import probe, stock_logits
 from hicache.engine.model.quantization import CHOICES
@@ -41,11 +44,21 @@ class Model:
         name: str | None = None,
         tokenizer: Any = None,
         image_processor: Any = None,
+        kv_dtype: str = "auto",
+        kv_scales: Mapping[int, tuple[float, float]] | None = None,
+        mla: str = "latent",
     ) -> None:
         from hicache.engine.model.network import Network  # transformers takes seconds to import.
 
         if not hasattr(module, "config"):
             raise InputError(f"module is of type {type(module).__name__}; call load_model(name) instead")
+        latent.check_form(mla)
+        if in_fp8 := wants_fp8(kv_dtype):
+            from hicache.engine.model import fp8
+
+            scales = fp8.checked_scales(kv_scales)
+        elif kv_scales is not None:
+            raise InputError('kv_scales is only for fp8; add kv_dtype="fp8", or leave it out')
         config = module.config.get_text_config()
         self.name: str = name or config.model_type
         self.tokenizer = tokenizer
@@ -68,10 +81,12 @@ class Model:
         with refusing(f"model {self.name!r} ({config.model_type}) is not supported"):
             reference = stock_logits(module.eval().requires_grad_(False))
             pack_linear_layers(module)
-            self.network = Network(module)
+            self.network = Network(module, mla)
             self.vision = None if image_processor is None else Vision(module, image_processor)
+            probe(self.network, self.dtype, *reference)
+            if in_fp8:
+                fp8.adopt(self.network, module, scales, reference)
             self.spec = ModelSpec(self.identity_of(identity), self.network.components)
-            probe(self.network, self.spec, self.dtype, *reference)
         self.context_length = self.network.context_length
         if self.context_length < getattr(config, "max_position_embeddings", 0):
             logger.warning(
@@ -82,7 +97,7 @@ class Model:
 
     def identity_of(self, weights: str) -> str:
         """The cache's identity for this model, with the weights that have this one."""
-        return hashlib.sha256(f"{weights}/{self.dtype}".encode()).hexdigest()
+        return hashlib.sha256(f"{weights}/{self.dtype}{self.network.describe_form()}".encode()).hexdigest()
 
     def with_draft(self, draft: "Model") -> Self:
         """This model with a smaller one that guesses its tokens. One cache keeps the state of both."""
@@ -131,6 +146,8 @@ def load_model(
     dtype: str | torch.dtype = "auto",
     images: bool = True,
     quantization: str | None = None,
+    kv_dtype: str = "auto",
+    mla: str = "latent",
 ) -> Model:
     """Load a hub model or a folder. Raises `InputError` if it is missing or would give wrong answers."""
     if not isinstance(name, str | os.PathLike):
@@ -142,6 +159,8 @@ def load_model(
         raise InputError(f"dtype is {dtype!r}; use auto, {', '.join(_DTYPES)}")
     if quantization not in (None, *CHOICES):
         raise InputError(f"quantization is {quantization!r}; use {' or '.join(CHOICES)}, or leave it out")
+    latent.check_form(mla)
+    in_fp8, scales = wants_fp8(kv_dtype), None
     folder = find_folder(name)
     import transformers
 
@@ -157,13 +176,26 @@ def load_model(
         # Weights may be mapped from their file, and would change with it, under the old identity.
         for tensor in source.tensors.values():
             tensor.data = tensor.data.to(target, copy=True)
+        if in_fp8:
+            from hicache.engine.model.fp8 import read_scales
+
+            scales = read_scales(folder, config)
         if stamps(folder) != files:
             raise InputError("its files changed while they were read; try again")
         tokenizer = None
         if any(folder.glob("tokenizer*")):
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     identity = reader.identity_of(identity)
-    model = Model(module, identity, name=name, tokenizer=tokenizer, image_processor=processor)
+    model = Model(
+        module,
+        identity,
+        name=name,
+        tokenizer=tokenizer,
+        image_processor=processor,
+        kv_dtype=kv_dtype,
+        kv_scales=scales,
+        mla=mla,
+    )
     model.source = source
     return model
 

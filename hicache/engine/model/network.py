@@ -5,7 +5,9 @@ model keeps is learnt by watching one forward, not from its config, which famili
 """
 
 import functools
-from dataclasses import dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ import transformers
 from torch import Tensor, nn
 
 from hicache import FullAttention, InputError, RecurrentState, SlidingWindow
-from hicache.engine.execution.batch import Batch, Kernels, Work
+from hicache.engine.execution.batch import FP8, UNSCALED, Batch, Kernels, Scales, Work
 from hicache.engine.model import forward, fusion, latent, mixers
+from hicache.engine.model.kv_dtype import in_dtype
 from hicache.engine.model.rotary import tabulate_on_the_device
 from hicache.engine.model.tracing import Call, Trace, watch, window_of
 
@@ -30,6 +33,8 @@ class Network:
         self.context_length = _context_length(module.config.get_text_config())
         self.components: dict[str, FullAttention | SlidingWindow | RecurrentState] = {}
         self._works: dict[tuple[forward.Kind, int], Work] = {}
+        self.scales: dict[int, Scales] = {}
+        """By layer, once keys and values are kept in fp8."""
         self._delta_mixer: mixers.DeltaMixer | None = None
         has_experts = any(type(m).__name__.endswith("Experts") for m in module.modules())
         self.gathers_experts = has_experts and not _captures_grouped_products(module)
@@ -87,6 +92,19 @@ class Network:
         assert running.hidden is not None
         return output.logits[0], running.hidden
 
+    def keep_in_fp8(self, scales: Mapping[int, Scales]) -> None:
+        """This changes the components, so it needs a new cache."""
+        self.scales = dict(sorted(scales.items()))
+        self.components = {name: in_dtype(part, FP8) for name, part in self.components.items()}
+        for key, work in self._works.items():
+            if isinstance(work, _Attention):
+                self._works[key] = replace(work, scales=scales[work.source])
+
+    def describe_form(self) -> str:
+        """How pages differ from plain keys and values, for the identity. It is empty if they do not."""
+        has_latents = any(latent.LATENT in part.tensors for part in self.components.values())
+        return ("/latent" if has_latents else "") + (f"/fp8{json.dumps(self.scales)}" if self.scales else "")
+
     def allow_fusion(self) -> None:
         """From now on, a batch may ask for compiled layers."""
         fusion.wrap_layers(self._module)
@@ -104,10 +122,11 @@ class Network:
             # Some layers read an earlier layer's keys and keep none of their own.
             source = min(i for i, other in trace.layers.items() if _has_same_keys(other, call))
             shapes: tuple[Any, ...]
-            if keeps_latents and call.expansion:
-                latent.adopt(call.expansion.module)
-                kept = {latent.ROPE: call.expansion.rope, latent.LATENT: call.expansion.latent}
-                shapes = tuple((name, ((t.shape[3],), t.dtype)) for name, t in kept.items())
+            if keeps_latents and (made := call.expansion):
+                latent.adopt(made.module)
+                shapes = tuple(
+                    latent.tensors(made.rope.shape[3], made.latent.shape[3], made.key.dtype).items()
+                )
             else:
                 kept = {"k": call.key, "v": call.value}
                 shapes = tuple((name, ((t.shape[1], t.shape[3]), t.dtype)) for name, t in kept.items())
@@ -177,6 +196,7 @@ class _Attention:
     source: int
     """The layer whose keys it reads."""
     options: dict[str, Any]
+    scales: Scales = UNSCALED
 
     def __call__(self, batch: Batch, *inputs: Tensor) -> Tensor:
         query, key, value = inputs
@@ -188,8 +208,8 @@ class _Attention:
         table = batch.memo[self.component][self.source]
         if self.source == self.layer:
             batch.step.wait_layer(self.layer)
-            batch.kernels.write(key, value, keys, values, table, batch)
-        return batch.kernels.attention(query, keys, values, table, batch, **self.options)
+            batch.kernels.write(key, value, keys, values, table, batch, self.scales)
+        return batch.kernels.attention(query, keys, values, table, batch, scales=self.scales, **self.options)
 
 
 def _has_same_keys(one: Call, other: Call) -> bool:

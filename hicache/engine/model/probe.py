@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _LENGTH = 12
 _FORK_AT = 5
 _PAGE_SIZE = 4
+_SCRATCH_TOKENS = 384
 
 
 @torch.inference_mode()
@@ -28,16 +29,33 @@ def stock_logits(module: Any) -> tuple[Tensor, Tensor]:
     return tokens, module(input_ids=tokens.to(module.device), use_cache=False).logits
 
 
-def probe(network: "Network", spec: ModelSpec, dtype: torch.dtype, tokens: Tensor, expected: Tensor) -> None:
+def scratch_cache(network: "Network", device: torch.device) -> HiCache:
+    """Room for a few hundred tokens."""
+    spec = ModelSpec("scratch", network.components)
+    size_bytes = _SCRATCH_TOKENS * spec.token_bytes + 16 * spec.state_bytes + (1 << 20)
+    return HiCache(
+        spec, device=device, page_size=_PAGE_SIZE, device_size=size_bytes, host_size=0, max_running=2
+    )
+
+
+def probe(network: "Network", dtype: torch.dtype, tokens: Tensor, expected: Tensor) -> None:
     """Raise `InputError` if the network's logits are further from the stock ones than rounding explains."""
-    expected = expected.float()
     if not expected.isfinite().all():
         raise InputError(f"its logits are not finite in {dtype}; check the weights, or try another dtype")
-    size_bytes = 32 * _LENGTH * spec.token_bytes + 16 * spec.state_bytes + (1 << 20)
+    errors = logit_errors(network, tokens, expected)
+    # At 16 bits, rounding alone can send a token to other experts, so single tokens prove nothing.
+    error, limit = (errors.max(), 2e-3) if dtype.itemsize > 2 else (errors[:, _FORK_AT:].median(), 0.25)
+    if not error <= limit:
+        raise InputError(
+            f"its logits in chunks differ from the stock forward's by {error:.1%} (limit {limit:.1%})"
+        )
+
+
+def logit_errors(network: "Network", tokens: Tensor, expected: Tensor) -> Tensor:
+    """How far each token's logits are from those of `stock_logits`, as a part of their spread."""
+    expected = expected.float()
     actual = torch.empty_like(expected)
-    with HiCache(
-        spec, device=expected.device, page_size=_PAGE_SIZE, device_size=size_bytes, host_size=0, max_running=2
-    ) as cache:
+    with scratch_cache(network, expected.device) as cache:
         runner = Runner(network, cache, tuned=False)
 
         def advance(leases: list[Lease], counts: list[int]) -> None:
@@ -57,10 +75,6 @@ def probe(network: "Network", spec: ModelSpec, dtype: torch.dtype, tokens: Tenso
                 for counts in ([1, 4], [5, 2], [1, 1]):
                     advance([lease, branch], counts)
 
-    errors = (actual - expected).norm(dim=-1) / (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-    # At 16 bits, rounding alone can send a token to other experts, so single tokens prove nothing.
-    error, limit = (errors.max(), 2e-3) if dtype.itemsize > 2 else (errors[:, _FORK_AT:].median(), 0.25)
-    if not error <= limit:
-        raise InputError(
-            f"its logits in chunks differ from the stock forward's by {error:.1%} (limit {limit:.1%})"
-        )
+    errors: Tensor = (actual - expected).norm(dim=-1)
+    errors /= (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+    return errors

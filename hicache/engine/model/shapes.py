@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from hicache import FullAttention, InputError, ModelSpec, RecurrentState
-
-LATENT = "latent"
+from hicache.engine.model import latent
+from hicache.engine.model.images.checkpoint import find_loader
+from hicache.engine.model.kv_dtype import in_dtype, named_dtype
 
 _DTYPES = ("float32", "bfloat16", "float16")
 # A config with one of these has layers that keep no latent.
@@ -21,62 +22,64 @@ _SIGNS_OF_A_HYBRID = (
 _INDEX_GROUP, _SCALE_BYTES = 128, 4
 
 
-def describe_model(name: str, dtype: str = "auto") -> ModelSpec:
+def describe_model(name: str, dtype: str = "auto", mla: str = "latent") -> ModelSpec:
     """The components that `load_model` would find. The dtype "auto" is the checkpoint's, as on a GPU."""
     _check_dtype(dtype)
     config = _load("AutoConfig", name, "config")
-    import transformers
-
     from hicache.engine.model.network import Network
 
     chosen = getattr(torch, dtype) if dtype != "auto" else config.dtype or config.get_text_config().dtype
     try:
         with torch.device("meta"):
-            module = transformers.AutoModelForCausalLM.from_config(
+            module = find_loader(config.model_type).from_config(
                 config, dtype=chosen or torch.float32, trust_remote_code=False
             )
-        return ModelSpec(name, Network(module.eval()).components)
+        return ModelSpec(name, Network(module.eval(), mla).components)
     except Exception as error:  # transformers raises errors of every type for a model that it cannot run.
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"model {name!r} ({config.model_type}) is not supported: {reason}") from error
 
 
-def describe_with_latent(name: str, dtype: str = "auto") -> ModelSpec:
-    """The same, but with what SGLang and vLLM keep of MLA: one latent a layer, in place of keys and values.
-
-    Its size is read from the config's own fields, so a model that needs remote code is described too.
-    """
+def describe_for_planning(
+    name: str, dtype: str = "auto", kv_dtype: str = "auto", mla: str = "latent"
+) -> ModelSpec:
+    """The same in any dtype of keys and values, and also for models with MLA that only other engines run."""
     _check_dtype(dtype)
+    latent.check_form(mla)
+    kept = named_dtype(kv_dtype)
     try:
-        fields, _ = _load("PreTrainedConfig", name, "config", "get_config_dict")
-        fields |= fields.get("text_config") or {}
-        if not fields.get("kv_lora_rank"):
-            return describe_model(name, dtype)
-        kinds = set(fields.get("layer_types") or ())
-        if len(kinds) > 1 or any(fields.get(sign) for sign in _SIGNS_OF_A_HYBRID) or "num_layers" in fields:
-            components = dict(describe_model(name, dtype).components)
-        else:
-            components = {
-                "kv": FullAttention(layers=fields.get("num_hidden_layers"), tensors=_latent(fields, dtype))
-            }
-        for key, part in components.items():
-            if not isinstance(part, RecurrentState):
-                components[key] = replace(part, tensors=_latent(fields, dtype))
-        return ModelSpec(name, components)
+        spec = _describe_latent(name, dtype) if mla == "latent" else None
+        components = (spec or describe_model(name, dtype, mla)).components
     except InputError as error:
         raise InputError(f"{str(error).rstrip('.')}. --token-bytes can stand in for a config") from None
+    return ModelSpec(name, {key: in_dtype(part, kept) if kept else part for key, part in components.items()})
 
 
-def _latent(fields: dict[str, Any], dtype: str) -> dict[str, Any]:
+def _describe_latent(name: str, dtype: str) -> ModelSpec | None:
+    """From the config's own fields, so that remote code and sparse attention are no obstacle."""
+    fields, _ = _load("PreTrainedConfig", name, "config", "get_config_dict")
+    fields |= fields.get("text_config") or {}
+    if not fields.get("kv_lora_rank"):
+        return None
+    tensors, kinds = _latent_tensors(fields, dtype), set(fields.get("layer_types") or ())
+    if len(kinds) > 1 or any(fields.get(sign) for sign in _SIGNS_OF_A_HYBRID) or "num_layers" in fields:
+        components = {
+            key: part if isinstance(part, RecurrentState) else replace(part, tensors=tensors)
+            for key, part in describe_model(name, dtype).components.items()
+        }
+        return ModelSpec(name, components)
+    return ModelSpec(name, {"kv": FullAttention(layers=fields.get("num_hidden_layers"), tensors=tensors)})
+
+
+def _latent_tensors(fields: dict[str, Any], dtype: str) -> dict[str, Any]:
     chosen = fields.get("dtype") or fields.get("torch_dtype") if dtype == "auto" else dtype
-    try:
-        width = fields["kv_lora_rank"] + (fields.get("qk_rope_head_dim") or 0)
-        tensors = {LATENT: ((width,), getattr(torch, chosen if chosen in _DTYPES else "bfloat16"))}
-        if index := fields.get("index_head_dim"):
-            # Sparse attention keeps a key to choose tokens by, in fp8 with a scale for each group.
-            tensors["index"] = (index + index // _INDEX_GROUP * _SCALE_BYTES,), torch.uint8
-    except TypeError:
-        raise InputError("the config's sizes of the latent are not numbers") from None
+    kept = getattr(torch, chosen if chosen in _DTYPES else "bfloat16")
+    tensors = latent.tensors(fields.get("qk_rope_head_dim") or 0, fields["kv_lora_rank"], kept)
+    if index := fields.get("index_head_dim"):
+        if not isinstance(index, int):
+            raise InputError(f"the config's index_head_dim is {index!r}, which is no whole number")
+        # Sparse attention keeps a key to choose tokens by, in fp8 with a scale for each group.
+        tensors["index"] = (index + index // _INDEX_GROUP * _SCALE_BYTES,), torch.uint8
     return tensors
 
 

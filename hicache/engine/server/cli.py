@@ -187,19 +187,13 @@ def serve(
         else nullcontext() as recorder,
     ):
         model = load_model(
-            options.model,
-            device=options.device,
-            dtype=options.dtype,
-            quantization=quantization,
-            images=max_images > 0,
+            options.model, quantization=quantization, images=max_images > 0, **options.model_arguments()
         )
         if template is not None:
             use_template(model, template)
         defaults = sampling_defaults(model, wanted=generation_config == "model")
         if draft_model is not None:
-            model = model.with_draft(
-                load_model(draft_model, device=options.device, dtype=options.dtype, images=False)
-            )
+            model = model.with_draft(load_model(draft_model, images=False, **options.model_arguments()))
         adapters = None if lora_folder is None else Adapters(model, lora_folder)
         with (
             model.open_cache(listener=events, **arguments) as cache,

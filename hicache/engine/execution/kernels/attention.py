@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from hicache import PageTable, upload
-from hicache.engine.execution.batch import Batch
-from hicache.engine.execution.kernels import programs
+from hicache.engine.execution.batch import FP8, UNSCALED, Batch, Scales
+from hicache.engine.execution.kernels import fp8, programs
 
 _MOST_SPLITS = 64
 _LEAST_SPLIT_KEYS = 256  # A multiple of every shape's keys.
@@ -48,6 +48,7 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    scales: Scales = UNSCALED,
 ) -> Tensor:
     """See `Attention`."""
     query = query.contiguous()
@@ -61,10 +62,11 @@ def paged_attention(
         parts = query.new_empty(rows * splits if splits > 1 else 1, v_dim, dtype=torch.float32)
         log_totals = parts.new_empty(len(parts))
         programs.attend[count * kv_heads, splits](
-            *(query, keys, values, sinks, result, parts, log_totals, tiles),
+            *(query, fp8.as_bytes(keys), fp8.as_bytes(values), sinks, result, parts, log_totals, tiles),
             *(pages, table.starts, batch.step.offsets, batch.step.lengths),
             *(keys.stride(0), values.stride(0), pages.stride(0), first, window or _NO_WINDOW, float(scale)),
-            *(softcap, q_dim > k_dim, page_size, kv_heads, group, k_dim, v_dim, k_padded, v_padded),
+            *(*scales, softcap, q_dim > k_dim, keys.dtype == FP8 and gpu.major >= 9),
+            *(page_size, kv_heads, group, k_dim, v_dim, k_padded, v_padded),
             *(shape.rows, shape.keys, _LEAST_SPLIT_KEYS),
             num_warps=shape.warps,
             num_stages=shape.stages,

@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from hicache import PageTable, Step
-from hicache.engine.execution.attention import PLAIN, paged_attention, write_pages
-from hicache.engine.execution.batch import Attention, Batch, Kernels, Write
+from hicache.engine.execution.attention import PLAIN, paged_attention, restore, write_pages
+from hicache.engine.execution.batch import FP8, UNSCALED, Attention, Batch, Kernels, Scales, Write
 
 # Relative to the largest result. Weights are rounded to the dtype, and so is the result.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # New tokens and lengths: decodes beside prompts, then a few tokens after a hit, whose keys are split.
 _STEPS = (([1, 1, 1, 70, 1], [1, 33, 300, 90, 5]), ([5], [600]))
 _LONGEST_WINDOW = 280  # So that its edge lies within those lengths. Every window runs the same programs.
+_ARGUMENTS = ("sinks", "scales")  # They differ from layer to layer, and run the same programs.
+_SCALES = 0.3, 0.05
 
 
 @dataclass
@@ -62,13 +64,17 @@ def checking(candidate: Kernels) -> Kernels:
     def attention(
         query: Tensor, keys: Tensor, values: Tensor, table: PageTable, batch: Batch, **options: Any
     ) -> Tensor:
-        settings = tuple(value is not None if name == "sinks" else value for name, value in options.items())
+        settings = tuple(
+            value is not None if name in _ARGUMENTS else value for name, value in options.items()
+        )
         if (kind := (query.shape[1:], keys.shape, values.shape, settings)) not in seen:
             seen.add(kind)
             shorter = options | {"window": options["window"] and min(options["window"], _LONGEST_WINDOW)}
+            if keys.dtype == FP8:
+                shorter["scales"] = _SCALES  # The layer's own would not suit made-up numbers.
             for counts, lengths in _STEPS:
                 compare(candidate.attention, query, keys, values, counts, lengths, **shorter)
-            compare_writes(candidate.write, keys, values)
+            compare_writes(candidate.write, query.dtype, keys, values, shorter.get("scales", UNSCALED))
         return paged_attention(query, keys, values, table, batch, **options)
 
     return Kernels(attention, write_pages)
@@ -100,32 +106,40 @@ def compare(
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, query.dtype)
 
-    def scatter(like: Tensor) -> Tensor:
-        pool = like.new_full((blocks.numel() + 1, 2, *like.shape[1:]), torch.nan)[:, 0]
-        pool[slots // page_size, slots % page_size] = random(len(slots), *like.shape[2:])
-        return pool
+    def scatter(like: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """A pool, and what it stands for in float32."""
+        pool = query.new_full((blocks.numel() + 1, 2, *like.shape[1:]), torch.nan)
+        pool[slots // page_size, 0, slots % page_size] = random(len(slots), *like.shape[2:]) / scale
+        pool = pool.to(like.dtype)[:, 0]
+        return pool, restore(pool, scale, torch.float32).float()
 
     # Scores of about ±2 at any scale: no key drowns the rest, and none is lost in the mean.
     query = random(sum(counts), *query.shape[1:]) * (2 / options["scale"] / query.shape[2] ** 0.5)
     step = MadeUpStep(**{name: tensor.to(device) for name, tensor in vars(step).items()})
-    k, v, table = scatter(keys), scatter(values), cast(PageTable, step)
+    (k, exact_k), (v, exact_v) = map(scatter, (keys, values), options.get("scales", UNSCALED))
+    table = cast(PageTable, step)
     batches = [Batch(cast(Step, step), counts, lengths, {}, PLAIN) for _ in range(2)]
     actual = candidate(query, k, v, table, batches[0], **options)
-    expected = paged_attention(query.float(), k.float(), v.float(), table, batches[1], **options)
+    expected = paged_attention(query.float(), exact_k, exact_v, table, batches[1], **options)
     require_close(actual, expected, query.dtype)
 
 
-def compare_writes(candidate: Write, keys: Tensor, values: Tensor) -> None:
+def compare_writes(
+    candidate: Write, dtype: torch.dtype, keys: Tensor, values: Tensor, scales: Scales
+) -> None:
     """Raise unless `candidate` writes what plain torch does, into new pools like `keys` and `values`."""
     page_size, generator = keys.shape[1], torch.Generator().manual_seed(0)
     step = MadeUpStep.of([3], [3], page_size, keys.device)
     step.slots.copy_(torch.tensor([4 * page_size - 1, page_size, 2 * page_size + page_size // 2]))
-    news = [torch.randn(3, *like.shape[2:], generator=generator).to(like) for like in (keys, values)]
+    news = [
+        torch.randn(3, *like.shape[2:], generator=generator).to(like.device, dtype) for like in (keys, values)
+    ]
     results = []
     for write in (candidate, write_pages):
         pools = [like.new_zeros(4, 2, *like.shape[1:]) for like in (keys, values)]
-        write(news[0], news[1], pools[0][:, 0], pools[1][:, 0], step, Batch(step, [3], [3], {}, PLAIN))
-        results.append(pools)
+        batch = Batch(step, [3], [3], {}, PLAIN)
+        write(news[0], news[1], pools[0][:, 0], pools[1][:, 0], step, batch, scales)
+        results.append([pool.view(torch.uint8) for pool in pools])
     if not all(map(torch.equal, *results)):
         raise RuntimeError("it writes other keys or values than plain torch")
 

@@ -9,6 +9,8 @@ its tile may not read: leftovers may be NaN, and pages behind a window are gone.
 import triton
 import triton.language as tl
 
+from hicache.engine.execution.kernels import fp8
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that a row which has seen no key yet gives no NaN.
 
@@ -19,7 +21,7 @@ def _load_rows(rows: tl.tensor, DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.t
     if DIM == PADDED:
         result = tl.load(rows[:, None] + columns)
     else:
-        result = tl.load(rows[:, None] + columns, mask=columns < DIM, other=0.0)
+        result = tl.load(rows[:, None] + columns, mask=columns < DIM, other=0)
     return result
 
 
@@ -44,8 +46,11 @@ def attend(
     first_token: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
     SOFTCAP: tl.constexpr,
     LATENT: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -89,6 +94,10 @@ def attend(
     q = _load_rows(query, K_DIM, K_PADDED)
     if LATENT:
         absorbed = _load_rows(query + K_DIM, V_DIM, V_PADDED)
+    # fp8 is used as it is stored. Its scales go on the scores and on the result, which are far smaller.
+    SCALED: tl.constexpr = keys.dtype.element_ty == tl.uint8
+    if SCALED:
+        scale *= v_scale if LATENT else k_scale
     peak = tl.full([ROWS], _LOWEST, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     if sinks is not None:
@@ -103,8 +112,12 @@ def attend(
         within = (at % PAGE_SIZE).to(tl.int32) * KV_HEADS + kv_head
         k = _load_rows(keys + blocks * keys_stride + within * K_DIM, K_DIM, K_PADDED)
         v = _load_rows(values + blocks * values_stride + within * V_DIM, V_DIM, V_PADDED)
+        if SCALED:
+            k, v = fp8.decode(k, q.dtype, NATIVE_FP8), fp8.decode(v, q.dtype, NATIVE_FP8)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if LATENT:
+            if SCALED:
+                scores *= k_scale / v_scale
             scores = tl.dot(absorbed, tl.trans(v), scores, input_precision="ieee")
         if SOFTCAP is None:
             scores *= scale * _LOG2_E
@@ -121,7 +134,7 @@ def attend(
         mix = tl.dot(weights.to(v.dtype), v, mix * decay[:, None], input_precision="ieee")
         peak = new_peak
 
-    mix *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    mix *= tl.where(total == 0, 0.0, (v_scale if SCALED else 1) / total)[:, None]
     columns = tl.arange(0, V_PADDED)[None, :]
     real = first_row + tl.arange(0, ROWS) <= last_row
     stored = real[:, None] & (columns < V_DIM)
