@@ -23,7 +23,6 @@ from hicache.engine.decoding.replies import advance
 from hicache.engine.decoding.speculation import MOST_GUESSES, Speculator
 from hicache.engine.execution.overlap import Overlap
 from hicache.engine.execution.runner import Runner
-from hicache.engine.model.images.steps import ImageSteps
 from hicache.engine.model.loading import Model
 from hicache.engine.request import Output, Request
 from hicache.engine.scheduling.intake import Intake
@@ -87,7 +86,7 @@ class Engine:
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )
-        self._images = model.vision and ImageSteps(model.vision, cache, self._runner.tuning)
+        self._images = model.vision and model.vision.steps_on(cache, self._runner.tuning)
         self._intake = Intake(model, cache, self.max_length, jump_forward=jump_forward)
         self._speculator = Speculator(speculate, cache.device.type, by_model=model.draft is not None)
         self._drafter = model.draft and Drafter(model, cache, max_batch=max_batch, step_tokens=step_tokens)

@@ -254,7 +254,7 @@ def test_what_was_not_served_is_left_out_and_counted(read):
     assert counts(trace) == counts(read(BODIES))
     assert "another route: 2." in trace.notes[-3]
     assert "refuse them: 1. The first is" in trace.notes[-2]
-    assert "line 4: messages have an image" in trace.notes[-2]
+    assert "line 4: messages have an image, and the tokenizer's model takes none; give" in trace.notes[-2]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 from hicache import InputError
 from hicache.engine import Model, Request, load_model
 from hicache.engine.decoding import sampler
+from hicache.engine.model.shapes import describe_model
 from tests.engine.models import random_tokens, tiny_model
 from tests.engine.rig import TOLERANCE, only, pair, running
 from tests.engine.vision import (
@@ -109,6 +110,13 @@ def test_forks_of_batches_that_mix_images_text_and_decodes_in_small_steps(family
     with running(model, engine={"step_tokens": 29}) as engine:
         exact(engine, stock, *prompts, n=2, temperature=1.0, seed=0)
         assert encoded(engine) == 4
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
+def test_a_config_alone_gives_the_shapes_that_the_model_keeps(family, tmp_path):
+    model, stock = vision_pair(family)
+    stock.config.save_pretrained(tmp_path)
+    assert describe_model(str(tmp_path)).components == model.spec.components
 
 
 @pytest.mark.parametrize("family", KINDS)

@@ -16,6 +16,7 @@ from hicache.engine.server.apis.body import MAX_BODY_BYTES
 from hicache.engine.server.apis.images import MARK, MAX_BODY_BYTES_WITH_IMAGES
 from hicache.engine.server.prefill import PrefillClient
 from hicache.engine.server.recorder import TraceRecorder
+from tests.bench.traffic import command, save  # noqa: F401
 from tests.engine.rig import only
 from tests.engine.vision import (
     IMAGE,
@@ -145,6 +146,12 @@ def test_pages_go_by_the_pixels_and_not_by_the_file(qwen):
     assert details(qwen.chat(asking(BEFORE, DOG, QUESTION))).cached_by_tier == only("device", 32)
 
 
+def test_a_session_is_told_that_it_diverged_at_its_new_image(qwen):
+    for image in (CAT, DOG):
+        reply = qwen.chat(asking(BEFORE, image, QUESTION), {"session_id": "a"}, max_tokens=1)
+    assert details(reply).diverged_at == stock_prompt("qwen2_5_vl").index(IMAGE)
+
+
 def test_an_image_is_remembered_for_its_salt_alone_until_that_is_forgotten(qwen):
     def encodes(text, salt):
         before = encodings(qwen)
@@ -204,6 +211,32 @@ def test_a_trace_tells_images_apart_and_no_image_goes_to_a_prefill_server(models
     assert not any(remote.stats().values())
 
 
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_a_replay_counts_images_as_the_server_does(servers, models, family, command, tmp_path):  # noqa: F811
+    server, folder = servers[family], models[family].name
+    server.post("/cache/clear")
+    as_blocks = [{"role": "user", "content": [part(BEFORE), block(DOG), part(QUESTION)]}]
+    chat = [*asking(BEFORE, CAT, QUESTION), {"role": "assistant", "content": "A cat."}, *asking(DOG, "And?")]
+    chats = [
+        chat[:1],
+        chat,
+        asking(BEFORE, saved(CAT, compress_level=0), "Why?"),
+        asking(BEFORE, DOG, QUESTION),
+    ]
+    usages = [server.chat(messages, max_tokens=1).usage for messages in chats]
+    expected = [(usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens) for usage in usages]
+
+    def replayed(records, kind):
+        log = save(tmp_path / "log", [{"messages": messages} for messages in records])
+        result = command(f"replay {log} --model {folder} --device-size 4096tok --no-replies --read-as {kind}")
+        return result["prompt_tokens"], sum(result["hit_tokens"].values())
+
+    linked = asking("http://localhost/cat.png")  # It is left out, and never fetched.
+    log = [*chats[:3], as_blocks, linked]
+    assert replayed(log, "requests") == tuple(map(sum, zip(*expected, strict=True)))
+    assert replayed([chat], "conversations") == tuple(map(sum, zip(*expected[:2], strict=True)))
+
+
 def test_text_that_spells_an_images_tokens_is_no_image(qwen):
     messages = asking("<|vision_start|><|image_pad|>", CAT)
     assert qwen.post("/tokenize", messages=messages)["tokens"].count(IMAGE) == 36
@@ -255,6 +288,7 @@ def test_a_body_may_be_larger_and_open_images_have_a_quota(qwen, monkeypatch):
     monkeypatch.setattr(quota, "size", 1000)
     answer = qwen.http.post("/v1/chat/completions", json={"messages": asking(CAT), "max_tokens": 1})
     assert (answer.status_code, answer.json()["error"]["code"], quota.used) == (429, "memory_full", 0)
+    assert qwen.http.post("/cache/warm", json={"messages": asking(CAT)}).status_code == 429
 
 
 def test_files_give_the_pixels_that_a_viewer_shows():

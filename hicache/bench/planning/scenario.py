@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -18,7 +19,7 @@ from hicache.bench.traces.reading import read_trace
 from hicache.bench.traces.trace import Trace
 from hicache.bench.workloads.multiturn import DEFAULT_MODEL
 from hicache.engine.decoding.text import Codec
-from hicache.engine.model.shapes import load_tokenizer
+from hicache.engine.model.shapes import load_preprocessor, load_tokenizer
 from hicache.engine.options import Options
 from hicache.engine.server.model_settings import read_template
 from hicache.layout import Layout
@@ -161,6 +162,7 @@ def _read(options: Options, flags: Flags, page_size: int | None) -> Trace:
             load_codec,
             flags.block_size,
             page_size,
+            partial(load_preprocessor, name),
             read_as=flags.read_as,
             time_unit=flags.time_unit,
             start_gap_s=flags.start_gap,

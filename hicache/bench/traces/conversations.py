@@ -124,16 +124,21 @@ def _message(record: Record, name: str, item: Any) -> dict[str, Any]:
         text = "\n".join(part["text"] for part in text)
     elif text is None and role in ("assistant", "tool"):
         text = ""
-    if not isinstance(text, str):
+    if not (isinstance(text, str) or _has_an_image(text)):
         raise record.error(f"{name}.{text_key}", text, "text")
     try:
-        text.encode()
+        str(text).encode()
     except UnicodeEncodeError:
         raise record.error(f"{name}.{text_key}", text, "text without half a surrogate pair") from None
     message = {"role": role, "content": text} | {key: item[key] for key in _KEPT if item.get(key)}
     if calls := item.get("tool_calls"):
         message["tool_calls"] = list(map(_call, calls)) if isinstance(calls, list) else calls
     return message
+
+
+def _has_an_image(content: Any) -> bool:
+    parts = content if isinstance(content, list) else []
+    return any(isinstance(part, dict) and part.get("type") == "image_url" for part in parts)
 
 
 def _call(call: Any) -> Any:

@@ -13,7 +13,7 @@ PROMPTS = ("messages", "prompt", "input", "prompt_token_ids", "input_ids", "text
 
 _URLS = ("url", "path", "endpoint")
 _RESPONSES = ("response", "response_body")
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image")
 _DEEPEST = 3
 
 

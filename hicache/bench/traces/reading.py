@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hicache import InputError
 from hicache.bench.traces.agents import read_agents
@@ -16,6 +16,9 @@ from hicache.bench.traces.times import TIME_FIELDS
 from hicache.bench.traces.trace import Arrival, PageNumbers, Trace
 from hicache.engine.decoding.text import Codec
 
+if TYPE_CHECKING:
+    from hicache.engine.model.images.preprocessing import Preprocessor
+
 __all__ = ["Arrival", "Trace", "read_trace"]
 
 _TEXT_PAGE_TOKENS = 16
@@ -27,9 +30,10 @@ def read_trace(
     codec: Callable[[], Codec],
     block_size: int | None = None,
     page_size: int | None = None,
+    preprocessor: "Callable[[], Preprocessor | None]" = lambda: None,
     **others: Any,
 ) -> Trace:
-    """`codec` is called only for a file with text. `others` are the rest of the `Hints`."""
+    """`codec` is called only for text, and `preprocessor` for images. `others` are further `Hints`."""
     hints = Hints(block_size, page_size, **others)
     source = Source.of(flatten(read_records(path)))
     if not source.sample:
@@ -40,7 +44,7 @@ def read_trace(
     if source.has("hash_ids"):
         return read_blocks(source, hints)
     if source.has(*LISTS, *PROMPTS, *WRAPPERS):
-        return _read_text(source, hints, codec)
+        return _read_text(source, hints, codec, preprocessor)
     if source.has("input_length"):
         return read_blocks(source, hints)
     if first.has("metrics") and first.has("metadata"):
@@ -51,14 +55,21 @@ def read_trace(
     )
 
 
-def _read_text(source: Source, hints: Hints, codec: Callable[[], Codec]) -> Trace:
+def _read_text(
+    source: Source,
+    hints: Hints,
+    codec: Callable[[], Codec],
+    preprocessor: "Callable[[], Preprocessor | None]",
+) -> Trace:
     # These import the server, which is slow.
     from hicache.bench.traces.logs import trace_log
     from hicache.bench.traces.rendering import Renderer
 
     numbers = PageNumbers(hints.page_size or hints.block_size or _TEXT_PAGE_TOKENS)
     is_whole = hints.read_as == "conversations" if hints.read_as else _holds_conversations(source)
-    trace = (trace_conversations if is_whole else trace_log)(source, hints, Renderer(codec), numbers)
+    trace = (trace_conversations if is_whole else trace_log)(
+        source, hints, Renderer(codec, preprocessor), numbers
+    )
     return replace(trace, notes=[*trace.notes, f"A page has {trace.page_size} tokens (--page-size)."])
 
 

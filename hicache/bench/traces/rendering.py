@@ -2,27 +2,41 @@
 
 import reprlib
 import secrets
+import sys
 from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from hicache import InputError
 from hicache.engine.decoding.text import Codec
+from hicache.engine.model.images.image import told_apart
+from hicache.engine.server.apis.errors import ApiError
+from hicache.engine.server.apis.images import MARK as IMAGE_MARK
 from hicache.engine.server.apis.images import has_images
 from hicache.engine.server.apis.messages import Message
 from hicache.engine.server.apis.protocol import Chat, Completion, Prompt
+from hicache.engine.server.chat.images import ChatImages
 from hicache.engine.server.chat.template import Template
+
+if TYPE_CHECKING:
+    from hicache.engine.model.images.preprocessing import Preprocessor
 
 _MARK = secrets.token_hex(16)
 _LARGEST_ID = 2**31 - 1
 
 
 class Renderer:
-    def __init__(self, load_codec: Callable[[], Codec]) -> None:
-        self._load_codec = load_codec
+    def __init__(
+        self,
+        load_codec: Callable[[], Codec],
+        load_preprocessor: "Callable[[], Preprocessor | None] | None" = None,
+    ) -> None:
+        """With no `load_preprocessor`, the tokens are for a model to run, so no chat may have an image."""
+        self._load_codec, self._load_preprocessor = load_codec, load_preprocessor
 
     def prompts(self, body: Chat | Completion) -> list[list[int]]:
-        if has_images(body):
-            raise InputError("messages have an image, and a replay counts only text")
+        if isinstance(body, Chat) and has_images(body):
+            return [self._with_images(body)]
         given = [self._template.render_chat(body)] if isinstance(body, Chat) else body.prompt
         prompts = [self._encode(body, prompt) for prompt in given]
         # With -1 a prompt is cut to the server's context, which is not known here.
@@ -40,7 +54,8 @@ class Renderer:
             after = probe.partition(_MARK)[2]
             if whole.startswith(before) and whole.endswith(after):
                 text = whole.removeprefix(before).removesuffix(after)
-        return self._codec.encode(text, rendered=True)
+        # No model wrote an image, so such a message was no reply of the server's.
+        return [] if IMAGE_MARK in text else self._codec.encode(text, rendered=True)
 
     @cached_property
     def _codec(self) -> Codec:
@@ -50,6 +65,29 @@ class Renderer:
     @cached_property
     def _template(self) -> Template:
         return Template(self._codec)
+
+    @cached_property
+    def _images(self) -> ChatImages:
+        if self._load_preprocessor is None:
+            raise InputError("messages have an image, and only text is run here; leave it out")
+        return ChatImages(self._load_preprocessor(), self._codec, sys.maxsize)
+
+    def _with_images(self, chat: Chat) -> list[int]:
+        if not self._images.max_images:
+            raise InputError(
+                "messages have an image, and the tokenizer's model takes none; "
+                "give a Gemma 3 or Qwen-VL model as --model or --tokenizer"
+            )
+        # Taking the images out changes the messages, which a conversation's next turn has too.
+        chat = chat.model_copy(update={"messages": [message.model_copy() for message in chat.messages]})
+        try:
+            files = self._images.take_out(chat, chat.messages, keeps=True)
+            assert files
+            return list(
+                told_apart(*self._images.encode(self._template.render_chat(chat), files, sys.maxsize))
+            )
+        except ApiError as error:
+            raise InputError(str(error)) from None
 
     def _encode(self, body: Chat | Completion, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

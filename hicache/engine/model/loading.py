@@ -15,7 +15,6 @@ from hicache.engine.model import latent
 from hicache.engine.model.checkpoint import find_folder, refusing
 from hicache.engine.model.images.checkpoint import find_loader, find_processor
 from hicache.engine.model.images.image import Image
-from hicache.engine.model.images.vision import Vision
 from hicache.engine.model.kv_dtype import wants_fp8
 from hicache.engine.model.packing import pack_linear_layers
 from hicache.engine.model.probe import probe, stock_logits
@@ -25,6 +24,8 @@ from hicache.identity import digest, stamps
 
 if TYPE_CHECKING:
     import PIL.Image
+
+    from hicache.engine.model.images.vision import Vision
 
 DRAFT_PREFIX = "draft_"
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -82,7 +83,7 @@ class Model:
             reference = stock_logits(module.eval().requires_grad_(False))
             pack_linear_layers(module)
             self.network = Network(module, mla)
-            self.vision = None if image_processor is None else Vision(module, image_processor)
+            self.vision = _vision_of(module, image_processor)
             probe(self.network, self.dtype, *reference)
             if in_fp8:
                 fp8.adopt(self.network, module, scales, reference)
@@ -132,7 +133,7 @@ class Model:
         """A PNG, JPEG, WebP or GIF file's bytes, or Pillow's image, made ready for a `Request`."""
         if self.vision is None:
             raise InputError(f"model {self.name!r} takes no images; use a Gemma 3 or Qwen-VL model that does")
-        return self.vision.read(source)
+        return self.vision.preprocessor.read(source)
 
     def open_cache(self, **options: Any) -> HiCache:
         """A cache for this model. `options` are those of `HiCache`."""
@@ -198,6 +199,14 @@ def load_model(
     )
     model.source = source
     return model
+
+
+def _vision_of(module: Any, processor: Any) -> "Vision | None":
+    if processor is None:
+        return None
+    from hicache.engine.model.images.vision import Vision  # A model of text alone imports none of this.
+
+    return Vision(module, processor)
 
 
 def _choose_device(device: str | torch.device) -> torch.device:

@@ -1,15 +1,20 @@
 """What a model would keep, and its tokenizer, with no weights downloaded or read."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from hicache import FullAttention, InputError, ModelSpec, RecurrentState
 from hicache.engine.model import latent
 from hicache.engine.model.images.checkpoint import find_loader
+from hicache.engine.model.images.families import FAMILIES
 from hicache.engine.model.kv_dtype import in_dtype, named_dtype
+
+if TYPE_CHECKING:
+    from hicache.engine.model.images.preprocessing import Preprocessor
 
 _DTYPES = ("float32", "bfloat16", "float16")
 # A config with one of these has layers that keep no latent.
@@ -29,6 +34,8 @@ def describe_model(name: str, dtype: str = "auto", mla: str = "latent") -> Model
     from hicache.engine.model.network import Network
 
     chosen = getattr(torch, dtype) if dtype != "auto" else config.dtype or config.get_text_config().dtype
+    if config.model_type == "gemma3":  # Its class for images reads the positions, which have no values here.
+        config = config.get_text_config()
     try:
         with torch.device("meta"):
             module = find_loader(config.model_type).from_config(
@@ -85,6 +92,17 @@ def _latent_tensors(fields: dict[str, Any], dtype: str) -> dict[str, Any]:
 
 def load_tokenizer(name: str) -> Any:
     return _load("AutoTokenizer", name, "tokenizer")
+
+
+def load_preprocessor(name: str) -> "Preprocessor | None":
+    """None if the model takes no images, or its files do not say how."""
+    from hicache.engine.model.images.preprocessing import Preprocessor
+
+    with suppress(InputError):
+        config = _load("AutoConfig", name, "config")
+        if family := FAMILIES.get(config.model_type):
+            return Preprocessor(config, _load(family.processor, name, "image processor"), torch.float32)
+    return None
 
 
 def _check_dtype(dtype: str) -> None:

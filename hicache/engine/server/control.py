@@ -16,6 +16,7 @@ from hicache.engine.server.apis.body import AnyBody, Command
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.protocol import CloseSession, Evict, Forget, Pin, Prefetch, Warm
 from hicache.engine.server.apis.writer import Json
+from hicache.engine.server.limits.admission import image_bytes
 from hicache.engine.server.limits.quota import Client
 from hicache.engine.server.prefill import Prefill, compute_into_store
 from hicache.engine.server.prompts import pages_of, session_of
@@ -141,8 +142,13 @@ class Control:
 
     async def warm(self, body: Prefetch, sender: Sender) -> AsyncGenerator[Json, None]:
         """Compute prompts, one at a time and behind all other requests. Closing this stops it."""
-        with self._service.admit(body, client := Client(sender.address, body.client_name), 1) as memory:
+        client = Client(sender.address, body.client_name)
+        with (
+            self._service.admit(body, client, 1) as memory,
+            self._service.admission.images.claim(client) as images,
+        ):
             requests, found = await self._requests(body, client, sender, background=True), 0
+            images.add(image_bytes(requests))
             for request in requests:
                 with self._loop.submit([request], memory) as submission:
                     _, output = await submission.next()

@@ -12,7 +12,7 @@ import queue
 import secrets
 import tempfile
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import blake2b
@@ -60,7 +60,6 @@ class TraceRecorder:
         reply: Sequence[int],
         salt: str,
         session: str | None,
-        media: Mapping[int, str] | None = None,
         adapter: str | None = None,
     ) -> None:
         """Safe from any thread. The caller must not change the tokens afterwards."""
@@ -68,7 +67,7 @@ class TraceRecorder:
             self._lose("writing is too slow")
         else:
             whose = (salt, adapter) if adapter else (salt,)
-            self._queue.put(partial(self._describe, arrived_s, prompt, reply, whose, session, media or {}))
+            self._queue.put(partial(self._describe, arrived_s, prompt, reply, whose, session))
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +97,6 @@ class TraceRecorder:
         reply: Sequence[int],
         whose: tuple[str, ...],
         session: str | None,
-        media: Mapping[int, str],
     ) -> dict[str, Any]:
         # The reply's last token was never computed, so no page holds it.
         data = np.concatenate([prompt, reply[:-1]]).astype("<i4").tobytes()
@@ -106,9 +104,6 @@ class TraceRecorder:
         ids = []
         for end in range(size, len(data) + 1, size):
             state.update(data[end - size : end])
-            for at, digest in media.items():
-                if end - size <= 4 * at < end:
-                    state.update(digest.encode())
             ids.append(int.from_bytes(state.digest()))
         full = len(prompt) // self._block_size
         return {

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from hicache import HiCache, InputError
 from hicache.engine import Engine, Model, Output, Request
+from hicache.engine.model.images.image import told_apart
 from hicache.engine.server.apis.choices import Choice, Piece, echo
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.images import MAX_IMAGES, has_images
@@ -27,7 +28,7 @@ from hicache.engine.server.apis.responses.stored import CAPACITY_BYTES, Stored
 from hicache.engine.server.apis.usage import Sessions, usage
 from hicache.engine.server.apis.writer import Json, Writer
 from hicache.engine.server.constraints import Constraints, grammar_key
-from hicache.engine.server.limits.admission import Admission, logprob_bytes
+from hicache.engine.server.limits.admission import Admission, image_bytes, logprob_bytes
 from hicache.engine.server.limits.quota import Claim, Client
 from hicache.engine.server.limits.workers import LARGE_BYTES, Workers
 from hicache.engine.server.loop import EngineLoop
@@ -154,7 +155,7 @@ class Service:
         ):
             plan = await self._plan(body, client, prompt_bytes(body, sender))
             requests = plan.requests
-            images.add(sum(image.size_bytes for image in {*(requests[0].images or {}).values()}))
+            images.add(image_bytes(requests))
             if echoed:
                 self.admission.reserve_echo(memory, requests)
             choices = [self._choice(body, plan, request) for request in requests for _ in range(each)]
@@ -262,12 +263,11 @@ class Service:
                     request = choice.request
                     self._recorder.record(
                         arrived_s=arrived_s,
-                        prompt=request.prompt,
+                        prompt=told_apart(request.prompt, request.images),
                         reply=choice.tokens,
                         salt=request.salt or "",
                         adapter=request.adapter and request.adapter.digest,
                         session=request.session,
-                        media=request._media,
                     )
 
     def _divergence(self, body: Completion | Chat, address: str, choice: Choice) -> int | None:
@@ -282,7 +282,8 @@ class Service:
         )
         if adapter := choice.request.adapter:
             key += (adapter.digest,)
-        return self.sessions.advance(key, choice.request.prompt, choice.tokens)
+        prompt = told_apart(choice.request.prompt, choice.request.images)
+        return self.sessions.advance(key, prompt, choice.tokens)
 
 
 def prompt_bytes(body: Prompted, sender: Sender) -> int:

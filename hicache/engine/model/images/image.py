@@ -1,6 +1,6 @@
 """An image that is ready for one model, and the images of one prompt."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -16,8 +16,8 @@ class Image:
     """The placeholders that stand for it in a prompt."""
     size_bytes: int
     """Of host memory, once it has been encoded."""
-    _reader: str = field(repr=False)
-    """Names the settings that it was read with."""
+    _settings: str = field(repr=False)
+    """Of the preprocessor that read it."""
     _pixels: Tensor = field(repr=False)
     """Bytes, in the encoder's layout."""
     _grid: tuple[int, int]
@@ -25,6 +25,19 @@ class Image:
     _attends_both_ways: bool = field(repr=False)
     _features: tuple[str, Tensor] | None = field(default=None, repr=False)
     """The identity of the weights that last encoded it, and their result, which stays on the host."""
+
+
+def told_apart(prompt: Sequence[int], images: Mapping[int, Image] | None) -> Sequence[int]:
+    """A prompt in which each image begins with a negative id of its own, for what compares only tokens.
+
+    That id has 28 bits of the digest, which is enough for statistics and not for a key.
+    """
+    if not images:
+        return prompt
+    tokens = list(prompt)
+    for at, image in images.items():
+        tokens[at] = -1 - int(image.digest[:7], 16)
+    return tokens
 
 
 def overlapping(images: Mapping[int, Image], start: int, end: int) -> Iterator[tuple[int, Image]]:

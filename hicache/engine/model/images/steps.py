@@ -17,16 +17,16 @@ from hicache import HiCache, Step, upload
 from hicache.engine.execution.batch import ImageRows, Span
 from hicache.engine.execution.tuning import Tuning
 from hicache.engine.model.images.image import Image, overlapping
-from hicache.engine.model.images.vision import Vision
 
 if TYPE_CHECKING:
+    from hicache.engine.model.images.vision import Vision
     from hicache.engine.scheduling.scheduler import Chunk
 
 logger = logging.getLogger(__name__)
 
 
 class ImageSteps:
-    def __init__(self, vision: Vision, cache: HiCache, tuning: Tuning) -> None:
+    def __init__(self, vision: "Vision", cache: HiCache, tuning: Tuning) -> None:
         if tuning.breakable or tuning.path.fused:
             logger.warning("Steps that compute an image's tokens will use no CUDA graph or compiled layer")
         self._vision, self._cache = vision, cache

@@ -6,10 +6,9 @@ even where the hit ends before its last token.
 
 import base64
 import hashlib
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from hicache import InputError
-from hicache.engine import Model
 from hicache.engine.decoding.text import Codec
 from hicache.engine.model.images.image import Image
 from hicache.engine.server.apis.errors import ApiError
@@ -17,6 +16,9 @@ from hicache.engine.server.apis.images import MARK
 from hicache.engine.server.apis.messages import Message
 from hicache.engine.server.apis.protocol import Prompted
 from hicache.engine.server.memory import Memory, View
+
+if TYPE_CHECKING:
+    from hicache.engine.model.images.preprocessing import Preprocessor
 
 _REMEMBERED_BYTES = 1 << 30
 _FIELD = "messages"
@@ -31,16 +33,16 @@ class Files(NamedTuple):
 
 
 class ChatImages:
-    def __init__(self, model: Model, codec: Codec, max_images: int) -> None:
-        self._vision, self._codec = model.vision, codec
-        self.max_images = max_images if model.vision else 0
+    def __init__(self, preprocessor: "Preprocessor | None", codec: Codec, max_images: int) -> None:
+        self._preprocessor, self._codec = preprocessor, codec
+        self.max_images = max_images if preprocessor else 0
         self.memory = Memory[Image](_REMEMBERED_BYTES)
 
     def take_out(self, body: Prompted, messages: list[Message], *, keeps: bool) -> Files | None:
         """Change the messages, so that only a digest stands between the marks of each image."""
         if not (count := sum(message.content.count(MARK) for message in messages) // 2):
             return None
-        if not (self._vision and self.max_images):
+        if not (self._preprocessor and self.max_images):
             way_out = "send text alone, or serve a Gemma 3 or Qwen-VL model with --max-images above 0"
             raise ApiError(400, f"messages have an image, but this server takes none; {way_out}", _FIELD)
         if count > self.max_images:
@@ -55,7 +57,7 @@ class ChatImages:
             for index in range(1, len(parts), 2):
                 digest = hashlib.sha256(parts[index].encode()).hexdigest()
                 files.encoded[digest], parts[index] = parts[index], digest
-            if self._vision.family.trims_text and len(parts) > 1:
+            if self._preprocessor.family.trims_text and len(parts) > 1:
                 parts = [part.strip() for part in parts]
             message.content = MARK.join(parts)
         return files
@@ -65,8 +67,8 @@ class ChatImages:
 
         A small file can hold a large image, so it stops as soon as it has more than `most_tokens`.
         """
-        assert self._vision
-        family, parts = self._vision.family, text.split(MARK)
+        assert self._preprocessor
+        family, parts = self._preprocessor.family, text.split(MARK)
         texts, digests = parts[::2], parts[1::2]
         for index in range(len(digests)):
             texts[index : index + 2] = texts[index] + family.opening, family.closing + texts[index + 1]
@@ -79,10 +81,10 @@ class ChatImages:
         return tokens, images
 
     def _read(self, files: Files, digest: str, number: int) -> Image:
-        assert self._vision
+        assert self._preprocessor
         if (image := files.read.get(digest) or files.remembered.get(digest)) is None:
             try:
-                image = self._vision.read(base64.b64decode(files.encoded[digest]))
+                image = self._preprocessor.read(base64.b64decode(files.encoded[digest]))
             except InputError as error:
                 reason = str(error).removeprefix("image ")
                 raise ApiError(400, f"image {number} of the messages {reason}", _FIELD) from None

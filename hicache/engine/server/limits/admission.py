@@ -88,6 +88,12 @@ class Admission:
         return ApiError(429, message, code="memory_full")
 
 
+def image_bytes(requests: Sequence[Request]) -> int:
+    """An image counts once, however often it stands in them."""
+    images = {image for request in requests for image in (request.images or {}).values()}
+    return sum(image.size_bytes for image in images)
+
+
 def logprob_bytes(logprobs: Sequence[Logprob]) -> int:
     """Of log-probabilities that all have as many alternatives."""
     return len(logprobs) * (_LOGPROB_BYTES + len(logprobs[0].top) * _ALTERNATIVE_BYTES) if logprobs else 0
