@@ -9,14 +9,15 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from transformers.masking_utils import eager_mask
 
 from hicache import InputError
 from hicache.engine import Model, load_model
+from hicache.engine.model.fp8 import read_scales
 from hicache.engine.model.shapes import describe_for_planning
+from tests.engine.fp8 import TOLERANCE, one_layer
 from tests.engine.models import FAMILIES, random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import exact, generate_with_logits, only, pair, running, stock_logits
-from tests.engine.test_families import HISTORY
+from tests.engine.test_families import HISTORY, hits_from_every_tier
 
 QUICK = ["llama", "deepseek_v3"]
 EVERY_FAMILY = [
@@ -30,48 +31,15 @@ def in_fp8(family):
     return Model(tiny_model(family), family, kv_dtype="fp8")
 
 
-def rounded(numbers, scale):
-    return (numbers / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-
-
-def rounding_attention(module, query, key, value, mask, *, scaling, **_):
-    key, value = map(rounded, (key, value), module.scales)
-    out = torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, scale=scaling, enable_gqa=True
-    )
-    return out.transpose(1, 2), None
-
-
-def rounding_stock(family, scales, **config):
-    stock = tiny_model(family, **config)
-    for number, layer in enumerate(stock.model.layers):
-        attention = layer.self_attn
-        attention.scales = scales[number]
-        if family == "deepseek_v3":
-            attention.expand_kv = lambda latent, rope, own=attention: type(own).expand_kv(
-                own, rounded(latent, own.scales[1]), rounded(rope, own.scales[0])
-            )
-    if family != "deepseek_v3":
-        transformers.AttentionInterface.register("rounding", rounding_attention)
-        transformers.AttentionMaskInterface.register("rounding", eager_mask)
-        stock.set_attn_implementation("rounding")
-    return stock
-
-
 @pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3"])
-def test_mixed_batches_and_forks_give_the_logits_of_a_stock_model_that_rounds_alike(family):
-    # A last bit can tip a rounding. With one layer and a few dozen tokens, that moves a logit by under 0.02.
-    scales = {0: (0.003, 0.25)}  # The first makes a tenth of the keys saturate.
-    model = Model(tiny_model(family, num_hidden_layers=1), family, kv_dtype="fp8", kv_scales=scales)
-    scales = model.network.scales
-    stock, prompts = (
-        rounding_stock(family, scales, num_hidden_layers=1),
-        [random_tokens(n, n) for n in (5, 40)],
-    )
+def test_hits_mixed_batches_and_forks_give_the_logits_of_a_stock_model_that_rounds_alike(family, tmp_path):
+    model, stock = one_layer(family)
+    hits_from_every_tier(model, stock, tmp_path, TOLERANCE)
+    prompts = [random_tokens(n, n) for n in (5, 40)]
     with running(model, engine={"step_tokens": 29}) as engine:
-        exact(engine, stock, prompts, 4, tolerance=0.02, n=2, temperature=1, seed=1)
+        exact(engine, stock, prompts, 4, tolerance=TOLERANCE, n=2, temperature=1, seed=1)
     unrounded = stock_logits(tiny_model(family, num_hidden_layers=1), prompts[1])
-    assert (stock_logits(stock, prompts[1]) - unrounded).abs().max() > 0.06
+    assert (stock_logits(stock, prompts[1]) - unrounded).abs().max() > 3 * TOLERANCE
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)
@@ -156,8 +124,6 @@ def test_scales_come_from_the_checkpoint_where_it_has_them(tmp_path, caplog):
 
 
 def test_scales_are_found_in_shards_and_ignored_if_they_are_for_integers(tmp_path):
-    from hicache.engine.model.fp8 import read_scales
-
     for kind in "kv":
         safetensors.torch.save_file({f"layers.7.attn.{kind}_scale": torch.ones(1)}, tmp_path / f"{kind}.st")
     (tmp_path / "model.safetensors.index.json").write_text(

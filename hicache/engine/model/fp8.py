@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors
 import torch
@@ -20,10 +20,9 @@ from hicache import InputError, RecurrentState
 from hicache.engine.execution.batch import FP8, Scales
 from hicache.engine.execution.runner import Runner
 from hicache.engine.model.latent import LATENT
+from hicache.engine.model.network import Network
 from hicache.engine.model.probe import logit_errors, scratch_cache
-
-if TYPE_CHECKING:
-    from hicache.engine.model.network import Network
+from hicache.engine.model.tracing import watch
 
 _CALIBRATION_TOKENS = 192
 # e4m3 is equally precise over 15 binades, so room above what calibration saw costs next to nothing.
@@ -33,6 +32,8 @@ _SCALE_STEP = 4.0
 _LEAST_SCALE, _LARGEST_SCALE = 2.0**-30, 2.0**30
 # Rounding moves the probe's logits by a few percent of their spread, and scales that do not fit by far more.
 _ERROR_LIMIT = 0.5
+# A layer's largest number over its scale. Below this, all are subnormal. Above it, they are cut by half.
+_FITTING = 2.0**-6, 2 * 448.0
 # As llm-compressor, ModelOpt, Quark and AutoFP8 name them. `kv_scale` is for both.
 _SCALE_NAME = re.compile(
     r"\.(?:layers|h)\.(\d+)\.(?:self_attn|attn|mixer)\.(?:\w+\.)?(k|v|kv)(?:_scale|_proj\.output_scale)$"
@@ -44,7 +45,8 @@ logger = logging.getLogger(__name__)
 
 def read_scales(folder: Path, config: Any) -> dict[int, Scales]:
     """By layer, the scales that a checkpoint has for an fp8 cache. Of one for each head, the largest."""
-    scheme = (getattr(config, "quantization_config", None) or {}).get("kv_cache_scheme") or {}
+    settings = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    scheme = next(filter(None, settings), {}).get("kv_cache_scheme") or {}
     if (scheme.get("type", "float"), scheme.get("num_bits", 8)) != ("float", 8):
         return {}
     found: dict[int, dict[str, float]] = {}
@@ -76,7 +78,7 @@ def checked_scales(given: object) -> dict[int, Scales]:
     return scales
 
 
-def adopt(network: "Network", module: Any, given: Mapping[int, Scales], stock: tuple[Tensor, Tensor]) -> None:
+def adopt(network: Network, module: Any, given: Mapping[int, Scales], stock: tuple[Tensor, Tensor]) -> None:
     """Turn a network's pages to fp8, and check it against `stock_logits`. Missing scales are calibrated."""
     paged = [part for part in network.components.values() if not isinstance(part, RecurrentState)]
     # A checkpoint's scales may have been measured on expanded keys, which say nothing of a latent.
@@ -94,8 +96,25 @@ def adopt(network: "Network", module: Any, given: Mapping[int, Scales], stock: t
         )
 
 
+def require_fit(network: Network, module: Any) -> None:
+    """Other weights take over the served scales, which graphs hold. Raise if those are far off for them."""
+    latents = {i for part in network.components.values() if LATENT in part.tensors for i in part.layer_ids}
+    calls = watch(module, 2).layers
+    for layer, scales in network.scales.items():
+        call = calls[layer]
+        made = call.expansion if layer in latents else None
+        kept = (made.rope, made.latent) if made else (call.key, call.value)
+        for kind, numbers, scale in zip(("keys", "values"), kept, scales, strict=True):
+            largest, (low, high) = float(numbers.abs().max()), (scale * bound for bound in _FITTING)
+            if largest and not low <= largest <= high:
+                raise InputError(
+                    f"the {kind} of its layer {layer} reach {largest:.3g}, and the served scales for fp8 "
+                    f"suit {low:.3g} to {high:.3g}; start a server of its own"
+                )
+
+
 @torch.inference_mode()
-def _calibrate(network: "Network", module: Any) -> dict[int, Scales]:
+def _calibrate(network: Network, module: Any) -> dict[int, Scales]:
     """From one prompt of seeded tokens, which needs no tokenizer and is the same everywhere."""
     config, count = module.config.get_text_config(), min(_CALIBRATION_TOKENS, network.context_length)
     tokens = torch.randint(config.vocab_size, (count,), generator=torch.Generator().manual_seed(0)).tolist()

@@ -116,6 +116,10 @@ class Version:
         tokens = torch.tensor([_CHECK_TOKENS], device=module.device)
         if not module(input_ids=tokens, use_cache=False).logits.isfinite().all():
             raise InputError(f"its logits are not finite in {module.dtype}; give an earlier checkpoint")
+        if self._model.network.scales:
+            from hicache.engine.model.fp8 import require_fit
+
+            require_fit(self._model.network, module)
 
     def _refusing(self) -> AbstractContextManager[None]:
         return refusing(f"model {self._folder.name!r} cannot be served")
