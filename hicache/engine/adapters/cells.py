@@ -6,7 +6,7 @@ For each layer come first its down rows, one after the other, and then its up co
 """
 
 import hashlib
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,7 +37,7 @@ class Extent:
 
 
 class Cells:
-    """`extent` is only arithmetic, and so is safe from any thread."""
+    """`extent`, `tokens` and `room_beside` are only arithmetic, and so are safe from any thread."""
 
     def __init__(self, cache: HiCache, targets: Targets) -> None:
         self._cache, self._targets = cache, targets
@@ -52,14 +52,15 @@ class Cells:
         self._used = {
             name: np.array(layout.components[name].used_bytes) // (self.width * itemsize) for name in paged
         }
+        self._layout = layout
+        self._all_blocks = len(self._any_view()) - 1  # The null block holds nothing.
         descriptors = b"".join(cache.spec.descriptor(name, cache.page_size) for name in cache.spec.components)
         self._form = f"{_ARRANGEMENT}/{self.width}/{layout.block_bytes}/".encode() + descriptors
 
     @cached_property
     def table(self) -> Tensor:
         """The whole arena, as [cells, width]."""
-        layers = self._cache.buffers(next(iter(self._used)))
-        view = next(iter(next(iter(layers.values())).values()))
+        view = self._any_view()
         with torch.inference_mode(False):
             arena = torch.empty(0, dtype=self._targets.dtype, device=view.device)
             return arena.set_(view.untyped_storage()).view(-1, self.width)
@@ -67,6 +68,26 @@ class Cells:
     def tokens(self, adapter: Adapter) -> int:
         """The room that it takes."""
         return self.extent(adapter).pages * self._cache.page_size
+
+    def room_beside(self, adapter: Adapter) -> int:
+        """The longest sequence that the device holds beside it."""
+        cache, parts = self._cache, self._layout.components
+        pages = self.extent(adapter).pages
+        # It is written in one step, which has room for the pages before a window too.
+        taken = sum(part.blocks * (pages if name in self._used else 1) for name, part in parts.items())
+
+        def blocks(count: int) -> int:
+            """A sequence holds one snapshot, and of a window one page more than it keeps."""
+            held = {name: min(count, self._kept(name, count) + 1) for name in self._used}
+            return sum(part.blocks * held.get(name, 1) for name, part in parts.items())
+
+        counts = range(1, cache.max_tokens // cache.page_size + 1)
+        if not (most := bisect_right(counts, self._all_blocks - taken, key=blocks)):
+            raise InputError(
+                f"adapter {adapter.name!r} takes {taken * self._layout.block_bytes:,} bytes, which leaves "
+                "no room on the device for a request; raise device_size, or use a lower rank"
+            )
+        return most * cache.page_size
 
     def extent(self, adapter: Adapter) -> Extent:
         """Raises `InputError` if the cache could never hold the adapter beside a request."""
@@ -122,6 +143,10 @@ class Cells:
     def addresses(self, lease: Lease, extent: Extent) -> NDArray[np.int64]:
         """For each of an adapter's cells, its row of `table`."""
         return self._places(np.concatenate(list(self._held(lease, extent).values())), extent)
+
+    def _any_view(self) -> Tensor:
+        layers = self._cache.buffers(next(iter(self._used)))
+        return next(iter(next(iter(layers.values())).values()))
 
     def _kept(self, component: str, pages: int) -> int:
         """Of a window, only the last pages stay."""

@@ -40,7 +40,7 @@ class Intake:
             from hicache.engine.adapters.cells import Cells  # Only a run with adapters pays for it.
 
             self._cells = Cells(self._cache, adapter._targets)
-        return min(self._max_length, self._cache.max_tokens - self._cells.tokens(adapter))
+        return min(self._max_length, self._cells.room_beside(adapter))
 
     def check(self, request: Request) -> tuple[NDArray[np.int32], list[list[int]]]:
         """Copies of the prompt and the choices. Raises `InputError` if the request can never run."""
