@@ -6,18 +6,24 @@ import transformers
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hicache import InputError
-from hicache.engine import load_model
+from hicache.engine import Adapters, load_model
 from hicache.engine.model.quantization import choose_scheme
+from tests.engine import fp8
+from tests.engine import test_images as images
+from tests.engine.adapters import make_adapter
 from tests.engine.models import save_tiny_model, tiny_model
 from tests.engine.quantized import save_compressed, set_quantization
-from tests.engine.rig import exact, running
+from tests.engine.rig import exact, only, running
 from tests.engine.test_quantization import FP8, INT4, PROMPT, WIDE, exact_everywhere, groups
 from tests.engine.test_versions import swap
+from tests.engine.vision import save_vision_model, tiny_vision_model
+from tests.kernels.simulated import Cuda, Interpreter
+from tests.kernels.test_graphs import SMALL
+from tests.kernels.test_new_weights import swap_under_graphs
 
 
-def expanded(model, family="llama", **config):
-    """A plain model with the values of the quantized one's weights, which are near the original's."""
-    stock = tiny_model(family, **config)
+def expanded(model, stock):
+    """Give a plain model the values of the quantized one's weights, which are near its own."""
     for name, layer in model.source.module.named_modules():
         if is_traceable_wrapper_subclass(getattr(layer, "weight", None)):
             values = torch.nn.functional.linear(torch.eye(layer.in_features), layer.weight).T
@@ -25,6 +31,10 @@ def expanded(model, family="llama", **config):
             assert 0 < (values - original).norm() / original.norm() < 0.12
             original.copy_(values)
     return stock
+
+
+def in_float32(folder, scheme, **options):
+    return load_model(folder, device="cpu", dtype="float32", quantization=scheme, **options)
 
 
 def size_bytes(model):
@@ -38,32 +48,73 @@ def plain(tmp_path_factory):
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_weights_that_are_quantized_at_load_are_exact_from_every_tier(plain, tmp_path, scheme):
-    model = load_model(plain, device="cpu", quantization=scheme)
-    exact_everywhere(model, expanded(model, **WIDE), tmp_path)
+    model = in_float32(plain, scheme)
+    exact_everywhere(model, expanded(model, tiny_model(**WIDE)), tmp_path)
 
 
 def test_the_scheme_belongs_to_the_identity_and_the_weights_stay_small(plain):
-    models = [load_model(plain, device="cpu", quantization=scheme) for scheme in (None, "int8", "int4")]
+    models = [in_float32(plain, scheme) for scheme in (None, "int8", "int4")]
     assert len({model.spec.identity for model in models}) == 3
     whole, eight, four = map(size_bytes, models)
     assert (eight / whole, four / whole) == pytest.approx((8 / 32, 5 / 32), abs=0.02)
 
 
+def test_four_bits_take_the_dtype_of_their_fast_kernel_unless_told_otherwise(plain, caplog):
+    assert load_model(plain, device="cpu", quantization="int4").dtype == torch.bfloat16
+    assert "slower" not in caplog.text
+    assert in_float32(plain, "int4").dtype == torch.float32
+    assert "slower in torch.float32" in caplog.text
+
+
 @pytest.mark.parametrize("family", ["qwen2_moe", "lara_mini"])
 def test_families_with_narrow_layers_or_joined_weights_run_in_four_bits(tmp_path, family):
-    model = load_model(save_tiny_model(tmp_path, family), device="cpu", quantization="int4")
+    model = in_float32(save_tiny_model(tmp_path, family), "int4")
     with running(model) as engine:
-        exact(engine, expanded(model, family), [PROMPT])
+        exact(engine, expanded(model, tiny_model(family)), [PROMPT])
 
 
 @pytest.mark.parametrize(("family", "scheme"), [("llama", "int4"), ("deepseek_v3", "int8")])
 def test_new_weights_are_quantized_like_the_first(tmp_path, family, scheme):
     folders = [save_tiny_model(tmp_path / str(seed), family, seed=seed) for seed in (0, 1)]
-    old, fresh = (load_model(folder, device="cpu", quantization=scheme) for folder in folders)
+    old, fresh = (in_float32(folder, scheme) for folder in folders)
     with running(old) as engine:
         swap(engine, folders[1])
         assert engine.cache.spec == fresh.spec
-        exact(engine, expanded(fresh, family, seed=1), [PROMPT])
+        exact(engine, expanded(fresh, tiny_model(family, seed=1)), [PROMPT])
+
+
+def test_eight_bits_go_with_an_adapter_a_draft_fp8_pages_and_tenants(plain, tmp_path):
+    model = in_float32(plain, "int8", kv_dtype="fp8")
+    stock = fp8.round_alike(expanded(model, tiny_model(**WIDE)), model.network.scales)
+    reference = make_adapter(stock, tmp_path / "tuned")
+    with running(model.with_draft(model), engine={"speculate": 4, "run_ahead": True}) as engine:
+        fields = {"adapter": Adapters(engine.model, tmp_path).open("tuned"), "tolerance": fp8.TOLERANCE}
+        hits = [exact(engine, reference, [PROMPT], 6, salt=salt, **fields)[0].hit for salt in "aab"]
+        assert [hit.by_tier for hit in hits] == [only("device", tokens) for tokens in (0, 32, 0)]
+        assert engine.stats()["drafted_tokens"] > 0
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_graphs_replay_quantized_weights_and_then_new_ones(monkeypatch, tmp_path, scheme):
+    fresh = in_float32(save_tiny_model(tmp_path / "1", seed=1, **SMALL), scheme)
+    stock, kernels = expanded(fresh, tiny_model(seed=1, **SMALL)), Interpreter(monkeypatch)
+    swap_under_graphs(
+        Cuda(monkeypatch, kernels),
+        kernels,
+        monkeypatch,
+        tmp_path,
+        stock,
+        dtype="float32",
+        quantization=scheme,
+    )
+
+
+def test_an_images_encoder_stays_whole(tmp_path):
+    model = in_float32(save_vision_model(tmp_path, "qwen2_vl"), "int8")
+    quantized = [name for name in model.source.tensors if name.endswith("qdata")]
+    assert quantized and all("language_model" in name for name in quantized)
+    with running(model) as engine:
+        images.exact(engine, expanded(model, tiny_vision_model("qwen2_vl")), [PROMPT[:5], images.CAT])
 
 
 def test_a_torchao_checkpoint_stays_small_and_may_be_overwritten(plain, tmp_path):
@@ -81,7 +132,7 @@ def test_a_torchao_checkpoint_stays_small_and_may_be_overwritten(plain, tmp_path
 
 def test_a_model_with_no_layer_to_quantize_is_refused(tmp_path):
     with pytest.raises(InputError, match="int8 fits none of its layers"):
-        load_model(save_tiny_model(tmp_path, "gpt2", num_hidden_layers=1), device="cpu", quantization="int8")
+        in_float32(save_tiny_model(tmp_path, "gpt2", num_hidden_layers=1), "int8")
 
 
 def test_a_compressed_tensors_checkpoint_is_exact_from_every_tier(tmp_path):

@@ -97,7 +97,7 @@ def test_a_scheme_that_cannot_be_applied_is_refused(monkeypatch):
     with pytest.raises(InputError, match="set dtype to bfloat16"):
         choose_scheme(None, "int4", torch.device("cuda"), torch.float16)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"need torchao; run pip install 'hicache\[quantization\]'"):
+    with pytest.raises(InputError, match=r"need torchao; .* pip install '\.\[quantization\]'"):
         choose_scheme(None, "int8", torch.device("cpu"), torch.float32)
 
 

@@ -155,7 +155,10 @@ def load_model(
         raise InputError(f'name is of type {type(name).__name__}; call load_model("a hub name or a folder")')
     name, target = os.fspath(name), _choose_device(device)
     if dtype == "auto":
-        dtype = torch.float32 if target.type == "cpu" else "auto"
+        if quantization == "int4":
+            dtype = torch.bfloat16  # Its fast kernels are for that alone.
+        elif target.type == "cpu":
+            dtype = torch.float32
     elif dtype not in (*_DTYPES, *_DTYPES.values()):
         raise InputError(f"dtype is {dtype!r}; use auto, {', '.join(_DTYPES)}")
     if quantization not in (None, *CHOICES):

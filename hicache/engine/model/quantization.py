@@ -6,6 +6,7 @@ answers, so this names what may reach them.
 
 import importlib.metadata
 import importlib.util
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,8 @@ CHOICES = ("int8", "int4")
 _INT4_GROUP = 64  # The largest that divides the widths of nearly all models.
 _ROWS_OF_A_TILE = 16
 _FIRST_GPU_WITH_FP8 = (8, 9)
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,10 @@ def require_expandable(folder: Path, scheme: Scheme) -> None:
 
 
 def _at_load(name: str, device: torch.device, dtype: torch.dtype) -> Scheme:
-    if (name, device.type) == ("int4", "cuda") and dtype != torch.bfloat16:
-        raise InputError(f"int4 has no kernel for {dtype} on a GPU; set dtype to bfloat16")
+    if name == "int4" and dtype != torch.bfloat16:
+        if device.type == "cuda":
+            raise InputError(f"int4 has no kernel for {dtype} on a GPU; set dtype to bfloat16")
+        logger.warning("On a CPU, int4 is many times slower in %s than in bfloat16", dtype)
     _require("torchao", name)
     from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
     from torchao.quantization import Int4WeightOnlyConfig, Int8WeightOnlyConfig
@@ -184,4 +189,6 @@ def _multiplies_fp8(device: torch.device, dtype: torch.dtype) -> bool:
 
 def _require(package: str, scheme: str) -> None:
     if not importlib.util.find_spec(package):
-        raise InputError(f"{scheme} weights need {package}; run pip install 'hicache[quantization]'")
+        raise InputError(
+            f"{scheme} weights need {package}; in hicache's folder, run pip install '.[quantization]'"
+        )
