@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from bench import engine, scheduler, speculation
+from bench import engine, images, scheduler, speculation
 from tests.engine.models import save_tiny_model
+from tests.engine.vision import save_vision_model
 
 
 def test_the_engine_benchmark_reports_every_comparison(tmp_path):
@@ -28,3 +29,12 @@ def test_the_speculation_benchmark_turns_each_feature_on_for_one_side(tmp_path):
     assert list(figures) == ["extraction", "copying", "writing"]
     for name, count in zip(figures, ["forced_tokens", "accepted_tokens", "accepted_tokens"], strict=True):
         assert figures[name]["on"][count] > figures[name]["off"][count] == 0
+
+
+@pytest.mark.slow
+def test_the_image_benchmark_hits_each_tier_and_then_skips_the_encoder(tmp_path):
+    folder, report = save_vision_model(tmp_path / "model", "qwen2_5_vl"), tmp_path / "report.json"
+    images.main(["--model", str(folder), "--rounds", "1", "--json", str(report)])
+    [cases] = json.loads(report.read_text())
+    found = [(list(case["hit"]), case["encoded"]) for case in cases.values()]
+    assert found[:4] == [([], 1), (["device"], 0), (["host"], 0), (["store"], 0)]

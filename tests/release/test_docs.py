@@ -9,9 +9,11 @@ import pytest
 
 from bench import manual
 from tests.engine.models import save_tiny_model
+from tests.engine.vision import save_vision_model
 from tests.release.surface import commands
 
 ROOT = Path(__file__).parents[2]
+VISION_MODEL = "Qwen/Qwen3-VL-2B-Instruct"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
@@ -52,6 +54,8 @@ def run_examples(tiny_model, tmp_path, monkeypatch):
     def run(page):
         program = "\n".join(blocks(page, "python"))
         program = program.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))
+        if VISION_MODEL in program:
+            program = program.replace(VISION_MODEL, str(save_vision_model(tmp_path / "vision", "qwen3_vl")))
         file = tmp_path / "example.py"
         file.write_text(re.sub(r"(tcp://127\.0\.0\.1):\d+", r"\1:0", program))
         runpy.run_path(str(file), run_name="__main__")
