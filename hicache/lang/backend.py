@@ -90,6 +90,8 @@ class Backend(ABC):
                     reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
         if not reply.finish_reason:
             raise HiCacheError("the server's answer ended before the reply did; is it an OpenAI API?")
+        if reply.finish_reason == "abort":
+            raise HiCacheError("the server aborted the reply, as for new weights; run the program again")
         reply.scores = [scores[index] for index in sorted(scores)]
         return reply
 

@@ -110,8 +110,9 @@ def test_a_busy_api_is_tried_again(api, monkeypatch):
         ((502, "<html>Bad gateway"), "the server answered '<html>Bad gateway'"),
         ((200, 'data: {"choices": [{"text": "A"}]}\n\n'), "ended before the reply did"),
         ((200, 'data: {"error": {"message": "out of memory"}}\n\n'), "out of memory"),
+        ((200, 'data: {"choices": [{"text": "A", "finish_reason": "abort"}]}\n\n'), "aborted the reply"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_broken_answer_is_an_error(api, fault, message):
     api.faults = [fault]
