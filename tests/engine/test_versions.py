@@ -8,11 +8,14 @@ import safetensors.torch
 import torch
 
 from hicache import InputError
-from hicache.engine import Request, load_model
+from hicache.engine import Adapters, Request, load_model
 from hicache.engine.model import versions
 from hicache.engine.model.versions import Version
+from tests.engine import test_images as images
+from tests.engine.adapters import make_adapter
 from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import QUICK_KINDS, exact, only, running, stock_logits
+from tests.engine.vision import save_vision_model, tiny_vision_model
 
 PROMPT = random_tokens(66)
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
@@ -49,13 +52,10 @@ def there_and_back(tmp_path, family, **config):
         assert exact(engine, stocks[1], [first[:66]])[0].hit.by_tier == only("store", 64)
 
 
-# The slow ones derive something from their weights: sinks, an expansion of the latent, a decay.
+# The slow ones have weights that the engine reads by itself: sinks, and the latent's expansion.
 @pytest.mark.parametrize(
     "family",
-    [
-        *QUICK_KINDS,
-        *(pytest.param(f, marks=pytest.mark.slow) for f in ("gpt_oss", "deepseek_v3", "qwen3_5_text")),
-    ],
+    [*QUICK_KINDS, *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt_oss", "deepseek_v3"))],
 )
 def test_new_weights_are_exact_and_old_pages_hit_after_a_roll_back(tmp_path, family):
     there_and_back(tmp_path, family)
@@ -166,3 +166,25 @@ def test_a_draft_model_stays_and_the_replies_are_the_new_weights(folders):
         [output] = engine.generate([Request(prompt=PROMPT, max_tokens=6, ignore_eos=True)])
     logits = stock_logits(tiny_model(seed=1, num_hidden_layers=1), PROMPT + output.tokens[:-1])
     assert output.tokens == logits[len(PROMPT) - 1 :].argmax(-1).tolist()
+
+
+def test_an_adapter_goes_on_over_the_new_weights(folders, tmp_path):
+    with running(load_model(folders[0], device="cpu")) as engine:
+        for seed, folder in enumerate(folders):
+            reference = make_adapter(tiny_model(seed=seed, num_hidden_layers=1), tmp_path / "tuned")
+            adapter = Adapters(engine.model, tmp_path).open("tuned")
+            swap(engine, folder)
+            hits = [exact(engine, reference, [PROMPT], adapter=adapter)[0].hit for _ in range(2)]
+            assert [hit.by_tier for hit in hits] == [only("device", 0), only("device", 64)]
+
+
+def test_an_image_that_was_encoded_before_is_encoded_by_the_new_weights(tmp_path, monkeypatch):
+    folders = [save_vision_model(tmp_path / str(seed), "qwen2_vl", seed) for seed in (0, 1)]
+    model = load_model(folders[0], device="cpu")
+    image = model.read_image(images.CAT)
+    monkeypatch.setattr(model, "read_image", lambda picture: image)
+    with running(model) as engine:
+        for seed, folder in enumerate(folders):
+            swap(engine, folder)
+            [output] = images.exact(engine, tiny_vision_model("qwen2_vl", seed), [PROMPT[:5], images.CAT])
+            assert (output.hit.tokens, engine.stats()["encoded_images"]) == (0, seed + 1)
