@@ -4,10 +4,15 @@ import copy
 import json
 import shutil
 import warnings
+from unittest import mock
 
 import peft
 import safetensors.torch
 import torch
+
+from hicache.engine import Request
+from hicache.engine.decoding import sampler
+from tests.engine.rig import TOLERANCE, logit_error
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -42,3 +47,30 @@ def switch(reference, folder):
 
 def set_config(folder, **settings):
     (folder / CONFIG).write_text(json.dumps(json.loads((folder / CONFIG).read_text()) | settings))
+
+
+def mixed(engine, adapters, asked, reference_of, max_tokens=3):
+    """Run (adapter's name, prompt) together, and require every step's logits to be peft's."""
+    rows = {}
+
+    def spy(logits, jobs):
+        for row, job in zip(logits, jobs, strict=True):
+            rows.setdefault(job.id, {})[job.drawn] = row.clone()
+        return sampler.sample(logits, jobs)
+
+    with mock.patch("hicache.engine.decoding.replies.sample", spy):
+        outputs = engine.generate(
+            Request(
+                prompt=prompt, adapter=name and adapters.open(name), max_tokens=max_tokens, ignore_eos=True
+            )
+            for name, prompt in asked
+        )
+    assert [output.error for output in outputs] == [None] * len(asked)
+    for (name, prompt), output in zip(asked, outputs, strict=True):
+        logits = torch.stack([*rows[output.id].values()])
+        assert logit_error(reference_of(name), prompt, output, logits) < TOLERANCE
+    return outputs
+
+
+def loads(engine):
+    return {source: count for source, count in engine.stats()["adapters"]["loads"].items() if count}
