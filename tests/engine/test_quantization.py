@@ -14,6 +14,7 @@ from bench.peers import QUANTIZERS, ROOT
 from hicache import InputError
 from hicache.engine import load_model
 from hicache.engine.model.quantization import choose_scheme
+from hicache.engine.model.shapes import describe_model
 from hicache.identity import digest, stamps
 from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.quantized import save_compressed, save_fp8, save_mxfp4, set_quantization
@@ -43,6 +44,7 @@ def test_an_fp8_checkpoint_is_exact_from_every_tier_and_can_be_swapped(tmp_path,
     stocks = [save_fp8(tmp_path / str(seed), seed=seed, num_hidden_layers=1) for seed in (0, 1)]
     model = load_model(tmp_path / "0", device="cpu")
     assert "fp8 weights are expanded" in caplog.text
+    assert describe_model(str(tmp_path / "0")).components == model.spec.components
     exact_everywhere(model, stocks[0], tmp_path)
     with running(model) as engine:
         swap(engine, tmp_path / "1")

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 
 from hicache import InputError
@@ -97,6 +96,8 @@ def quantizer_of(form: Any, skeleton: Any) -> Any:
 
 def require_expandable(folder: Path, scheme: Scheme) -> None:
     """Refuse the weights that transformers would expand to wrong values."""
+    import safetensors
+
     shapes = {}
     for path in folder.glob("model*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:

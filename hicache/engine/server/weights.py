@@ -13,17 +13,19 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
 
 from pydantic import Field
 
 from hicache import HiCache, InputError
 from hicache.engine import Engine
-from hicache.engine.model.versions import Version
 from hicache.engine.server.apis.body import Command
 from hicache.engine.server.apis.errors import ApiError
 from hicache.engine.server.apis.writer import Json
 from hicache.engine.server.loop import EngineLoop
+
+if TYPE_CHECKING:
+    from hicache.engine.model.versions import Version
 
 FLUSH_TIMEOUT_S = 5.0
 _POLL_S = 0.01
@@ -64,6 +66,8 @@ class Weights:
             self._is_changing = False
 
     async def _change(self, body: NewWeights) -> Json:
+        from hicache.engine.model.versions import Version  # A server whose weights stay never needs it.
+
         version = await _in_thread(lambda: Version(self._engine.model, self._find(body.model)))
         previous, aborted, flushed = self._cache.spec.identity, 0, True
         if version.identity != previous:
@@ -110,7 +114,7 @@ class Weights:
             raise InputError(f"model {name!r} cannot be read: {error}") from None
         return folder
 
-    def _install(self, version: Version) -> None:
+    def _install(self, version: "Version") -> None:
         version.install()
         self._cache.set_identity(version.identity)
 
