@@ -311,7 +311,7 @@ def test_the_program_hits_an_image_after_a_restart(tmp_path):
     flags = ["--device-size", "4096tok", "--host-size", "0", "--prefetch-policy", "wait_complete"]
     with program(folder, tmp_path, *flags) as server:
         first = server.chat(asking(CAT, QUESTION))
-        server.post("/cache/flush")
+        assert server.post("/cache/evict", tiers=["device"])["flushed"]
     with program(folder, tmp_path, *flags, "--max-images", "1") as server:
         second = server.chat(asking(CAT, QUESTION))
         assert (details(second).cached_by_tier, encodings(server)) == (only("store", 80), 0)
