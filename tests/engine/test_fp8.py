@@ -15,14 +15,12 @@ from hicache.engine import Model, load_model
 from hicache.engine.model.fp8 import read_scales
 from hicache.engine.model.shapes import describe_for_planning
 from tests.engine.fp8 import TOLERANCE, one_layer
-from tests.engine.models import FAMILIES, random_tokens, save_tiny_model, tiny_model
+from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import exact, generate_with_logits, only, pair, running, stock_logits
 from tests.engine.test_families import HISTORY, hits_from_every_tier
 
-QUICK = ["llama", "deepseek_v3"]
-EVERY_FAMILY = [
-    f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES if f != "mamba2"
-]
+# With soft caps, shared keys, sinks and recurrent state.
+OTHERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("gemma2", "gemma4_text", "gpt_oss", "lfm2")]
 PROMPT = HISTORY + random_tokens(9, 1)
 
 
@@ -42,7 +40,7 @@ def test_hits_mixed_batches_and_forks_give_the_logits_of_a_stock_model_that_roun
     assert (stock_logits(stock, prompts[1]) - unrounded).abs().max() > 3 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", EVERY_FAMILY)
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", *OTHERS])
 def test_a_hit_from_each_tier_and_after_a_restart_has_the_bits_of_a_cold_run(family, tmp_path):
     def logits_from(engine, tier):
         [output], [logits] = generate_with_logits(engine, [PROMPT])

@@ -1,6 +1,8 @@
 """MLA as its latent. test_families.py has DeepSeek-V3's forks and mixed batches."""
 
 import hashlib
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,10 +12,12 @@ from hicache import InputError
 from hicache.engine import Model, load_model
 from hicache.engine.model import latent
 from hicache.engine.model.shapes import describe_for_planning, describe_model
-from tests.engine.models import FAMILIES, random_tokens, tiny_model
-from tests.engine.rig import exact, pair, running
+from tests.engine.models import FAMILIES, random_tokens, tiny_model, tiny_tokenizer
+from tests.engine.rig import exact, only, pair, running
 from tests.engine.test_families import hits_from_every_tier
+from tests.server.rig import program
 
+STORED = list(range(3, 43))
 MLA = FAMILIES["deepseek_v3"]
 RELATIVES = {
     "deepseek_v2": MLA | {"q_lora_rank": None},
@@ -40,15 +44,43 @@ def test_its_relatives_keep_a_latent_too(family, tmp_path):
     hits_from_every_tier(model, tiny_model(family, **RELATIVES[family]), tmp_path)
 
 
-def test_the_expanded_form_has_the_keys_that_it_was_released_with(tmp_path):
+@pytest.fixture
+def released(tmp_path):
+    """A tiny DeepSeek-V3, and the disk store in which version 0.1.0 left the pages of `STORED`."""
+    with tarfile.open(Path(__file__).parent / "golden" / "mla.tar.gz") as archive:
+        for member in archive:
+            (file := tmp_path / member.name).parent.mkdir(exist_ok=True)
+            file.write_bytes(archive.extractfile(member).read())
+    return tmp_path / "model", f"disk://{tmp_path}/store?size=1MiB"
+
+
+def test_pages_that_the_release_stored_hit_in_the_expanded_form_and_not_in_the_latent(released):
+    folder, store = released
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for mla, hit in (("latent", 0), ("expanded", 32)):
+        model = load_model(folder, device="cpu", mla=mla)
+        with running(model, store=store, prefetch_policy="wait_complete") as engine:
+            assert exact(engine, stock, [STORED])[0].hit.by_tier == only("store", hit)
+
+
+@pytest.mark.slow
+def test_a_server_with_the_flag_hits_them_too(released, tmp_path):
+    folder, store = released
+    tiny_tokenizer().save_pretrained(folder)
+    flags = "--mla expanded --device-size 1024tok --host-size 1024tok --prefetch-policy wait_complete"
+    with program(folder, tmp_path, "--store", store, *flags.split()) as server:
+        body = {"model": str(folder), "prompt": STORED, "max_tokens": 1}
+        usage = server.http.post("/v1/completions", json=body).json()["usage"]
+        assert usage["prompt_tokens_details"]["cached_by_tier"] == only("store", 32)
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "audit passed" in server.log.read_text()
+
+
+def test_the_expanded_form_is_exact_from_every_tier(tmp_path):
     model = Model(tiny_model("deepseek_v3"), "deepseek_v3", mla="expanded")
-    assert model.spec.identity == hashlib.sha256(b"deepseek_v3/torch.float32").hexdigest()
-    assert model.spec.descriptor("kv", 16) == (
-        b'"kv"["full",16,[0,1,2,3],0,[["k",[4,24],"torch.float32"],["v",[4,16],"torch.float32"]],""]'
-    )
-    compressed, stock = pair("deepseek_v3")
-    assert compressed.spec.identity != model.spec.identity
-    hits_from_every_tier(model, stock, tmp_path)
+    assert model.spec.token_bytes == 4 * 4 * (24 + 16) * 4
+    hits_from_every_tier(model, pair("deepseek_v3")[1], tmp_path)
 
 
 def test_a_model_without_mla_has_one_identity_in_either_form():
