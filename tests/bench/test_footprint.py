@@ -37,6 +37,7 @@ def given(tmp_path):
         (DEEPSEEK, "", 70_272, 70_272),
         (DEEPSEEK, "--tp 8", 70_272, 70_272),
         (DEEPSEEK, "--tp 8 --kv-dtype fp8", 35_136, 35_136),
+        ("deepseek_v3", "--tp 2 --mla expanded", 4 * 4 * 40 * 4, 4 * 2 * 40 * 4),
         ({"model_type": "needs_remote_code", "text_config": DEEPSEEK}, "", 70_272, 70_272),
         (DEEPSEEK | {"index_head_dim": 128}, "--kv-dtype fp8", 61 * (576 + 132), 61 * (576 + 132)),
         ("llama", "--tp 2", 1024, 512),

@@ -161,3 +161,14 @@ def test_a_checkpoint_with_a_bad_scale_is_refused_only_in_fp8(tmp_path, scale):
 def test_what_cannot_work_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         Model(tiny_model(), "llama", **{"kv_dtype": "fp8"} | options)
+
+
+def test_a_tier_of_the_same_bytes_holds_twice_the_tokens_of_16_bits():
+    rooms = []
+    for kv_dtype in ("auto", "fp8"):
+        model = Model(tiny_model(num_hidden_layers=1).bfloat16(), "llama", kv_dtype=kv_dtype)
+        with running(model, device_size="64KiB", host_size="64KiB") as engine:
+            stats = engine.cache.stats()
+            rooms.append([stats[tier]["capacity_tokens"] for tier in ("device", "host")])
+            generate_with_logits(engine, [PROMPT])
+    assert rooms == [[512, 512], [1024, 1024]]

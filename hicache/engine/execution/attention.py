@@ -97,7 +97,14 @@ PLAIN = Kernels(paged_attention, write_pages)
 
 def restore(stored: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     """The keys or values that rows of a pool stand for."""
-    return stored.to(dtype).mul_(scale) if stored.dtype == FP8 else stored
+    if stored.dtype != FP8:
+        return stored
+    if not stored.is_cpu:
+        return stored.to(dtype).mul_(scale)
+    # A CPU converts them one at a time, which takes three times as long as to look them up.
+    table = torch.arange(256, dtype=torch.uint8).view(FP8).to(dtype).mul_(scale)
+    codes = stored.view(torch.uint8).to(torch.int32, memory_format=torch.contiguous_format)
+    return table.index_select(0, codes.flatten()).view(stored.shape)
 
 
 def _quantize(numbers: Tensor, scale: float) -> Tensor:
