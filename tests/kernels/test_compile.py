@@ -44,7 +44,8 @@ def test_a_layer_takes_three_programs_which_fit_and_do_not_spill(arch, layers):
         for program in (decode, *merge, prefill):
             assert program["spilled_bytes"] == 0, (name, program)
             assert program["shared_bytes"] <= shared_bytes, (name, program)
-        assert decode["wide_async_loads"] and prefill["wide_async_loads"], name
+        if name != "fp8_latent":  # Triton does not load such a tile ahead, at any number of stages.
+            assert decode["wide_async_loads"] and prefill["wide_async_loads"], name
         if name != "float32":
             assert decode["mma"] == "mma.sync", name
             assert prefill["mma"] == (
