@@ -41,7 +41,10 @@ def test_deepseek_v3_keeps_a_71st_of_the_expanded_bytes(tmp_path):
 def test_its_relatives_keep_a_latent_too(family, tmp_path):
     model = Model(tiny_model(family, **RELATIVES[family]), family)
     assert model.spec.token_bytes == 4 * (16 + 8) * 4
-    hits_from_every_tier(model, tiny_model(family, **RELATIVES[family]), tmp_path)
+    stock = tiny_model(family, **RELATIVES[family])
+    hits_from_every_tier(model, stock, tmp_path)
+    with running(model, engine={"step_tokens": 29}) as engine:
+        exact(engine, stock, [random_tokens(n, n) for n in (5, 40)], n=2, temperature=1, seed=1)
 
 
 @pytest.fixture

@@ -71,7 +71,9 @@ def _describe_latent(name: str, dtype: str) -> ModelSpec | None:
     tensors, kinds = _latent_tensors(fields, dtype), set(fields.get("layer_types") or ())
     if len(kinds) > 1 or any(fields.get(sign) for sign in _SIGNS_OF_A_HYBRID) or "num_layers" in fields:
         components = {
-            key: part if isinstance(part, RecurrentState) else replace(part, tensors=tensors)
+            key: part
+            if isinstance(part, RecurrentState) or latent.LATENT in part.tensors
+            else replace(part, tensors=tensors)
             for key, part in describe_model(name, dtype).components.items()
         }
         return ModelSpec(name, components)
