@@ -158,9 +158,12 @@ def test_pages_go_by_the_weights_and_not_by_the_name(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"host_size": 0},
+        pytest.param({"host_size": 0}, marks=pytest.mark.slow),
         {"host_size": "8MiB", "max_running": 5},
-        {"host_size": "8MiB", "layerwise": False, "engine": {"order": "arrival", "max_batch": 2}},
+        pytest.param(
+            {"host_size": "8MiB", "layerwise": False, "engine": {"order": "arrival", "max_batch": 2}},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["no host", "few places", "small batch"],
 )

@@ -8,7 +8,7 @@ from tests.engine.models import random_tokens, tiny_model
 from tests.engine.rig import only
 from tests.kernels.test_graphs import SMALL, TUNED, paths, short_check, tuned  # noqa: F401
 
-pytestmark = pytest.mark.kernels
+pytestmark = [pytest.mark.kernels, pytest.mark.slow]
 
 
 def test_steps_with_an_adapter_run_eagerly_and_all_others_replay_graphs(cuda, tmp_path):
