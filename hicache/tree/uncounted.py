@@ -33,5 +33,5 @@ class Uncounted:
         if record.hit is None:
             return Counter()
         hit = to_hit(record.hit, self._geometry)
-        missed = {hit.miss_reason: 1} if hit.miss_reason else {}
+        missed: dict[str, int] = {hit.miss_reason: 1} if hit.miss_reason else {}
         return Counter({"requests": 1, "prompt_tokens": length, **hit.by_tier, **missed})

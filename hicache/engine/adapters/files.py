@@ -116,7 +116,7 @@ def _setting(config: dict[str, Any], name: str, patterns: str, layer: str) -> An
     """A layer's own value, by the first pattern that matches the end of its name, or else the adapter's."""
     try:
         own = (v for p, v in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({p})$", layer))
-        value = next(own, config.get(name))
+        value: Any = next(own, config.get(name))
     except (AttributeError, re.error):
         raise InputError(f"its {patterns} must map regular expressions to numbers; save it again") from None
     if type(value) not in (int, float) or not abs(value) < 2**31 or (name == "r" and value < 1):

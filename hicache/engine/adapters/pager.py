@@ -165,7 +165,7 @@ class Pager:
         if not any(adapters := [chunk.job.request.adapter for chunk in chunks]):
             yield False
             return
-        weights = [adapter and self._entries[adapter.digest].weights for adapter in adapters]
+        weights = [self._entries[adapter.digest].weights if adapter else None for adapter in adapters]
         sequences = list(zip(weights, [len(chunk.tokens) for chunk in chunks], strict=True))
         # One decode step is mostly like the last.
         if not self._products or self._products.sequences != sequences:

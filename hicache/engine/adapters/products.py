@@ -160,7 +160,7 @@ class _Singles:
         if not ranks.any():
             return None
         if (key := ranks.tobytes() + pieces.tobytes()) not in self._patterns:
-            self._patterns[key] = _pattern(ranks, *pieces, self._addresses.device)
+            self._patterns[key] = _pattern(ranks, pieces[0], pieces[1], self._addresses.device)
         pattern, starts = self._patterns[key], self._starts[number]
         down = starts.index_select(0, pattern.down_tokens).add_(pattern.down_cells)
         up = starts.index_select(0, pattern.up_tokens).add_(pattern.up_cells)

@@ -42,7 +42,7 @@ class Retention:
             return
         owner, now_s = request.tenant or request.salt or "", time.monotonic()
         media = {at: digest for at, digest in (request._media or {}).items() if at < length}
-        adapter = request.adapter and request.adapter.digest
+        adapter = request.adapter.digest if request.adapter else None
         new = _Kept(np.array(request.prompt[:length], np.int32), request.salt, now_s + ttl_s, media, adapter)
         # A turn of a conversation takes the place of the turn before.
         for each, pins in list(self._kept.items()):
@@ -59,7 +59,15 @@ class Retention:
         self._kept.setdefault(owner, {})[name] = new
         # A wish is no promise, and the operator's pins may have left no room.
         with suppress(HiCacheError):
-            self._cache.pin(new.tokens, ttl_s, **request._pages | {"media": media or None}, name=name)
+            self._cache.pin(
+                new.tokens,
+                ttl_s,
+                salt=request.salt,
+                tenant=request.tenant,
+                adapter=adapter,
+                media=media or None,
+                name=name,
+            )
 
     def forget(self, owner: str | None = None) -> None:
         for each in [each for each in self._kept if owner in (None, each)]:

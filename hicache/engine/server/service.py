@@ -266,7 +266,7 @@ class Service:
                         prompt=told_apart(request.prompt, request.images),
                         reply=choice.tokens,
                         salt=request.salt or "",
-                        adapter=request.adapter and request.adapter.digest,
+                        adapter=request.adapter.digest if request.adapter else None,
                         session=request.session,
                     )
 
