@@ -38,7 +38,9 @@ def test_in_fp8_a_hit_gives_what_a_cold_run_gives(family):
         [output] = engine.generate([request_of(engine.model, PARTS, max_tokens=0, choices=[text(12, 2)])])
         return output.hit, torch.tensor([score.logprob for score in output.logprobs])
 
-    model = Model(tiny_vision_model(family), family, image_processor=tiny_processor(family), kv_dtype="fp8")
+    module = tiny_vision_model(family)
+    scales = dict.fromkeys(range(module.config.text_config.num_hidden_layers), (0.25, 0.125))
+    model = Model(module, family, image_processor=tiny_processor(family), kv_dtype="fp8", kv_scales=scales)
     with running(model) as engine, running(vision_pair(family)[0]) as plain:
         _, cold = scores(engine)
         engine.cache.evict(["device"])

@@ -28,9 +28,8 @@ class Preprocessor:
         levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", ()))
         self._token_bytes = levels * config.get_text_config().hidden_size * dtype.itemsize
         self._scale = processor.rescale_factor if processor.do_rescale else 1
-        self._mean, self._std = (
-            (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
-        )
+        self._mean = processor.image_mean if processor.do_normalize else 0
+        self._std = processor.image_std if processor.do_normalize else 1
         patches = [getattr(processor, name, None) for name in ("patch_size", "merge_size")]
         self.settings = json.dumps([config.model_type, patches, self._scale, self._mean, self._std])
         """All that changes the encoder's input and does not show in the resized pixels."""
