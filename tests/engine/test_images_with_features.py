@@ -38,6 +38,10 @@ def test_in_fp8_a_hit_gives_what_a_cold_run_gives(family):
         [output] = engine.generate([request_of(engine.model, PARTS, max_tokens=0, choices=[text(12, 2)])])
         return output.hit, torch.tensor([score.logprob for score in output.logprobs])
 
+    def prompt_scores(engine):
+        [output] = engine.generate([request_of(engine.model, PARTS, max_tokens=0, prompt_logprobs=0)])
+        return torch.tensor([score.logprob for score in output.prompt_logprobs])
+
     module = tiny_vision_model(family)
     scales = dict.fromkeys(range(module.config.text_config.num_hidden_layers), (0.25, 0.125))
     model = Model(module, family, image_processor=tiny_processor(family), kv_dtype="fp8", kv_scales=scales)
@@ -47,6 +51,8 @@ def test_in_fp8_a_hit_gives_what_a_cold_run_gives(family):
         hit, warm = scores(engine)
         assert (hit.by_tier, encoded(engine)) == (only("host", 64), 1)
         assert (warm - cold).abs().max() < 0.002 < (scores(plain)[1] - cold).abs().mean() < 0.1
+        # Only the image's own rows show clearly whether their attention knows of the scales.
+        assert (prompt_scores(engine) - prompt_scores(plain)).abs().mean() < 0.05
 
 
 @pytest.mark.slow
