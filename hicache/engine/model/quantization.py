@@ -98,7 +98,7 @@ def require_expandable(folder: Path, scheme: Scheme) -> None:
     """Refuse the weights that transformers would expand to wrong values."""
     import safetensors
 
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in folder.glob("model*.safetensors"):
         with safetensors.safe_open(path, "pt") as file:
             shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118

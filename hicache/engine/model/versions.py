@@ -141,7 +141,8 @@ def _differences(new: dict[str, Any], old: dict[str, Any]) -> Iterator[tuple[str
     for name in sorted((new.keys() | old.keys()) - _HARMLESS_SETTINGS, key=str):
         ours, theirs = old.get(name), new.get(name)
         if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from ((f"{name}.{inner}", *values) for inner, *values in _differences(theirs, ours))
+            for inner, new_value, old_value in _differences(theirs, ours):
+                yield f"{name}.{inner}", new_value, old_value
         elif ours != theirs:
             yield name, theirs, ours
 
