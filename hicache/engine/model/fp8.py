@@ -45,8 +45,8 @@ logger = logging.getLogger(__name__)
 
 def read_scales(folder: Path, config: Any) -> dict[int, Scales]:
     """By layer, the scales that a checkpoint has for an fp8 cache. Of one for each head, the largest."""
-    settings = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
-    scheme = next(filter(None, settings), {}).get("kv_cache_scheme") or {}
+    holder = config if getattr(config, "quantization_config", None) else config.get_text_config()
+    scheme = (getattr(holder, "quantization_config", None) or {}).get("kv_cache_scheme") or {}
     if (scheme.get("type", "float"), scheme.get("num_bits", 8)) != ("float", 8):
         return {}
     found: dict[int, dict[str, float]] = {}
