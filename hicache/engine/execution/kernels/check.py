@@ -69,7 +69,8 @@ def checking(candidate: Kernels) -> Kernels:
         )
         if (kind := (query.shape[1:], keys.shape, values.shape, settings)) not in seen:
             seen.add(kind)
-            shorter = options | {"window": options["window"] and min(options["window"], _LONGEST_WINDOW)}
+            window = options["window"] and min(options["window"], _LONGEST_WINDOW)
+            shorter: dict[str, Any] = options | {"window": window}
             if keys.dtype == FP8:
                 shorter["scales"] = _SCALES  # The layer's own would not suit made-up numbers.
             for counts, lengths in _STEPS:
