@@ -198,7 +198,8 @@ class EngineLoop:
     @contextmanager
     def holding(self) -> Iterator[None]:
         """Requests that are submitted in here reach the engine at its end, in their order."""
-        self._held = held = []
+        held: list[Submission] = []
+        self._held = held
         try:
             yield
         finally:

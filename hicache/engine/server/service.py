@@ -85,7 +85,7 @@ class Service:
         self.sessions, self.responses = Sessions(), Memory[Stored](CAPACITY_BYTES)
         self.retention = Retention(cache, retention_share)
         self.remote = prefill
-        self.weights = weights_root and Weights(weights_root, engine, cache, self.loop)
+        self.weights = Weights(weights_root, engine, cache, self.loop) if weights_root else None
         self._recorder, self._require_salt = recorder, require_salt
         self._vocab_size, self._end_tokens = model.vocab_size, model.eos_token_ids
         self._constraints = Constraints(model)
