@@ -2,9 +2,11 @@
 
 A `Program` gives its function a `State`, to which it adds `expressions`. Each addition is a step of a `Run`,
 which goes on in the background, extends a `Transcript`, and asks a `Backend` in OpenAI's terms.
+`compiled` makes a program's calls ahead of its function.
 """
 
 from hicache.lang.backend import Backend, Reply
+from hicache.lang.compiled.program import compile
 from hicache.lang.expressions import assistant, gen, select, system, user
 from hicache.lang.local import Local
 from hicache.lang.program import Program, function
@@ -21,6 +23,7 @@ __all__ = [
     "Reply",
     "State",
     "assistant",
+    "compile",
     "function",
     "gen",
     "select",

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from hicache import ClosedError, HiCacheError, InputError
 from hicache.lang.expressions import check_fields
@@ -98,6 +98,10 @@ class Backend(ABC):
     @abstractmethod
     def _events(self, body: bytes, *, chat: bool) -> AsyncGenerator[dict[str, Any], None]:
         """The events of a streamed completion or chat."""
+
+    @abstractmethod
+    async def _hint(self, route: Literal["pin", "prefetch"], body: dict[str, Any]) -> None:
+        """Post to one of the server's `/cache` routes. A refusal is passed over."""
 
     @abstractmethod
     async def _release(self) -> None:

@@ -56,7 +56,8 @@ class Expression:
 def parts_of(content: str | Expression) -> tuple[Part, ...]:
     if not isinstance(content, str | Expression):
         raise InputError(f"{reprlib.repr(content)} cannot be added; give text, gen, select or a role")
-    return (content,) if isinstance(content, str) else content.parts
+    # A subclass of str, such as the blanks of a trace, counts for its characters.
+    return (str.__str__(content),) if isinstance(content, str) else content.parts
 
 
 def check_fields(fields: Mapping[str, Any]) -> None:

@@ -1,17 +1,19 @@
 """A backend in this process: the server's own service, with no socket before it."""
 
+import json
 import os
 import sys
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, suppress
 from typing import Any
 
 from hicache import HiCacheError, InputError
 from hicache.engine import Engine, load_model
 from hicache.engine.server.apis.body import parse
 from hicache.engine.server.apis.errors import ApiError
-from hicache.engine.server.apis.protocol import Chat, Completion
+from hicache.engine.server.apis.protocol import Chat, Completion, Pin, Prefetch
 from hicache.engine.server.apis.replies import completion_writer
+from hicache.engine.server.control import Control
 from hicache.engine.server.service import Service
 from hicache.engine.server.transport import Sender
 from hicache.lang.backend import Backend, refusal, refuse_unknown
@@ -50,6 +52,14 @@ class Local(Backend):
                     yield event
         except ApiError as error:
             raise refusal(error.status, str(error)) from None
+
+    async def _hint(self, route: str, body: dict[str, Any]) -> None:
+        control = Control(self._service)
+        with suppress(ApiError, TypeError, ValueError):
+            if route == "pin":
+                await control.pin(parse(Pin, json.dumps(body).encode()), Sender())
+            else:
+                await control.prefetch(parse(Prefetch, json.dumps(body).encode()), Sender())
 
     async def _release(self) -> None:
         if not self._service.loop.failure:

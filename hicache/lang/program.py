@@ -6,6 +6,7 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate, Generic, ParamSpec
 
 from hicache import ClosedError, InputError
@@ -31,7 +32,7 @@ class Program(Generic[Arguments]):
 
     def run(self, backend: Backend, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> State:
         """Returns once every branch has ended. The first error in any is raised, and ends the others."""
-        return self._execute(Run(_checked(backend)), args, kwargs)
+        return self._execute(self._new_run(_checked(backend), _ignore), args, kwargs)
 
     def run_batch(
         self, backend: Backend, batch: Iterable[Mapping[str, Any]], *, parallel: int = 64
@@ -43,8 +44,11 @@ class Program(Generic[Arguments]):
             raise InputError(
                 f'batch is of type {type(batch).__name__}; call run_batch(backend, [{{"question": "Why?"}}])'
             )
-        runs = [(Run(_checked(backend)), arguments) for arguments in batch]
-        with ThreadPoolExecutor(parallel, "hicache-program") as threads:
+        runs = [(self._new_run(_checked(backend), _ignore), arguments) for arguments in batch]
+        with (
+            self._around_batch(backend) if len(runs) > 1 else nullcontext(),
+            ThreadPoolExecutor(parallel, "hicache-program") as threads,
+        ):
             try:
                 futures = {threads.submit(self._execute, run, (), kw): i for i, (run, kw) in enumerate(runs)}
                 for future in as_completed(futures):
@@ -63,7 +67,7 @@ class Program(Generic[Arguments]):
     ) -> Generator[Piece, None, State]:
         """Yield text as any branch generates it, and return the state. Closing this ends the run."""
         news: queue.SimpleQueue[Piece | State | BaseException] = queue.SimpleQueue()
-        run = Run(_checked(backend), news.put)
+        run = self._new_run(_checked(backend), news.put)
 
         def execute() -> None:
             try:
@@ -82,6 +86,12 @@ class Program(Generic[Arguments]):
             raise item
         return item
 
+    def _new_run(self, backend: Backend, listener: Callable[[Piece], None]) -> Run:
+        return Run(backend, listener)
+
+    def _around_batch(self, backend: Backend) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def _execute(self, run: Run, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> State:
         state = State(run)
         try:
@@ -96,6 +106,10 @@ class Program(Generic[Arguments]):
 def function(body: Callable[Concatenate[State, Arguments], Any]) -> Program[Arguments]:
     """Make a program of a function whose first parameter is a `State`."""
     return Program(body)
+
+
+def _ignore(piece: Piece) -> None:
+    """Only a stream listens."""
 
 
 def _checked(backend: Backend) -> Backend:

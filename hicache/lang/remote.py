@@ -39,7 +39,7 @@ class Remote(Backend):
             raise InputError("url must be like http://HOST:PORT/v1, with no password or query")
         if api_key and not (api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key):
             raise InputError("api_key must be printable ASCII, with no space at either end")
-        self._run_ahead = run_ahead
+        self._run_ahead, self._takes_hints = run_ahead, True
         self._http = httpx.AsyncClient(
             base_url=base.join("/v1") if base.path == "/" else base,
             headers={
@@ -72,6 +72,14 @@ class Remote(Backend):
         except httpx.HTTPError as error:
             reason = str(error) or type(error).__name__
             raise HiCacheError(f"the call to {self._http.base_url} failed: {reason}") from None
+
+    async def _hint(self, route: str, body: dict[str, Any]) -> None:
+        if self._takes_hints:
+            with suppress(httpx.HTTPError, TypeError, ValueError):
+                url = self._http.base_url.join(f"../cache/{route}")
+                response = await self._http.post(url, content=json.dumps(body))
+                # Another server has no such route, and a tenant's key does not open it.
+                self._takes_hints &= response.status_code not in (401, 403, 404, 405)
 
     async def _release(self) -> None:
         await self._http.aclose()

@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from hicache import ClosedError
 from hicache.lang.backend import Backend, closed
+from hicache.lang.transcript import Answer, Transcript
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,15 @@ class Piece:
 
 
 class Run:
-    def __init__(self, backend: Backend, listener: Callable[[Piece], None] = lambda _: None) -> None:
+    def __init__(self, backend: Backend, listener: Callable[[Piece], None]) -> None:
         self.backend, self.listener = backend, listener
         self._error: BaseException | None = None
         self._tasks: set[asyncio.Task[Any]] = set()  # The backend's thread owns these two.
         self._cancelled = False
+
+    def answerer(self) -> Answer:
+        """What makes the calls of the next addition to any state."""
+        return partial(Transcript.answer, backend=self.backend)
 
     def start(self, work: Callable[[], Awaitable[None]], after: "Future[None] | None") -> "Future[None]":
         """Start a step, to go on once the step `after` has ended."""

@@ -35,9 +35,11 @@ class State:
         def tell(name: str, text: str) -> None:
             self._run.listener(Piece(self._branch, name, text))
 
+        answer = self._run.answerer()
+
         async def add() -> None:
             for part in parts:
-                await self._transcript.add(part, self._run.backend, tell)
+                await self._transcript.add(part, answer, tell)
 
         self._last = self._run.start(add, self._last)
         return self
@@ -65,7 +67,7 @@ class State:
         """Copies of this state, which go on in parallel with it and with each other."""
         if type(count) is not int or not 0 <= count <= MAX_BRANCHES:
             raise InputError(f"count is {count!r}; it must be a whole number from 0 to {MAX_BRANCHES}")
-        branches = [State(self._run, (*self._branch, i)) for i in range(count)]
+        branches = [type(self)(self._run, (*self._branch, i)) for i in range(count)]
 
         async def copy() -> None:
             for branch in branches:

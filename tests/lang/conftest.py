@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from hicache import lang
@@ -40,3 +42,12 @@ def backend(request, model):
             yield local
         assert not engine.busy
         cache.audit()
+
+
+@pytest.fixture
+def held(backend, monkeypatch):
+    """Requests are taken in, but none is computed while this is not set."""
+    gate, step = threading.Event(), backend.engine.step
+    monkeypatch.setattr(backend.engine, "step", lambda: step() if gate.wait(0.005) else [])
+    yield gate
+    gate.set()

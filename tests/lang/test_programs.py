@@ -4,7 +4,6 @@ import json
 import re
 import runpy
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,15 +14,6 @@ from hicache.lang import assistant, gen, select, system, user
 from tests.server.rig import ROOT, cold, until
 
 STORY = "Once upon a time, there was a cache that never forgot. " * 6
-
-
-@pytest.fixture
-def held(backend, monkeypatch):
-    """Requests are taken in, but none is computed while this is not set."""
-    gate, step = threading.Event(), backend.engine.step
-    monkeypatch.setattr(backend.engine, "step", lambda: step() if gate.wait(0.005) else [])
-    yield gate
-    gate.set()
 
 
 def waiting(backend, count):

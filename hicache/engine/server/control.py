@@ -54,16 +54,11 @@ def add_control(app: FastAPI, service: Service) -> None:
 
     @app.post("/cache/prefetch")
     async def prefetch(request: HttpRequest) -> Json:
-        return {"prefetching": True} | await control.hint(
-            *await read(request, Prefetch), service.cache.prefetch
-        )
+        return await control.prefetch(*await read(request, Prefetch))
 
     @app.post("/cache/pin")
     async def pin(request: HttpRequest) -> Json:
-        body, sender = await read(request, Pin)
-        return {"pinned": True} | await control.hint(
-            body, sender, partial(service.cache.pin, ttl_s=body.ttl_s)
-        )
+        return await control.pin(*await read(request, Pin))
 
     @app.post("/cache/warm")
     async def warm(request: HttpRequest) -> Response:
@@ -123,7 +118,13 @@ class Control:
         await self._until(lambda: forgetting.done or None, time.monotonic() + FORGET_TIMEOUT_S)
         return await self._loop.call(partial(asdict, forgetting)) | {"responses": responses}
 
-    async def hint(self, body: Prefetch, sender: Sender, tell: Callable[..., None]) -> Json:
+    async def prefetch(self, body: Prefetch, sender: Sender) -> Json:
+        return {"prefetching": True} | await self._hint(body, sender, self._cache.prefetch)
+
+    async def pin(self, body: Pin, sender: Sender) -> Json:
+        return {"pinned": True} | await self._hint(body, sender, partial(self._cache.pin, ttl_s=body.ttl_s))
+
+    async def _hint(self, body: Prefetch, sender: Sender, tell: Callable[..., None]) -> Json:
         """Call `tell` with each prompt, and say how much of them is cached in any tier."""
         with self._service.admit(body, client := Client(sender.address, body.client_name), 1):
             requests = await self._requests(body, client, sender)

@@ -1,0 +1,7 @@
+"""Programs that are traced into a graph of their calls, which then runs ahead of their function.
+
+`tracing` runs the function once on `blanks`, and gives a `graph`. In each run, `ahead` makes the graph's
+calls as early as it can, and `hints` tells the cache of their prefixes. The function still runs, and takes a
+reply only if it would have made the very same call. So a wrong trace can waste calls, but cannot change a
+result.
+"""
