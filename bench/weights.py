@@ -63,7 +63,7 @@ def quality(args):
             prompts = [model.tokenizer.apply_chat_template(chat)["input_ids"][:CHAT_TOKENS] for chat in chats]
             outputs = engine.generate(Request(prompt=p, max_tokens=0, prompt_logprobs=0) for p in prompts)
             scores = [each.logprob for output in outputs for each in output.prompt_logprobs]
-            size_bytes = sum(tensor.nbytes for tensor in model.source.tensors.values())
+            size_bytes = sum(tensor.nbytes for tensor in model._source.tensors.values())
             perplexity = math.exp(-statistics.mean(scores))
             print(
                 f"{name}: {size_bytes / 2**20:.0f} MiB, perplexity {perplexity:.3f} on {len(scores)} tokens"

@@ -86,7 +86,7 @@ class Engine:
         self._scheduler = Scheduler(
             cache, reuse=reuse, fair=order == "prefix", max_batch=max_batch, step_tokens=step_tokens
         )
-        self._images = model.vision.steps_on(cache, self._runner.tuning) if model.vision else None
+        self._images = model._vision.steps_on(cache, self._runner.tuning) if model._vision else None
         self._intake = Intake(model, cache, self.max_length, jump_forward=jump_forward)
         self._speculator = Speculator(speculate, cache.device.type, by_model=model.draft is not None)
         self._drafter = model.draft and Drafter(model, cache, max_batch=max_batch, step_tokens=step_tokens)

@@ -112,7 +112,6 @@ class BaseIndex:
         tokens: Tokens,
         *,
         salt: str | None = None,
-        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
         max_hit: int | None = None,
@@ -120,6 +119,7 @@ class BaseIndex:
         session: str | None = None,
         priority: int = 0,
         output_tokens: int | None = None,
+        tenant: str | None = None,
         counted: bool = True,
     ) -> Lease:
         """Match a prompt, hold what hits, and start loading it.
@@ -168,10 +168,10 @@ class BaseIndex:
         tokens: Tokens,
         *,
         salt: str | None = None,
-        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
         held: bool = False,
+        tenant: str | None = None,
     ) -> int:
         """The length of the longest prefix that memory can serve. It changes nothing.
 
@@ -185,9 +185,9 @@ class BaseIndex:
         tokens: Tokens,
         *,
         salt: str | None = None,
-        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
+        tenant: str | None = None,
     ) -> Callable[[], int | None]:
         """Like `peek`, but the store is asked too. No page moves, and none counts as used.
 
@@ -206,9 +206,9 @@ class BaseIndex:
         tokens: Tokens,
         *,
         salt: str | None = None,
-        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
+        tenant: str | None = None,
     ) -> Callable[[], bool]:
         """Write what memory has of a prefix to the store now, whatever the write policy.
 
@@ -226,10 +226,10 @@ class BaseIndex:
         ttl_s: float,
         *,
         salt: str | None = None,
-        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
         name: str | None = None,
+        tenant: str | None = None,
     ) -> None:
         """Evict a prefix last, for a time. It covers pages that are cached now, and those computed later.
 

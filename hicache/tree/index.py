@@ -94,9 +94,9 @@ class Index(BaseIndex):
         tokens: Tokens,
         *,
         salt: str | None = None,
-        tenant: str | None = None,
         adapter: str | None = None,
         media: Mapping[int, str] | None = None,
+        tenant: str | None = None,
     ) -> None:
         """Start reading a prompt that is about to come from the store into the host tier."""
         tokens, length, marks = self._check_prompt(tokens, salt, tenant, adapter, media)

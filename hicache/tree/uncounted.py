@@ -25,9 +25,8 @@ class Uncounted:
     def take_from(self, stats: dict[str, Any]) -> None:
         counts = sum((self._counts(*each) for each in self._lengths.items()), self._closed)
         for name, count in counts.items():
-            next(part for part in (stats["hit_tokens"], stats["misses"], stats) if name in part)[name] -= (
-                count
-            )
+            part = next(part for part in (stats["hit_tokens"], stats["misses"], stats) if name in part)
+            part[name] -= count
 
     def _counts(self, record: Record, length: int) -> Counter[str]:
         if record.hit is None:

@@ -24,7 +24,7 @@ from tests.kernels.test_new_weights import swap_under_graphs
 
 def expanded(model, stock):
     """Give a plain model the values of the quantized one's weights, which are near its own."""
-    for name, layer in model.source.module.named_modules():
+    for name, layer in model._source.module.named_modules():
         if is_traceable_wrapper_subclass(getattr(layer, "weight", None)):
             values = torch.nn.functional.linear(torch.eye(layer.in_features), layer.weight).T
             original = stock.get_submodule(name).weight
@@ -38,7 +38,7 @@ def in_float32(folder, scheme, **options):
 
 
 def size_bytes(model):
-    return sum(tensor.nbytes for name, tensor in model.source.tensors.items() if "proj" in name)
+    return sum(tensor.nbytes for name, tensor in model._source.tensors.items() if "proj" in name)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_graphs_replay_quantized_weights_and_then_new_ones(monkeypatch, tmp_path
 
 def test_an_images_encoder_stays_whole(tmp_path):
     model = in_float32(save_vision_model(tmp_path, "qwen2_vl"), "int8")
-    quantized = [name for name in model.source.tensors if name.endswith("qdata")]
+    quantized = [name for name in model._source.tensors if name.endswith("qdata")]
     assert quantized and all("language_model" in name for name in quantized)
     with running(model) as engine:
         images.exact(engine, expanded(model, tiny_vision_model("qwen2_vl")), [PROMPT[:5], images.CAT])

@@ -88,7 +88,7 @@ def test_the_scales_belong_to_the_identity():
     )
     assert same.spec.identity == in_fp8("llama").spec.identity
     assert len({same.spec.identity, other.spec.identity, pair()[0].spec.identity}) == 3
-    assert same.identity_of("newer") != other.identity_of("newer")
+    assert same._identity_of("newer") != other._identity_of("newer")
 
 
 def test_a_model_without_pages_is_left_as_it_is():

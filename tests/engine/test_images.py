@@ -202,7 +202,7 @@ def test_an_image_is_encoded_once_for_all_prompts_and_again_for_new_weights():
 def test_an_encoder_that_fails_ends_its_request_alone():
     model, _ = vision_pair("qwen3_vl")
     requests = [request_of(model, parts) for parts in ([text(9)], [CAT])]
-    with running(model) as engine, mock.patch.object(model.vision, "encode", side_effect=MemoryError):
+    with running(model) as engine, mock.patch.object(model._vision, "encode", side_effect=MemoryError):
         assert [output.finish_reason for output in engine.generate(requests)] == ["length", "error"]
 
 
@@ -245,7 +245,7 @@ def test_text_hits_the_same_pages_with_and_without_the_encoder(family, tmp_path,
     (folder / "preprocessor_config.json").write_text("{")
     models.append(load_model(folder, device="cpu"))
     assert "takes no images" in caplog.text
-    assert [model.vision is not None for model in models] == [False, True, False]
+    assert [model._vision is not None for model in models] == [False, True, False]
     outputs = []
     for model in models:
         with running(

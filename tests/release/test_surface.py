@@ -10,17 +10,19 @@ import pytest
 from tests.release.surface import MODULES, PINNED, surface
 
 ROOT = Path(__file__).parents[2]
+_ADDED = r"(, |(?<=\())(\*, )?\w+=[^,]+"
 
 
 def extends(line, released):
     """Whether a signature is a released one with more arguments at its end, all with defaults."""
     head, _, tail = released.rpartition(")")
-    return bool(head and re.fullmatch(rf"{re.escape(head)}((, |(?<=\())\w+=[^,]+)+\){re.escape(tail)}", line))
+    return bool(head and re.fullmatch(rf"{re.escape(head)}({_ADDED})+\){re.escape(tail)}", line))
 
 
 def test_a_signature_may_only_gain_defaults_at_its_end():
     assert extends("f(a, b=1, c=None)", "f(a, b=1)")
-    assert extends("f(a=1)", "f()")
+    assert extends("f(a=1)", "f()") and extends("f(*, a=1)", "f()")
+    assert not extends("f(*, a=1)", "f(a=1)") and not extends("f(*, a)", "f()")
     assert not any(extends(line, "f(a, b=1)") for line in ("f(a)", "f(a, b=1, c)", "f(a, c=0, b=1)", "f"))
 
 

@@ -64,7 +64,7 @@ class Model:
         self.name: str = name or config.model_type
         self.tokenizer = tokenizer
         self.draft: Model | None = None
-        self.source: Source | None = None
+        self._source: Source | None = None
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         self.vocab_size: int = config.vocab_size
@@ -83,11 +83,11 @@ class Model:
             reference = stock_logits(module.eval().requires_grad_(False))
             pack_linear_layers(module)
             self.network = Network(module, mla)
-            self.vision = _vision_of(module, image_processor)
+            self._vision = _vision_of(module, image_processor)
             probe(self.network, self.dtype, *reference)
             if in_fp8:
                 fp8.adopt(self.network, module, scales, reference)
-            self.spec = ModelSpec(self.identity_of(identity), self.network.components)
+            self.spec = ModelSpec(self._identity_of(identity), self.network.components)
         self.context_length = self.network.context_length
         if self.context_length < getattr(config, "max_position_embeddings", 0):
             logger.warning(
@@ -96,7 +96,7 @@ class Model:
                 self.context_length,
             )
 
-    def identity_of(self, weights: str) -> str:
+    def _identity_of(self, weights: str) -> str:
         """The cache's identity for this model, with the weights that have this one."""
         return hashlib.sha256(f"{weights}/{self.dtype}{self.network.describe_form()}".encode()).hexdigest()
 
@@ -131,9 +131,9 @@ class Model:
 
     def read_image(self, source: "bytes | PIL.Image.Image") -> Image:
         """A PNG, JPEG, WebP or GIF file's bytes, or Pillow's image, made ready for a `Request`."""
-        if self.vision is None:
+        if self._vision is None:
             raise InputError(f"model {self.name!r} takes no images; use a Gemma 3 or Qwen-VL model that does")
-        return self.vision.preprocessor.read(source)
+        return self._vision.preprocessor.read(source)
 
     def open_cache(self, **options: Any) -> HiCache:
         """A cache for this model. `options` are those of `HiCache`."""
@@ -200,7 +200,7 @@ def load_model(
         kv_scales=scales,
         mla=mla,
     )
-    model.source = source
+    model._source = source
     return model
 
 

@@ -19,9 +19,8 @@ from hicache.engine.model.checkpoint import find_folder, refusing
 from hicache.engine.model.loading import Model
 from hicache.engine.model.packing import pack_linear_layers
 from hicache.engine.model.reader import plain_tensors
-from hicache.host_memory import free_host_bytes
 from hicache.identity import digest, stamps
-from hicache.sizes import format_bytes
+from hicache.sizes import format_bytes, free_host_bytes
 
 # A trainer rewrites these, and they change nothing that the engine computes.
 _HARMLESS_SETTINGS = {
@@ -38,9 +37,9 @@ class Version:
         """Find the identity. This is safe beside a running engine."""
         import transformers
 
-        assert model.source, "a model that was made in memory has no config to hold a folder against"
+        assert model._source, "a model that was made in memory has no config to hold a folder against"
         self._model, self._folder = model, folder
-        self._reader, self._served_module, self._served = model.source
+        self._reader, self._served_module, self._served = model._source
         self._module: Any = None
         self._tensors: dict[str, torch.Tensor] = {}
         with self._refusing():
@@ -59,7 +58,7 @@ class Version:
                 tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
                 if tokenizer.get_vocab() != model.tokenizer.get_vocab():
                     raise InputError("its tokenizer has another vocabulary; start a server of its own")
-            self.identity = model.identity_of(self._reader.identity_of(digest(self._files)))
+            self.identity = model._identity_of(self._reader.identity_of(digest(self._files)))
 
     def open(self) -> None:
         """No step may run meanwhile, since transformers changes the default dtype of the whole process."""

@@ -53,11 +53,11 @@ class Intake:
         if not len(prompt):
             raise InputError("prompt is empty; give at least one token")
         if request.images:
-            if self._model.vision is None:
+            if self._model._vision is None:
                 raise InputError(
                     f"images are given, but model {self._model.name!r} takes none; leave them out"
                 )
-            self._model.vision.check(request.images, prompt, self._max_step_tokens)
+            self._model._vision.check(request.images, prompt, self._max_step_tokens)
         if request.grammar is not None and len(request.grammar.pieces) != self._model.vocab_size:
             raise InputError("grammar was compiled for another vocabulary; use Grammars(model)")
         name, count = ("n", request.n) if request.choices is None else ("choices", len(request.choices))

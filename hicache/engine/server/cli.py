@@ -7,7 +7,7 @@ import sys
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from platformdirs import user_cache_path
@@ -166,7 +166,7 @@ def serve(
     start_logging()
     # uvicorn raises the signal again once it has stopped. Leaving by an exception lets the cache flush.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    arguments = options.cache_arguments() | {"tenant_share": tenant_share}
+    arguments: dict[str, Any] = options.cache_arguments() | {"tenant_share": tenant_share}
     if options.store is None:
         arguments["store"] = [f"disk://{quote(str(user_cache_path('hicache') / 'store'))}"]
     prefill = None

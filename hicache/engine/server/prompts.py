@@ -76,7 +76,9 @@ class Prompts:
         self.codec = Codec(model.tokenizer)
         self._template, self._engine, self._defaults = Template(self.codec), engine, defaults
         self._max_length, self._context_length = engine.max_length, model.context_length
-        self.images = ChatImages(model.vision.preprocessor if model.vision else None, self.codec, max_images)
+        self.images = ChatImages(
+            model._vision.preprocessor if model._vision else None, self.codec, max_images
+        )
         self._adapter: Adapter | None = None
         self._spellings = Memory[Spelling](_SPELLINGS_BYTES)
         self._reply_tokens = Memory[Tokens](_REPLY_TOKENS_BYTES) if reuses_reply_tokens else None

@@ -128,18 +128,15 @@ class ResponseWriter(Writer):
 
     def _item(self, status: str, text: str, content: list[Json]) -> Json:
         assert self._open
-        item = {"id": self._item_id, "type": self._type, "status": status}
+        item: Json = {"id": self._item_id, "type": self._type, "status": status}
         if self._open.kind == "call":
             return item | {
                 "call_id": self._open.call_id,
                 "name": self._open.name,
                 _ITEMS[self._type][2]: text,
             }
-        return (
-            item
-            | {"content": content}
-            | ({"summary": []} if self._type == "reasoning" else {"role": "assistant"})
-        )
+        rest: Json = {"summary": []} if self._type == "reasoning" else {"role": "assistant"}
+        return item | {"content": content} | rest
 
     def _part(self, text: str) -> Json:
         if self._type == "reasoning":
