@@ -6,6 +6,8 @@ NATIVE := $(shell find cpp -name "*.[ch]pp")
 ON_EACH_CORE := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 SANITIZED := build/sanitized/lib
 CXX_FILES := $(NATIVE) $(wildcard hicache/*/*/*/*.cu tests/*/*.cpp)
+# Hundreds of tests start a program, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup system demo test test-slow test-sanitized test-plugins test-gpu bench lint format
 

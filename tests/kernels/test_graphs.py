@@ -331,7 +331,9 @@ class RefuseWaits(RefuseHostWork):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma2", "lfm2", pytest.param("qwen3_5_text", marks=pytest.mark.slow)]
+)
 def test_neither_prefill_nor_decode_reads_from_the_device(cuda, kernels, monkeypatch, family):
     monkeypatch.setattr(attention, "paged_attention", kernels.quick_attention)
     monkeypatch.setenv("HICACHE_DISABLE", "graphs")

@@ -10,6 +10,7 @@ from hicache.engine.server.keys import Keys, read_tenants, tenants_salt
 from tests.engine.models import random_tokens
 from tests.server.rig import serving
 
+MANAGING = ("/cache", "/weights")
 TENANTS = {"key-a1": "acme", "key-a2": "acme", "key-b": "bolt"}
 
 
@@ -61,7 +62,7 @@ def statuses(server, key):
 
 
 @pytest.mark.parametrize(
-    ("key", "closed"), [("key-b", ("/cache", "/metrics")), ("operator", ("/cache",)), ("admin", ())]
+    ("key", "closed"), [("key-b", (*MANAGING, "/metrics")), ("operator", MANAGING), ("admin", ())]
 )
 def test_only_the_admin_key_opens_the_caches_routes(server, key, closed):
     for path, status in statuses(server, key).items():
@@ -72,7 +73,7 @@ def test_only_the_admin_key_opens_the_caches_routes(server, key, closed):
 def test_an_admin_key_alone_guards_only_those_routes_and_a_tenant_never_opens_them(model):
     with serving(model, key="admin", keys=Keys(admin_key="admin")) as server:
         assert all(
-            (status == 401) == path.startswith("/cache") for path, status in statuses(server, "none").items()
+            (status == 401) == path.startswith(MANAGING) for path, status in statuses(server, "none").items()
         )
     with serving(model, key="operator", keys=Keys("operator", tenants=TENANTS)) as server:
         assert statuses(server, "key-b")["/cache/clear"] == 403

@@ -124,6 +124,7 @@ def assert_whole_in_either_format(folder, before, chains):
         assert all(chain.read(pages) == chain.whole for chain in chains)
 
 
+@pytest.mark.slow
 @forks
 def test_a_kill_at_any_line_loses_nothing(folder, tmp_path):
     def work(line):
