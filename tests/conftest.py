@@ -56,6 +56,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk all of torch and transformers.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton reports what is still frozen at exit as leaked.
+
+
 def _can_run(gpu_test, config):
     if config.option.device == "cpu":
         return "device" in gpu_test.fixturenames

@@ -185,6 +185,10 @@ def test_a_server_with_no_extensions_and_no_usage_is_measured_too(bench, folder)
 @pytest.mark.slow
 def test_a_bare_command_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    compiler = tmp_path / "c++"  # Optimizing would take a third of this test's time.
+    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0 -g0\n')
+    compiler.chmod(0o700)
+    variables["CXX"] = str(compiler)
 
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
@@ -202,3 +206,4 @@ def test_a_bare_command_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     )
     assert "100.0% of the ceiling" in run("env/bin/hicache-bench")
     assert "--api-key" in run("env/bin/hicache-serve", "--help")
+    assert "verify" in run("env/bin/hicache-store", "--help")

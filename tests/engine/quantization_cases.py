@@ -15,7 +15,7 @@ from tests.engine.models import save_tiny_model, tiny_model
 from tests.engine.quantized import save_compressed, set_quantization
 from tests.engine.rig import exact, only, running
 from tests.engine.test_quantization import FP8, INT4, PROMPT, WIDE, exact_everywhere, groups
-from tests.engine.test_versions import swap
+from tests.engine.versions import swap
 from tests.engine.vision import save_vision_model, tiny_vision_model
 from tests.kernels.simulated import Cuda, Interpreter
 from tests.kernels.test_graphs import SMALL

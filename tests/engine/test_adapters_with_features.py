@@ -10,7 +10,7 @@ from tests.engine.fp8 import one_layer
 from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.quantized import save_fp8
 from tests.engine.rig import blurred, exact, only, pair, running, stock_logits
-from tests.engine.test_versions import swap
+from tests.engine.versions import swap
 from tests.engine.vision import picture, vision_pair
 
 PROMPT = random_tokens(40)

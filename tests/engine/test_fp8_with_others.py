@@ -12,7 +12,7 @@ from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import exact, only, running
 from tests.engine.test_families import hits_from_every_tier
 from tests.engine.test_images import CAT, request_of
-from tests.engine.test_versions import prepared, swap
+from tests.engine.versions import prepared, swap
 from tests.engine.vision import tiny_processor, tiny_vision_model, vision_pair
 
 PROMPT = random_tokens(40)

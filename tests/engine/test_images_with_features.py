@@ -10,7 +10,7 @@ from tests.engine.adapters import make_adapter
 from tests.engine.quantized import set_quantization
 from tests.engine.rig import only, running
 from tests.engine.test_images import CAT, KINDS, encoded, exact, request_of, text
-from tests.engine.test_versions import swap
+from tests.engine.versions import swap
 from tests.engine.vision import save_vision_model, tiny_processor, tiny_vision_model, vision_pair
 
 PARTS = [text(10), CAT, text(20, 1)]

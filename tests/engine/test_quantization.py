@@ -20,7 +20,7 @@ from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.quantized import save_compressed, save_fp8, save_mxfp4, set_quantization
 from tests.engine.rig import exact, generate_with_logits, running
 from tests.engine.test_families import hits_from_every_tier
-from tests.engine.test_versions import swap
+from tests.engine.versions import swap
 
 slow = pytest.mark.slow
 PROMPT = random_tokens(40)

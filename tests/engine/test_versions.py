@@ -15,24 +15,11 @@ from tests.engine import test_images as images
 from tests.engine.adapters import make_adapter
 from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import QUICK_KINDS, exact, only, running, stock_logits
+from tests.engine.versions import prepared, swap
 from tests.engine.vision import save_vision_model, tiny_vision_model
 
 PROMPT = random_tokens(66)
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
-
-
-def prepared(model, folder):
-    version = Version(model, folder)
-    version.open()
-    version.read()
-    return version
-
-
-def swap(engine, folder):
-    version = prepared(engine.model, folder)
-    assert engine.cache.flush(30)
-    version.install()
-    engine.cache.set_identity(version.identity)
 
 
 def there_and_back(tmp_path, family, **config):

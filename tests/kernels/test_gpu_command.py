@@ -60,10 +60,12 @@ def test_it_builds_tests_and_measures_with_no_other_package(tmp_path, bench):
     for name in ("README.md", "pyproject.toml", "setup.py"):
         shutil.copy(ROOT / name, checkout)
     python = bare_python(tmp_path / "python")
-    compiler = tmp_path / "c++"  # Optimizing would take a third of this test's time.
-    compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CXX", "c++")} "$@" -O0 -g0\n')
-    compiler.chmod(0o700)
-    environment = os.environ | {"PYTHON": str(python), "PYTHONPATH": "", "CXX": str(compiler)}
+    # The build finds the extensions up to date. Compiling them takes minutes, and the wheel's test does it.
+    built = checkout / "build" / f"lib.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+    for extension in ROOT.glob("hicache/*/_native.*.so"):
+        (folder := built / extension.parent.relative_to(ROOT)).mkdir(parents=True, exist_ok=True)
+        shutil.copy(extension, folder)
+    environment = os.environ | {"PYTHON": str(python), "PYTHONPATH": ""}
     for absent in ("hicache", "platformdirs", "psutil", "lmdb", "hypothesis"):
         attempt = subprocess.run([python, "-Ic", f"import {absent}"], capture_output=True, text=True)
         assert f"No module named '{absent}'" in attempt.stderr

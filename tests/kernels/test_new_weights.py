@@ -8,7 +8,7 @@ from hicache.engine.execution.graphs import breakable
 from hicache.engine.execution.kernels import attention, write
 from tests.engine.models import random_tokens, save_tiny_model, tiny_model
 from tests.engine.rig import exact
-from tests.engine.test_versions import swap
+from tests.engine.versions import swap
 from tests.kernels.test_graphs import SMALL, TUNED, paths, tuned
 
 pytestmark = pytest.mark.kernels

@@ -163,5 +163,8 @@ def test_a_model_calls_in_its_own_form_and_the_next_turn_hits(tmp_path, name):
         assert call.function.arguments.replace(" ", "") == ARGUMENTS.replace(" ", "")
         assert first.choices[0].finish_reason == "tool_calls"
         result = {"role": "tool", "tool_call_id": call.id, "content": "Done."}
+        # A closing marker that the grammar forces ends the reply without being computed.
+        computed = server.stats()["engine"]["computed_tokens"]
+        assert computed >= first.usage.total_tokens - (8 if "DSML" in family.reply else 1)
         second = server.chat([*question, message, result], tools=TOOLS, max_tokens=1)
-        assert details(second).cached_tokens >= (first.usage.total_tokens - 1) // 4 * 4
+        assert details(second).cached_tokens >= min(computed, first.usage.total_tokens - 1) // 4 * 4
