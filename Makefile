@@ -46,9 +46,11 @@ test-sanitized: setup
 	    tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py \
 	    tests/stores/test_pool.py tests/stores/test_codec*.py
 
-# The engines share nothing, so their tests run side by side.
+# The engines share nothing, so their tests run side by side. One test that starts no server evens the halves.
+FIRST_HALF := vllm and not (own_scheduler and 0.35)
 test-plugins: setup system
-	$(BIN)/pytest -m plugins -k vllm & $(BIN)/pytest -m plugins -k 'not vllm'; status=$$?; wait $$! && exit $$status
+	$(BIN)/pytest -m plugins -k '$(FIRST_HALF)' & $(BIN)/pytest -m plugins -k 'not ($(FIRST_HALF))'; \
+	    status=$$?; wait $$! && exit $$status
 
 # It installs nothing, since a machine with a GPU may have no network.
 test-gpu:
