@@ -37,11 +37,13 @@ test-slow: setup system
 	$(ON_EACH_CORE) -m 'slow and not gpu and not plugins'
 
 # The C++ under AddressSanitizer and UBSan, from a build of its own. Python itself leaks by design.
+# A forked child hangs if another thread was in the sanitizer's allocator, so a test that times out runs again.
 test-sanitized: setup
 	HICACHE_SANITIZE=1 $(BIN)/python setup.py --quiet build --build-base build/sanitized --build-lib $(SANITIZED)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 HICACHE_SANITIZE=1 \
 	$(ON_EACH_CORE) -o pythonpath='$(SANITIZED) .' --capture=sys -m 'not slow and not gpu and not kernels' \
+	    --timeout 180 --reruns 1 --only-rerun pytest-timeout \
 	    tests/cache tests/insight/test_estimate.py tests/insight/test_causes.py \
 	    tests/tiers/test_copies.py tests/stores/test_page_store.py tests/stores/test_disk*.py \
 	    tests/stores/test_pool.py tests/stores/test_codec*.py
