@@ -36,6 +36,12 @@ def asked(backend, monkeypatch):
     return bodies
 
 
+def generated(backend):
+    """How many tokens the engine has generated, once it has no more to do."""
+    until(lambda: not backend.engine.busy)
+    return backend.engine.stats()["generated_tokens"]
+
+
 def test_the_graph_says_what_each_call_needs():
     assert str(lang.compile(review, rules="Be kind.")).splitlines() == [
         *(f"#{number} gen('note') needs essay" for number in (1, 2, 3)),
@@ -127,8 +133,9 @@ def test_a_trace_that_took_another_path_changes_no_result_and_is_cancelled(backe
         is_yes = f"{word}!" == "yes!"
         s += ("Yes" if is_yes else "No") + gen("reply", max_tokens=3 if is_yes else 400)
 
+    before = generated(backend)
     assert lang.compile(program).run(backend, "yes").text() == program.run(backend, "yes").text()
-    until(lambda: not backend.engine.busy)
+    assert generated(backend) - before < 400
 
 
 def test_a_loop_that_never_ends_on_blanks_is_cut_short(backend, monkeypatch):
@@ -172,9 +179,10 @@ def test_an_error_is_the_interpreters_and_ends_the_other_calls(backend):
         bad += "Once" + gen("bad", top_p=7)
         s += bad["bad"] + gen("never")
 
+    before = generated(backend)
     with pytest.raises(InputError, match="top_p") as caught:
         lang.compile(program).run(backend)
-    assert caught.value.__notes__ == ["in gen('bad')"]
+    assert caught.value.__notes__ == ["in gen('bad')"] and generated(backend) - before < 400
 
 
 @lang.function
@@ -184,13 +192,14 @@ def ask(s, shots, question):
 
 def test_a_batchs_constant_prefix_is_computed_first_and_pinned_under_its_salt(backend, asked, monkeypatch):
     cache, pins = backend.engine.cache, []
-    pin = cache.pin
+    pin, before = cache.pin, cache.stats()["hit_tokens"]["device"]
     monkeypatch.setattr(cache, "pin", lambda tokens, **how: pins.append((tokens, how)) or pin(tokens, **how))
     states = lang.compile(ask, shots=STORY).run_batch(backend, [{"question": "Who?"}, {"question": "Why?"}])
     [(tokens, how)] = pins
     assert list(tokens) == backend.engine.model.tokenizer.encode(STORY)
     assert how["salt"] == asked[0]["cache_salt"] == "acme" and asked[0]["prompt"] == STORY
-    assert all(state.reply("answer").cached_tokens > len(tokens) - 32 for state in states)
+    hits = [state.reply("answer").cached_tokens for state in states]
+    assert min(hits) > len(tokens) - 32 and cache.stats()["hit_tokens"]["device"] - before == sum(hits)
 
 
 def test_pins_are_renewed_while_a_batch_runs(backend, monkeypatch):
